@@ -1,0 +1,1 @@
+"""Timings. None of these is a test."""

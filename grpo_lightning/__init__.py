@@ -1,0 +1,9 @@
+"""GRPO for language models, as a PyTorch Lightning module plus callbacks."""
+
+from grpo_lightning.data import PromptDataModule
+from grpo_lightning.engines import Sampling
+from grpo_lightning.module import GRPOModule
+from grpo_lightning.objective import Objective
+from grpo_lightning.rewards import Reward
+
+__all__ = ["GRPOModule", "Objective", "PromptDataModule", "Reward", "Sampling"]

@@ -1,0 +1,30 @@
+"""Checks on constructor arguments, worded alike everywhere."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+
+
+def require_integer(name: str, value: object, minimum: int, reason: str = "") -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise ValueError(f"`{name}` must be an integer of at least {minimum}, not {value!r}. {reason}".strip())
+
+
+def require_number(
+    name: str, value: object, *, above: float = -math.inf, minimum: float = -math.inf, maximum: float = math.inf
+) -> None:
+    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    if not (math.isfinite(number) and number > above and minimum <= number <= maximum):
+        bounds = {"above": above, "at least": minimum, "at most": maximum}
+        wanted = " and ".join(f"{words} {bound:g}" for words, bound in bounds.items() if math.isfinite(bound))
+        raise ValueError(f"`{name}` must be a finite number{' that is ' + wanted if wanted else ''}, not {value!r}.")
+
+
+def require_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"`{name}` must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def require_instance(name: str, value: object, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"`{name}` must be an instance of {kind.__name__}, not {value!r}.")

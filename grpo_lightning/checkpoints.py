@@ -1,0 +1,74 @@
+"""What GRPOModule changes in Lightning's checkpoints."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from peft import PeftModel
+from torch import nn
+
+KEY = "grpo_lightning"
+FORMAT_VERSION = 1
+
+
+def own_state(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    """GRPOModule's part of `checkpoint`, if this release can read it."""
+    if KEY not in checkpoint:
+        raise ValueError("GRPOModule did not write this checkpoint. To start from other weights, pass them as `model`.")
+    if (version := checkpoint[KEY]["format_version"]) > FORMAT_VERSION:
+        raise ValueError(
+            f"The checkpoint has format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade"
+            " grpo-lightning."
+        )
+    return checkpoint[KEY]
+
+
+def base_weights(model: nn.Module) -> dict[str, nn.Parameter]:
+    """The frozen weights under an adapter, by their names in the module. The model's source still has them."""
+    if not isinstance(model, PeftModel):
+        return {}
+    named = model.named_parameters(prefix="model", remove_duplicate=False)
+    return {name: parameter for name, parameter in named if not parameter.requires_grad}
+
+
+def warn_of_changes(saved: Mapping[str, Any], current: Mapping[str, Any]) -> bool:
+    """Say which settings differ from the checkpoint's, and return whether any does."""
+    changes = [
+        f"{name} {saved[name]!r} -> {value!r}" for name, value in current.items() if saved.get(name, value) != value
+    ]
+    if changes:
+        warnings.warn(
+            f"Resuming with changed settings, so this is not an exact continuation: {'; '.join(changes)}.", stacklevel=2
+        )
+    return bool(changes)
+
+
+def rewind_to_step(checkpoint: dict[str, Any], steps_per_epoch: int, accumulation: int) -> None:
+    """Rewrite the loop's progress to say: `global_step` whole steps are done, and nothing else has begun.
+
+    What Lightning saved depends on the hook that saved it and on the accumulation of the time. Restored as it is, it
+    can repeat or skip batches, or train nothing at all.
+    """
+    step = checkpoint["global_step"]
+    epoch, step_in_epoch = divmod(step, steps_per_epoch)
+
+    def counts(done: int, **others: int) -> dict[str, int]:
+        return dict.fromkeys(("ready", "started", "processed", "completed"), done) | others
+
+    def batches(steps: int) -> dict[str, int]:
+        return counts(steps * accumulation, completed=steps * accumulation - 1)
+
+    # Lightning reads these as "in `on_train_batch_end`, and about to start the epoch". It then runs the hooks of the
+    # epoch's start and completes that batch, which is why two counters are one short.
+    epochs = counts(epoch, ready=epoch + 1)
+    checkpoint["loops"]["fit_loop"] |= {
+        "state_dict": {},
+        "epoch_progress": {"total": epochs, "current": epochs},
+        "epoch_loop.state_dict": {"_batches_that_stepped": step - 1},
+        "epoch_loop.batch_progress": {
+            "total": batches(step),
+            "current": batches(step_in_epoch),
+            "is_last_batch": False,
+        },
+        "epoch_loop.val_loop.batch_progress": {"total": counts(0), "current": counts(0), "is_last_batch": False},
+    }

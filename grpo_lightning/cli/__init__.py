@@ -1,0 +1,5 @@
+"""The `grpo-lightning` command."""
+
+from grpo_lightning.cli.command import main
+
+__all__ = ["main"]

@@ -1,0 +1,137 @@
+"""LightningCLI for GRPOModule."""
+
+import sys
+import warnings
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.cli import ArgsType, LightningCLI
+from lightning.pytorch.loggers import Logger
+from typing_extensions import override
+
+from grpo_lightning.callbacks import HFExport
+from grpo_lightning.cli.metrics_file import MetricsFile
+from grpo_lightning.cli.run_folder import RunFolder
+from grpo_lightning.cli.run_record import RunRecord
+from grpo_lightning.data import PromptDataModule
+from grpo_lightning.module import GRPOModule
+
+CHECKPOINT_INTERVAL = timedelta(minutes=10)
+
+
+def main(args: ArgsType = None) -> None:
+    # As `python -m` does, so that YAML can name a reward in the user's own file.
+    if str(Path.cwd()) not in sys.path:
+        sys.path.insert(0, str(Path.cwd()))
+    # No user can act on these: Lightning's own use of torch, and the parser filling in LoraConfig's defaults.
+    warnings.filterwarnings("ignore", message="`loftq_config` specified but will be ignored")
+    warnings.filterwarnings("ignore", message=r"`isinstance\(treespec, LeafSpec\)` is deprecated")
+    GRPOCommand(
+        GRPOModule,
+        PromptDataModule,
+        args=args,
+        parser_kwargs={"description": "Train a language model with GRPO."},
+        # A sanity check on all held-out prompts is the baseline.
+        trainer_defaults={"devices": 1, "log_every_n_steps": 1, "num_sanity_val_steps": -1},
+        seed_everything_default=0,
+        save_config_callback=None,
+        auto_configure_optimizers=False,
+        load_from_checkpoint_support=False,
+    )
+
+
+class GRPOCommand(LightningCLI):
+    """Adds a stable run folder, and the held-out reward before and after training."""
+
+    @staticmethod
+    @override
+    def subcommands() -> dict[str, set[str]]:
+        return {name: LightningCLI.subcommands()[name] for name in ("fit", "validate")}
+
+    @override
+    def _parse_ckpt_path(self) -> None:
+        """Lightning would let a checkpoint's hyperparameters override the command line."""
+
+    @override
+    def before_instantiate_classes(self) -> None:
+        options = self.config[self.subcommand]
+        if options.trainer.default_root_dir is None:
+            name = Path(options.config[-1]).stem if options.config else "default"
+            options.trainer.default_root_dir = str(Path("runs") / name)
+        # Lightning users expect this flag to give another run.
+        options.model.seed = options.model.seed or int(options.seed_everything)
+
+        reproducible = options.clone()
+        reproducible.ckpt_path = None
+        self._config_text = self._parser(self.subcommand).dump(reproducible, skip_none=False)
+
+    @override
+    def instantiate_trainer(self, **kwargs: Any) -> L.Trainer:
+        options = self._get(self.config_init, "trainer")
+        callbacks, loggers = _as_list(options.callbacks, L.Callback), _as_list(options.logger, Logger)
+        savers = [callback for callback in callbacks if isinstance(callback, ModelCheckpoint)]
+        path = Path(options.default_root_dir).expanduser()
+        self._folder = RunFolder(path, [Path(saver.dirpath) for saver in savers if saver.dirpath])
+        if self.subcommand != "fit" or options.fast_dev_run:
+            return super().instantiate_trainer(logger=loggers or False, **kwargs)
+
+        metrics = MetricsFile(self._folder.metrics)
+        self._record = RunRecord(self._folder, metrics, self._config_text)
+        callbacks.append(self._record)
+        if not any(isinstance(callback, HFExport) for callback in callbacks):
+            callbacks.append(HFExport(self._folder.model))
+        for saver in savers:
+            saver.dirpath = saver.dirpath or str(self._folder.checkpoints.resolve())
+        if not savers and options.enable_checkpointing is not False:
+            callbacks.append(
+                ModelCheckpoint(
+                    self._folder.checkpoints,
+                    "last",
+                    train_time_interval=CHECKPOINT_INTERVAL,
+                    enable_version_counter=False,
+                )
+            )
+        logger = options.logger is not False and [metrics, *loggers]
+        return super().instantiate_trainer(callbacks=callbacks, logger=logger, **kwargs)
+
+    def fit(self, model: GRPOModule, datamodule: PromptDataModule, ckpt_path: str | None, **kwargs: Any) -> None:
+        trainer = self.trainer
+        checkpoint = self._folder.find_checkpoint(ckpt_path) if ckpt_path else None
+        if trainer.fast_dev_run:
+            trainer.fit(model, datamodule=datamodule, ckpt_path=checkpoint, **kwargs)
+            return
+        checkpoint = checkpoint or self._folder.checkpoint_to_continue(self._config_text)
+        validates = datamodule.val_prompts is not None and trainer.limit_val_batches != 0
+
+        trainer.fit(model, datamodule=datamodule, ckpt_path=checkpoint, **kwargs)
+        if trainer.checkpoint_callbacks:
+            trainer.save_checkpoint(self._folder.checkpoints / "last.ckpt", weights_only=False)
+        if validates and trainer.global_step not in self._record.held_out:
+            trainer.validate(model, datamodule=datamodule, verbose=False)
+        self._print_result()
+
+    def validate(self, ckpt_path: str | None, **kwargs: Any) -> None:
+        self.trainer.validate(ckpt_path=self._folder.find_checkpoint(ckpt_path) if ckpt_path else None, **kwargs)
+
+    def _print_result(self) -> None:
+        trainer: Any = self.trainer
+        held_out, steps = self._record.held_out, trainer.global_step
+        lines = ["", f"Trained for {steps} steps."]
+        if steps in held_out:
+            before = f"{held_out[0]:.3f} before, " if 0 in held_out else ""
+            lines.append(f"Held-out reward: {before}{held_out[steps]:.3f} after")
+        lines += [f"Model: {callback.dirpath}" for callback in trainer.callbacks if isinstance(callback, HFExport)]
+        if trainer.loggers:
+            lines.append(f"Metrics: {self._folder.metrics}")
+        if trainer.checkpoint_callbacks:
+            lines.append(f"Checkpoint: {self._folder.checkpoints / 'last.ckpt'}")
+        trainer.print("\n".join(lines))
+
+
+def _as_list(value: Any, kind: type) -> list[Any]:
+    if isinstance(value, kind):
+        return [value]
+    return [] if value is None or isinstance(value, bool) else list(value)

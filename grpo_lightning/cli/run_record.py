@@ -1,0 +1,47 @@
+"""Keeps a run's folder up to date, and remembers its held-out reward."""
+
+import math
+from typing import Any
+
+import lightning as L
+from typing_extensions import override
+
+from grpo_lightning.cli.metrics_file import MetricsFile
+from grpo_lightning.cli.run_folder import RunFolder
+
+
+class RunRecord(L.Callback):
+    """Writes to the folder only once a run is known to start, so that a mistyped command changes nothing there.
+
+    Attributes:
+        held_out: The held-out reward, by the number of optimizer steps taken.
+    """
+
+    def __init__(self, folder: RunFolder, metrics: MetricsFile, config: str) -> None:
+        self._folder, self._metrics, self._config = folder, metrics, config
+        self._baseline: dict[str, float] = {}
+        self.held_out: dict[int, float] = {}
+
+    @override
+    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if trainer.is_global_zero:
+            self._folder.save_config(self._config)
+        self._metrics.rewind(trainer.global_step)
+        for logger in trainer.loggers if self._baseline else ():
+            logger.log_metrics(self._baseline, step=0)
+
+    @override
+    def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if trainer.sanity_checking:
+            if trainer.num_sanity_val_steps != math.inf:
+                return  # A part of the prompts is no baseline.
+            self._baseline = {name: float(value) for name, value in trainer.callback_metrics.items()}
+        self.held_out[trainer.global_step] = float(trainer.callback_metrics["val/reward"])
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        return {"held_out": self.held_out}
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.held_out = state_dict["held_out"]

@@ -1,0 +1,6 @@
+"""Reading prompts, and deciding which of them each step trains on."""
+
+from grpo_lightning.data.datamodule import PromptDataModule
+from grpo_lightning.data.tasks import Addition
+
+__all__ = ["Addition", "PromptDataModule"]

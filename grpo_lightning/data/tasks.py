@@ -1,0 +1,44 @@
+"""Tasks that make their own prompts, for trying the trainer with no data at hand."""
+
+import random
+from abc import ABC, abstractmethod
+from typing import Any, Literal
+
+from typing_extensions import override
+
+from grpo_lightning.arguments import require_choice
+
+
+class Task(ABC):
+    """Generated prompts."""
+
+    @abstractmethod
+    def rows(self) -> list[dict[str, Any]]:
+        """The same rows on every call."""
+
+
+class Addition(Task):
+    """Chat prompts that ask for a small sum, with the sum in the column `answer`.
+
+    Args:
+        split: "train" has 128 sums. "val" has 24 others, none of which is a training sum in reverse.
+    """
+
+    HELD_OUT = 24
+
+    def __init__(self, split: Literal["train", "val"] = "train") -> None:
+        require_choice("split", split, ("train", "val"))
+        self.split = split
+
+    @override
+    def rows(self) -> list[dict[str, Any]]:
+        pairs = [(first, second) for first in range(2, 21) for second in range(2, 10)]
+        held_out = random.Random(0).sample([pair for pair in pairs if pair[0] >= 10], self.HELD_OUT)
+        return [
+            {
+                "prompt": [{"role": "user", "content": f"What is {first} + {second}? Reply with only the number."}],
+                "answer": first + second,
+            }
+            for first, second in pairs
+            if ((first, second) in held_out) == (self.split == "val")
+        ]

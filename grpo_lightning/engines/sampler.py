@@ -1,0 +1,71 @@
+"""Draws tokens, each completion from a random stream of its own."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from grpo_lightning.engines.protocol import Completion
+from grpo_lightning.engines.sampling import Sampling
+from grpo_lightning.policy.head import tempered_logprobs
+
+
+class Sampler:
+    """A `Chooser` that samples. What a row draws depends on its seed and logits alone, never on its neighbours."""
+
+    def __init__(
+        self, seeds: Sequence[int], sampling: Sampling, stop_ids: frozenset[int], device: torch.device
+    ) -> None:
+        self.max_tokens = sampling.max_completion_length
+        self._sampling = sampling
+        self._stop_ids = stop_ids
+        self._stop_tensor = torch.tensor(sorted(stop_ids), dtype=torch.long, device=device)
+        uniforms = np.stack([np.random.default_rng(seed).random(self.max_tokens) for seed in seeds])
+        # A running sum in fp32 cannot resolve the rare tokens of a large vocabulary. Apple's GPUs have no fp64.
+        self._uniforms = torch.from_numpy(uniforms).to(device, torch.float32 if device.type == "mps" else torch.float64)
+        self._tokens = torch.zeros(uniforms.shape, dtype=torch.long, device=device)
+        self._logprobs = torch.zeros(uniforms.shape, dtype=torch.float32, device=device)
+        self._finished = torch.zeros(len(seeds), dtype=torch.bool, device=device)
+
+    def choose(self, logits: Tensor, rows: Tensor, position: int) -> Tensor:
+        logprobs = tempered_logprobs(logits, self._sampling.temperature)
+        cumulative = candidates(logprobs.exp(), self._sampling).cumsum(-1, dtype=self._uniforms.dtype)
+        # The threshold lies in (0, total], so the first entry to reach it is a token with some probability.
+        thresholds = (1 - self._uniforms[rows, position, None]) * cumulative[:, -1:]
+        # NaN logits sort past the end. They are reported once the rows are back on the host.
+        tokens = torch.searchsorted(cumulative, thresholds).clamp_(max=logits.shape[-1] - 1)
+        self._tokens[rows, position] = tokens[:, 0]
+        self._logprobs[rows, position] = logprobs.gather(1, tokens)[:, 0]
+        self._finished[rows] |= (tokens == self._stop_tensor).any(-1)
+        return tokens[:, 0]
+
+    def finished(self, rows: Tensor) -> Tensor:
+        return self._finished[rows]
+
+    def completions(self) -> list[Completion]:
+        """Each row up to its first stop token."""
+        completions = []
+        for tokens, logprobs in zip(self._tokens.tolist(), self._logprobs.tolist(), strict=True):
+            end = next((place + 1 for place, token in enumerate(tokens) if token in self._stop_ids), None)
+            if np.isnan(logprobs[:end]).any():
+                raise FloatingPointError(
+                    "The model's logits are not finite. If it has been training, resume an earlier checkpoint with a"
+                    " lower learning rate. In float16, switch to bfloat16 or float32."
+                )
+            completions.append(Completion(tokens[:end], logprobs[:end], truncated=end is None))
+        return completions
+
+
+def candidates(probabilities: Tensor, sampling: Sampling) -> Tensor:
+    """`probabilities` with zeros for what top-k, then top-p, then min-p exclude. Ties at a boundary stay in."""
+    if 0 < sampling.top_k < probabilities.shape[-1]:
+        probabilities = probabilities * (probabilities >= probabilities.topk(sampling.top_k).values[:, -1:])
+    if sampling.top_p < 1:
+        ranked = probabilities.sort(descending=True).values
+        cumulative = ranked.cumsum(-1)
+        last_needed = (cumulative < sampling.top_p * cumulative[:, -1:]).sum(-1, keepdim=True)
+        probabilities = probabilities * (probabilities >= ranked.gather(1, last_needed))
+    if sampling.min_p:
+        probabilities = probabilities * (probabilities >= sampling.min_p * probabilities.amax(-1, keepdim=True))
+    return probabilities

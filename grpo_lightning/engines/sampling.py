@@ -1,0 +1,35 @@
+"""The options of sampling."""
+
+from dataclasses import dataclass
+
+from grpo_lightning.arguments import require_integer, require_number
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """How completions are drawn. Names and defaults are TRL's, and a checkpoint's own settings never apply.
+
+    Args:
+        num_generations: Completions per prompt.
+        max_completion_length: The most tokens in a completion, its stop token included.
+        temperature: Logits are divided by this, for sampling and for the loss.
+        top_p: Draw from the fewest most likely tokens whose probabilities add up to this.
+        top_k: Draw from this many most likely tokens. 0 means all.
+        min_p: Draw from the tokens that are at least this share as likely as the most likely one.
+    """
+
+    num_generations: int = 8
+    max_completion_length: int = 512
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float | None = None
+
+    def __post_init__(self) -> None:
+        require_integer("num_generations", self.num_generations, 2, "GRPO learns by comparing a prompt's completions.")
+        require_integer("max_completion_length", self.max_completion_length, minimum=1)
+        require_number("temperature", self.temperature, above=0)
+        require_number("top_p", self.top_p, above=0, maximum=1)
+        require_integer("top_k", self.top_k, minimum=0)
+        if self.min_p is not None:
+            require_number("min_p", self.min_p, minimum=0, maximum=1)

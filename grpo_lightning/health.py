@@ -1,0 +1,95 @@
+"""Watches a run for the faults that would otherwise waste it without a crash."""
+
+import math
+import warnings
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import nn
+
+from grpo_lightning.metrics import LOGPROB_GAP
+from grpo_lightning.objective.advantages import tied
+from grpo_lightning.rollout import Rollout
+
+# A few tied rollouts happen by chance.
+TIED_ROLLOUTS_BEFORE_WARNING = 5
+NON_FINITE_STEPS_BEFORE_STOPPING = 5
+
+
+class SamplerMismatchError(RuntimeError):
+    """The completions did not come from the policy that is being trained."""
+
+
+def check_logprob_gap(metrics: Mapping[str, float], limit: float | None) -> None:
+    gap = metrics.get(f"{LOGPROB_GAP}/mean", 0.0)
+    if limit is not None and not gap <= limit:
+        raise SamplerMismatchError(
+            f"The sampler's log-probs differ from the trainer's by {gap:.3g} a token, and `max_logprob_gap` is {limit}."
+            " This step was not applied. The likely cause is an engine with stale or other weights, another"
+            " temperature, or a precision too coarse for this model. With TorchEngine, try fp32 or `fast_path=False`."
+        )
+
+
+class Health:
+    """Warns once of each thing, and keeps non-finite gradients away from the weights."""
+
+    def __init__(self) -> None:
+        self._rollouts = 0
+        self._has_varied: dict[str, bool] = {}
+        self._non_finite_steps = 0
+        self._warned: set[str] = set()
+
+    def observe(self, rollout: Rollout, mask_truncated: bool) -> None:
+        self._rollouts += 1
+        for name, scores in rollout.scores.items():
+            self._has_varied[name] = self._has_varied.get(name, False) or not tied(scores).all()
+        if self._rollouts == TIED_ROLLOUTS_BEFORE_WARNING:
+            self.warn_of_constant_rewards()
+        if rollout.rewards.isnan().any():
+            self._warn_once("Every reward returned None for some completion. Such completions get an advantage of 0.")
+        if mask_truncated and all(sample.truncated for sample in rollout.samples):
+            self._warn_once(
+                "Every completion of a step was cut off, and `mask_truncated_completions` left nothing to learn from."
+                " Raise `max_completion_length`."
+            )
+
+    def warn_of_constant_rewards(self) -> None:
+        for name, has_varied in self._has_varied.items():
+            if not has_varied:
+                self._warn_once(
+                    f"The reward `{name}` never varies between the completions of a prompt, so nothing has been"
+                    " learned from it so far. Check the function, and that the task is neither too hard nor too easy."
+                )
+
+    def guard_gradients(self, model: nn.Module, step: int, loss_is_scaled: bool) -> float:
+        """Return the gradient's norm, and drop a gradient that is not finite, which makes the step do nothing."""
+        gradients = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
+        norm = float(torch.nn.utils.get_total_norm(gradients))
+        if math.isfinite(norm):
+            self._non_finite_steps = 0
+        elif not loss_is_scaled:  # A gradient scaler overflows on purpose, and skips those steps itself.
+            model.zero_grad()
+            self._non_finite_steps += 1
+            if self._non_finite_steps >= NON_FINITE_STEPS_BEFORE_STOPPING:
+                raise FloatingPointError(
+                    f"The gradient was not finite for {self._non_finite_steps} steps in a row. None was applied. Lower"
+                    " the learning rate or the size of the rewards, or train in a wider precision."
+                )
+            warnings.warn(f"The gradient of step {step} is not finite, so the step is skipped.", stacklevel=2)
+        return norm
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, stacklevel=3)
+
+
+def warn_of_coarse_weights(parameters: Iterable[nn.Parameter]) -> None:
+    dtypes = {parameter.dtype for parameter in parameters if parameter.requires_grad}
+    if coarse := dtypes & {torch.bfloat16, torch.float16}:
+        warnings.warn(
+            f"Trainable weights are {coarse.pop()} with no fp32 master copy, so small updates round away: at a"
+            ' learning rate of 1e-6, most never move. Use `precision="bf16-mixed"` with fp32 weights, or with LoRA,'
+            " whose adapters then stay in fp32.",
+            stacklevel=2,
+        )

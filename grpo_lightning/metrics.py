@@ -1,0 +1,104 @@
+"""What is logged, under TRL's names. Each figure is over a whole step or validation, however it was cut."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+from torchmetrics.utilities import dim_zero_cat
+from typing_extensions import override
+
+from grpo_lightning.micro_batches import MicroBatch
+from grpo_lightning.objective.advantages import nanstd, tied
+from grpo_lightning.objective.loss import Loss
+from grpo_lightning.rollout import Rollout
+
+LOGPROB_GAP = "sampling/sampling_logp_difference"
+
+
+class _Table(Metric):
+    """Gathers fp32 rows on the CPU. It has no accumulators that a run's precision could round."""
+
+    full_state_update = False
+    rows: list[Tensor]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.add_state("rows", default=[], dist_reduce_fx="cat")
+
+    def _append(self, *columns: Tensor) -> None:
+        self.rows.append(torch.stack([column.detach().float() for column in columns], dim=1))
+
+    def _columns(self) -> Tensor:
+        return dim_zero_cat(self.rows).cpu().double().transpose(0, 1)
+
+    def drain(self) -> dict[str, float]:
+        """The figures since the last call."""
+        values: dict[str, Any] = self.compute() if self.update_called else {}
+        self.reset()
+        return {name: float(value) for name, value in values.items()}
+
+
+class RolloutMetrics(_Table):
+    """Rewards and lengths. A row is a group."""
+
+    @override
+    def update(self, rollout: Rollout) -> None:
+        self._names = list(rollout.scores)
+        lengths = torch.tensor([len(sample.token_ids) for sample in rollout.samples]).view_as(rollout.rewards)
+        truncated = torch.tensor([sample.truncated for sample in rollout.samples]).view_as(rollout.rewards)
+        ties = tied(rollout.rewards)[:, None].expand_as(lengths)
+        self._append(lengths, truncated, ties, rollout.rewards, *rollout.scores.values())
+
+    @override
+    def compute(self) -> dict[str, Tensor]:
+        lengths, truncated, ties, rewards, *scores = self._columns().flatten(1)
+        terminated = lengths[truncated == 0] if (truncated == 0).any() else lengths.new_zeros(1)
+        values = {"reward": rewards.nanmean(), "reward_std": nanstd(rewards), "frac_reward_zero_std": ties.mean()}
+        for name, score in zip(self._names, scores, strict=True):
+            values |= {f"rewards/{name}/mean": score.nanmean(), f"rewards/{name}/std": nanstd(score)}
+        for statistic in ("mean", "min", "max"):
+            values[f"completions/{statistic}_length"] = getattr(lengths, statistic)()
+            values[f"completions/{statistic}_terminated_length"] = getattr(terminated, statistic)()
+        return values | {"completions/clipped_ratio": truncated.mean()}
+
+
+class LossMetrics(_Table):
+    """The loss and its parts, over the trained tokens. A row is a completion."""
+
+    @override
+    def update(self, batch: MicroBatch, loss: Loss, entropy: Tensor, sampler_gap: Tensor | None) -> None:
+        """`sampler_gap` is None once the policy has moved on from the one that sampled."""
+        lengths = torch.tensor(batch.lengths, device=entropy.device)
+
+        def per_completion(values: Tensor | None, reduce: str = "sum") -> Tensor:
+            if values is None:
+                return torch.zeros_like(lengths)
+            return torch.stack([getattr(own, reduce)() for own in values.split(batch.lengths)])
+
+        self._has_kl, self._has_gap = loss.kl is not None, sampler_gap is not None
+        self._append(
+            lengths,
+            (loss.value / len(lengths)).expand(len(lengths)),
+            *map(per_completion, (entropy, loss.kl, loss.clipped_low, loss.clipped_high, sampler_gap)),
+            per_completion(sampler_gap, "max"),
+        )
+
+    @override
+    def compute(self) -> dict[str, Tensor]:
+        lengths, loss, entropy, kl, low, high, gap, largest_gap = self._columns()
+        tokens = lengths.sum()
+        values = {
+            "loss": loss.sum(),
+            "entropy": entropy.sum() / tokens,
+            "clip_ratio/low_mean": low.sum() / tokens,
+            "clip_ratio/low_min": (low / lengths).min(),
+            "clip_ratio/high_mean": high.sum() / tokens,
+            "clip_ratio/high_max": (high / lengths).max(),
+            "clip_ratio/region_mean": (low + high).sum() / tokens,
+        }
+        if self._has_kl:
+            values["kl"] = kl.sum() / tokens
+        if self._has_gap:
+            values |= {f"{LOGPROB_GAP}/mean": gap.sum() / tokens, f"{LOGPROB_GAP}/max": largest_gap.max()}
+        return values

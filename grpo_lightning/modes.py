@@ -1,0 +1,58 @@
+"""Temporary changes to a model, each undone on exit."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode, which alone switches off every kind of dropout, layer drop and router noise."""
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+@contextmanager
+def without_gradients() -> Iterator[None]:
+    """No gradients, and no inference mode either: tensors made in it would break later training passes."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+@contextmanager
+def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    """Run `forward` in place of the module's own. Its hooks still fire."""
+    previous = vars(module).get("forward")
+    module.forward = forward
+    try:
+        yield
+    finally:
+        if previous is None:
+            del module.forward
+        else:
+            module.forward = previous
+
+
+@contextmanager
+def keeping_rotary_precision(model: nn.Module) -> Iterator[None]:
+    """Undo any narrowing of rotary frequencies, as `from_pretrained` avoids it: in 16 bits, far positions go astray."""
+    frequencies = [
+        (module, name, buffer)
+        for module in model.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if name.endswith("inv_freq") and not buffer.is_meta
+    ]
+    yield
+    for module, name, before in frequencies:
+        after = getattr(module, name)
+        if after.element_size() < before.element_size():
+            setattr(module, name, before.to(after.device))

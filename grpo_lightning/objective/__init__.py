@@ -1,0 +1,5 @@
+"""What is optimised: pure tensor functions, with no Lightning and no transformers."""
+
+from grpo_lightning.objective.options import Objective
+
+__all__ = ["Objective"]

@@ -1,0 +1,148 @@
+"""Builds the optimizer and its schedule."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+import torch
+from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
+from torch import nn
+from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
+
+from grpo_lightning.arguments import require_choice, require_number
+
+Decay = Literal["constant", "linear", "cosine"]
+DEFAULT_LEARNING_RATE = 1e-6
+
+
+@dataclass(frozen=True)
+class WarmupThenDecay:
+    """The factor on the learning rate. It rises from 0, and a decay reaches 0 just after the last step."""
+
+    decay: Decay
+    warmup_steps: int
+    total_steps: int
+
+    def __call__(self, step: int) -> float:
+        if step < self.warmup_steps:
+            return step / self.warmup_steps
+        progress = min(1.0, (step - self.warmup_steps) / max(1, self.total_steps - self.warmup_steps))
+        return {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[self.decay]
+
+
+@dataclass(frozen=True)
+class Optimization:
+    """`GRPOModule`'s arguments of the same names."""
+
+    optimizer: OptimizerCallable | None
+    lr_scheduler: LRSchedulerCallable | None
+    learning_rate: float | None
+    weight_decay: float | None
+    lr_scheduler_type: Decay
+    warmup_ratio: float
+
+    def __post_init__(self) -> None:
+        require_choice("lr_scheduler_type", self.lr_scheduler_type, get_args(Decay))
+        require_number("warmup_ratio", self.warmup_ratio, minimum=0, maximum=1)
+        for name in ("learning_rate", "weight_decay"):
+            if getattr(self, name) is not None:
+                require_number(name, getattr(self, name), minimum=0)
+        for name, example in (("optimizer", "params: SGD(params, lr=0.1)"), ("lr_scheduler", "opt: StepLR(opt, 10)")):
+            if getattr(self, name) is not None and not callable(getattr(self, name)):
+                raise TypeError(f"`{name}` must be a function that builds one, such as `lambda {example}`.")
+        if self.optimizer is not None and self.learning_rate is not None:
+            raise ValueError(
+                "`learning_rate` is for the default optimizer. Give your `optimizer` its own `lr`, and leave"
+                " `learning_rate` unset (on the command line: --model.learning_rate null)."
+            )
+        if self.lr_scheduler is not None and self.has_built_in_schedule:
+            raise ValueError("Give either `lr_scheduler`, or `lr_scheduler_type` and `warmup_ratio`, not both.")
+
+    @property
+    def has_built_in_schedule(self) -> bool:
+        return self.lr_scheduler_type != "constant" or self.warmup_ratio > 0
+
+    def configure(self, model: nn.Module, total_steps: int | None) -> Any:
+        """What `configure_optimizers` returns."""
+        optimizer = self._build_optimizer(model)
+        scheduler: Any
+        if self.lr_scheduler is not None:
+            scheduler = self.lr_scheduler(optimizer)
+        elif self.has_built_in_schedule and total_steps is not None:
+            warmup_steps = math.ceil(round(self.warmup_ratio * total_steps, 9))
+            scheduler = LambdaLR(optimizer, WarmupThenDecay(self.lr_scheduler_type, warmup_steps, total_steps))
+        else:
+            return optimizer
+
+        config = {"scheduler": scheduler, "interval": "step"}
+        if isinstance(scheduler, ReduceLROnPlateau):
+            monitor = getattr(scheduler, "monitor", None)
+            if monitor is None:
+                raise ValueError(
+                    "This scheduler needs a metric. Use `lightning.pytorch.cli.ReduceLROnPlateau(optimizer,"
+                    ' monitor="reward", mode="max")`.'
+                )
+            config |= {"monitor": monitor, "interval": "epoch" if monitor.startswith("val/") else "step"}
+        return {"optimizer": optimizer, "lr_scheduler": config}
+
+    def _build_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
+        if self.optimizer is None:
+            rate = DEFAULT_LEARNING_RATE if self.learning_rate is None else self.learning_rate
+            return torch.optim.AdamW(decay_groups(model, self.weight_decay or 0.0), lr=rate)
+        if self.weight_decay is None:
+            return self.optimizer([parameter for parameter in model.parameters() if parameter.requires_grad])
+        return self.optimizer(decay_groups(model, self.weight_decay))
+
+
+def decay_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
+    """The trainable parameters, with no decay on biases, norms and other vectors."""
+    decayed: list[nn.Parameter] = []
+    spared: list[nn.Parameter] = []
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            owner = model.get_submodule(name.rpartition(".")[0])
+            is_spared = parameter.ndim < 2 or name.endswith("bias") or "norm" in type(owner).__name__.lower()
+            (spared if is_spared else decayed).append(parameter)
+    groups = [{"params": decayed, "weight_decay": weight_decay}, {"params": spared, "weight_decay": 0.0}]
+    return [group for group in groups if group["params"]]
+
+
+class OptimizerSettings:
+    """What a new optimizer and scheduler were configured with.
+
+    Restoring a checkpoint overwrites those settings along with the state. This puts back the ones that the user has
+    changed since, such as a lower learning rate or a longer schedule.
+    """
+
+    def __init__(self, optimizer: torch.optim.Optimizer, scheduler: Any) -> None:
+        self._optimizer, self._scheduler = optimizer, scheduler
+        self._groups = [{key: group[key] for key in group.keys() - {"params"}} for group in optimizer.param_groups]
+        self._schedule = scheduler.state_dict() if scheduler else None
+
+    def describe(self) -> dict[str, Any]:
+        """Primitives only, for the checkpoint."""
+        return {
+            "class": type(self._optimizer).__name__,
+            "groups": [{key: repr(value) for key, value in group.items()} for group in self._groups],
+            "schedule": repr((type(self._scheduler).__name__, self._schedule)),
+        }
+
+    def check_can_restore(self, saved: dict[str, Any]) -> None:
+        current = self.describe()
+        if (saved["class"], len(saved["groups"])) != (current["class"], len(current["groups"])):
+            raise ValueError(
+                f"The checkpoint holds the state of {saved['class']} with {len(saved['groups'])} parameter groups,"
+                f" which {current['class']} with {len(current['groups'])} cannot continue. Resume with the same"
+                " optimizer, or start a new run from the exported model."
+            )
+
+    def reapply_changes(self, saved: dict[str, Any], step: int) -> None:
+        current = self.describe()
+        if current == saved:
+            return
+        for group, fresh, before in zip(self._optimizer.param_groups, self._groups, saved["groups"], strict=True):
+            group.update({key: value for key, value in fresh.items() if key == "lr" or repr(value) != before.get(key)})
+        if self._scheduler:
+            self._scheduler.load_state_dict(self._schedule)
+            for _ in range(0 if isinstance(self._scheduler, ReduceLROnPlateau) else step):
+                self._scheduler.step()

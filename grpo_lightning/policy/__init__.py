@@ -1,0 +1,1 @@
+"""Loading a language model, and computing its log-probs and next tokens."""

@@ -1,0 +1,160 @@
+"""From a hub id, a folder or a built model to a trainable policy."""
+
+import copy
+import os
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftConfig, PeftModel, get_peft_model
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
+from transformers.utils import cached_file
+
+from grpo_lightning.policy.split import causal_lm
+
+# The options of `from_pretrained` that say where files come from, and so apply to the config and tokenizer too.
+HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
+
+
+def context_length(config: PreTrainedConfig) -> int | None:
+    """The most tokens that the model takes, if it has a limit."""
+    text_config = config.get_text_config()
+    for name in ("max_position_embeddings", "max_seq_len", "max_target_positions"):
+        length = getattr(text_config, name, None)
+        if isinstance(length, int) and length > 0:
+            return length
+    return None
+
+
+class ModelSource:
+    """Where a policy comes from. Its config and tokenizer are read without its weights, so input is checked early."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | nn.Module,
+        tokenizer: Any,
+        init_kwargs: Mapping[str, Any],
+        peft_config: PeftConfig | None,
+        trust_remote_code: bool,
+    ) -> None:
+        if isinstance(model, str | os.PathLike):
+            self.built, self.name = None, os.path.expanduser(model)  # noqa: PTH111 (a hub id is no path)
+        elif isinstance(causal_lm(model), PreTrainedModel) and causal_lm(model).can_generate():
+            self.built, self.name = model, causal_lm(model).name_or_path
+            if tokenizer is None:
+                raise ValueError("A built model needs its tokenizer too. Pass `tokenizer=`.")
+            if init_kwargs:
+                raise ValueError("`model_init_kwargs` cannot change a built model. Pass them when you load it.")
+        else:
+            raise TypeError(
+                f"`model` must be a hub id, a folder or a causal language model, not {type(model).__name__}."
+                " Load it with `AutoModelForCausalLM`."
+            )
+        self._tokenizer = tokenizer
+        self._peft_config = peft_config
+        # Never None, at which transformers asks on the terminal.
+        self._trust = {"trust_remote_code": bool(trust_remote_code or init_kwargs.get("trust_remote_code"))}
+        self._init_kwargs = {**init_kwargs, **self._trust}
+        self._hub_options = {name: init_kwargs[name] for name in HUB_OPTIONS if name in init_kwargs}
+
+    @cached_property
+    def config(self) -> PreTrainedConfig:
+        if self.built is not None:
+            return causal_lm(self.built).config
+        name, options = self._base(self._init_kwargs)
+        config, _ = AutoConfig.from_pretrained(name, return_unused_kwargs=True, **_without_dtype(options))
+        return config
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        if isinstance(self._tokenizer, str | os.PathLike):
+            shared = {name: value for name, value in self._hub_options.items() if name not in ("revision", "subfolder")}
+            return AutoTokenizer.from_pretrained(self._tokenizer, **shared, **self._trust)
+        if self._tokenizer is not None:
+            return self._tokenizer
+        has_its_own = self._has_file("tokenizer_config.json")
+        name, options = (self.name, self._hub_options) if has_its_own else self._base(self._hub_options)
+        return AutoTokenizer.from_pretrained(name, **options, **self._trust)
+
+    def load(self, adapter_seed: int) -> nn.Module:
+        """The policy, in train mode."""
+        if self._peft_config is not None and (isinstance(self.built, PeftModel) or self._saved_adapter):
+            raise ValueError("The model already has an adapter. Drop `peft_config` to train it, or merge it first.")
+        model = self._from_pretrained() if self.built is None else self.built
+        if self._peft_config is not None:
+            model = _add_adapter(model, self._peft_config, adapter_seed)
+        _check_trainable(model)
+        return model.train()
+
+    def _from_pretrained(self) -> nn.Module:
+        name, options = self._base(self._init_kwargs)
+        if "torch_dtype" not in options:
+            # The default dtype is fp32 unless the Trainer's precision says otherwise. transformers would take the
+            # checkpoint's, which is mostly bf16 and too coarse to train.
+            options.setdefault("dtype", torch.get_default_dtype())
+        model = AutoModelForCausalLM.from_pretrained(name, **options)
+        if self._saved_adapter:
+            return PeftModel.from_pretrained(model, self.name, is_trainable=True, **self._hub_options)
+        return model
+
+    @cached_property
+    def _saved_adapter(self) -> PeftConfig | None:
+        if self.built is not None:
+            return None
+        if self._has_file("adapter_config.json"):
+            return PeftConfig.from_pretrained(self.name, **self._hub_options)
+        return None
+
+    def _base(self, options: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+        """The name of the base weights, and `options` as they apply to them."""
+        if not self._saved_adapter:
+            return self.name, dict(options)
+        if not self._saved_adapter.base_model_name_or_path:
+            raise ValueError(
+                f"The adapter in {self.name!r} does not name its base model. Load it with"
+                " `PeftModel.from_pretrained(base, folder, is_trainable=True)` and pass that as `model`."
+            )
+        located = {"revision": self._saved_adapter.revision, "subfolder": ""}
+        return self._saved_adapter.base_model_name_or_path, {**options, **located}
+
+    def _has_file(self, filename: str) -> bool:
+        if Path(self.name).is_file() or (self.name.startswith((".", "/")) and not Path(self.name).is_dir()):
+            raise FileNotFoundError(f"There is no folder {self.name!r}. `model` takes a model's folder or a hub id.")
+        found = cached_file(
+            self.name,
+            filename,
+            _raise_exceptions_for_missing_entries=False,
+            _raise_exceptions_for_connection_errors=False,
+            **self._hub_options,
+        )
+        return found is not None
+
+
+def _without_dtype(options: Mapping[str, Any]) -> dict[str, Any]:
+    """A config cannot hold the dtype "auto"."""
+    return {name: value for name, value in options.items() if name not in ("dtype", "torch_dtype")}
+
+
+def _add_adapter(model: Any, config: PeftConfig, seed: int) -> nn.Module:
+    config = copy.deepcopy(config)
+    config.task_type = config.task_type or "CAUSAL_LM"
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return get_peft_model(model, config)
+
+
+def _check_trainable(model: nn.Module) -> None:
+    for config in model.peft_config.values() if isinstance(model, PeftModel) else ():
+        if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
+            raise ValueError(
+                f"This {type(config).__name__} adds virtual tokens or acts on some tokens only, which is not"
+                " supported. Use an adapter that changes weights, such as a plain `LoraConfig`."
+            )
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise ValueError(
+            "Nothing to train: every parameter is frozen. Load an adapter with `is_trainable=True`, give"
+            " `peft_config` with `inference_mode=False`, or call `requires_grad_(True)` on what should learn."
+        )

@@ -1,0 +1,169 @@
+"""Decides, by experiment, which shortcuts compute what a model's own forward does."""
+
+import logging
+import random
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from typing_extensions import override
+
+from grpo_lightning.modes import evaluating, without_gradients
+from grpo_lightning.policy.attention import Unsupported
+from grpo_lightning.policy.decoding import decode_shared
+from grpo_lightning.policy.head import tempered_logprobs
+from grpo_lightning.policy.loading import context_length
+from grpo_lightning.policy.packed import PackedRow, score_packed
+from grpo_lightning.policy.plain import decode_plain, decode_uncached, score_plain
+from grpo_lightning.policy.split import SplitModel, causal_lm, vocabulary_size
+from grpo_lightning.policy.types import Chooser, Group, TokenScores
+
+log = logging.getLogger(__name__)
+
+# The allowed root-mean-square difference in log-probs, as a share of their spread. Each is several times what
+# rounding alone causes.
+FP32_TOLERANCE = 2e-4
+TF32_TOLERANCE = 2e-2
+HALF_TOLERANCE = 0.15
+
+PROBE_PROMPT_LENGTH = 16
+PROBE_COMPLETION_LENGTH = 6
+# The probe outgrows a sliding window up to this size. Every window is also compared with the config's.
+LONGEST_PROBED_WINDOW = 256
+
+
+Scorer = Callable[[nn.Module, Sequence[Group], float], TokenScores]
+Decoder = Callable[[nn.Module, Sequence[list[int]], Sequence[int], Chooser], None]
+
+
+class Path(NamedTuple):
+    score: Scorer
+    decode: Decoder
+
+
+FAST = Path(score_packed, decode_shared)
+PLAIN = Path(score_plain, decode_plain)
+UNCACHED = Path(score_plain, decode_uncached)
+
+
+def choose_path(model: nn.Module, try_fast: bool = True) -> Path:
+    """The fastest path that agrees with the model's forward. Logs one line if that is slower than was asked for."""
+    language_model = causal_lm(model)
+    with evaluating(model), without_gradients(), torch.autocast(language_model.device.type, enabled=False):
+        groups = _probe_groups(model)
+        expected = score_plain(model, groups, 1.0).logprobs
+        obstacle = _obstacle(FAST, model, groups, expected) if try_fast else None
+        if try_fast and not obstacle:
+            return FAST
+        cache_obstacle = _obstacle(PLAIN, model, groups, expected)
+
+    name = type(language_model).__name__
+    if cache_obstacle:
+        log.warning("%s takes the plain path and, far slower, generates with no cache: %s.", name, cache_obstacle)
+    elif obstacle:
+        log.warning("%s takes the slower plain path: %s.", name, obstacle)
+    return UNCACHED if cache_obstacle else PLAIN
+
+
+def _obstacle(path: Path, model: nn.Module, groups: list[Group], expected: Tensor) -> str | None:
+    """Why `path` does not hold for `model`, if it does not."""
+    results = {}
+    try:
+        if path is FAST:
+            _check_windows(model)
+            results["packed"] = path.score(model, groups, 1.0).logprobs
+        results["decoded"] = _replay(path.decode, model, groups)
+    except Unsupported as reason:
+        return str(reason)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # An architecture that was not written for this can fail in any way.
+        return f"a trial raised {type(error).__name__}: {' '.join(str(error).split())[:200]}"
+
+    allowed = _tolerance(model) * expected.std() + 10 * torch.finfo(torch.float32).eps
+    for name, logprobs in results.items():
+        difference = (logprobs - expected).square().mean().sqrt()
+        if not difference <= allowed:
+            return f"its {name} log-probs differ from its forward's by {difference:.2g}"
+    return None
+
+
+def _check_windows(model: nn.Module) -> None:
+    """Confirm that every layer is attention with the window that the config gives it."""
+    language_model = causal_lm(model)
+    config = language_model.config.get_text_config()
+    window = getattr(config, "sliding_window", None)
+    windows = {"full_attention": None, "sliding_attention": window}
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    if other_kinds := sorted(set(kinds) - windows.keys()):
+        raise Unsupported(f"it has {' and '.join(other_kinds)} layers")
+    if getattr(language_model, "_is_stateful", False) or getattr(config, "attention_chunk_size", None):
+        raise Unsupported("its layers mix tokens by other means than causal attention")
+
+    row = _WindowRecorder([Group([0, 0], [])], language_model.device)
+    SplitModel(model).states(row.token_ids, row.positions, row)
+    if not row.windows:
+        raise Unsupported("it does not use transformers' attention interface")
+    if row.windows != [windows[kind] for kind in kinds]:
+        raise Unsupported("its attention layers or their windows are not those that its config lists")
+
+
+class _WindowRecorder(PackedRow):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.windows: list[int | None] = []
+
+    @override
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        self.windows.append(window)
+        return super().attend(query, key, value, scale, window)
+
+
+def _probe_groups(model: nn.Module) -> list[Group]:
+    """Two groups of random tokens, with prompts of unequal length."""
+    config = causal_lm(model).config.get_text_config()
+    window = getattr(config, "sliding_window", None) or 0
+    length = PROBE_PROMPT_LENGTH + (window if window <= LONGEST_PROBED_WINDOW else 0)
+    if limit := context_length(config):
+        length = min(length, limit - PROBE_COMPLETION_LENGTH)
+    generator, vocabulary = random.Random(0), range(vocabulary_size(model))
+    return [
+        Group(
+            generator.choices(vocabulary, k=prompt_length),
+            [generator.choices(vocabulary, k=PROBE_COMPLETION_LENGTH) for _ in range(2)],
+        )
+        for prompt_length in (length, 3)
+    ]
+
+
+def _replay(decode: Decoder, model: nn.Module, groups: list[Group]) -> Tensor:
+    """The log-probs that `decode` gives the groups' completions."""
+    completions = [completion for group in groups for completion in group.completions]
+    replay = _Replay(torch.tensor(completions, device=causal_lm(model).device))
+    decode(model, [group.prompt for group in groups], [len(group.completions) for group in groups], replay)
+    return replay.logprobs.flatten()
+
+
+class _Replay:
+    """A chooser that picks the given tokens [rows, length]."""
+
+    def __init__(self, tokens: Tensor) -> None:
+        self._tokens = tokens
+        self.max_tokens = tokens.shape[1]
+        self.logprobs = torch.zeros_like(tokens, dtype=torch.float32)
+
+    def choose(self, logits: Tensor, rows: Tensor, position: int) -> Tensor:
+        tokens = self._tokens[rows, position]
+        self.logprobs[rows, position] = tempered_logprobs(logits, 1.0).gather(1, tokens[:, None])[:, 0]
+        return tokens
+
+    def finished(self, rows: Tensor) -> Tensor:
+        return torch.zeros_like(rows, dtype=torch.bool)
+
+
+def _tolerance(model: nn.Module) -> float:
+    if any(parameter.element_size() < 4 for parameter in model.parameters()):
+        return HALF_TOLERANCE
+    backend = torch.backends.cuda if causal_lm(model).device.type == "cuda" else torch.backends.mkldnn
+    return {"tf32": TF32_TOLERANCE, "bf16": HALF_TOLERANCE}.get(backend.matmul.fp32_precision, FP32_TOLERANCE)

@@ -1,0 +1,82 @@
+"""The plain path: only the model's own `forward` and `generate`, so it holds for any causal LM."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+
+from grpo_lightning.policy.head import score_in_chunks
+from grpo_lightning.policy.split import causal_lm
+from grpo_lightning.policy.types import Chooser, Group, TokenScores
+
+
+def score_plain(model: nn.Module, groups: Sequence[Group], temperature: float) -> TokenScores:
+    """One row per completion, padded on the right, where padding can move no position and enter no state."""
+    language_model = causal_lm(model)
+    pairs = [(group.prompt, completion) for group in groups for completion in group.completions]
+    rows = [torch.tensor(prompt + completion[:-1]) for prompt, completion in pairs]
+    token_ids = pad_sequence(rows, batch_first=True).to(language_model.device)
+    mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True).to(token_ids.device)
+
+    skipped = min(len(prompt) for prompt, _ in pairs) - 1
+    logits = _last_logits(language_model, token_ids, mask, token_ids.shape[1] - skipped)
+    places = [
+        (row, len(prompt) - 1 + offset - skipped, token)
+        for row, (prompt, completion) in enumerate(pairs)
+        for offset, token in enumerate(completion)
+    ]
+    row_numbers, columns, targets = torch.tensor(places, device=logits.device).T
+    return score_in_chunks(lambda chunk: chunk, logits[row_numbers, columns], targets, temperature, logits.shape[-1])
+
+
+def decode_plain(model: nn.Module, prompts: Sequence[list[int]], counts: Sequence[int], chooser: Chooser) -> None:
+    """Feed `chooser` the logits of `counts[i]` completions of each `prompts[i]`. A group at a time needs no padding."""
+    language_model = causal_lm(model)
+    # `generate` fills every unset option from the checkpoint's own, a repetition penalty for one.
+    checkpoint_options, language_model.generation_config = language_model.generation_config, GenerationConfig()
+    try:
+        for prompt, rows in zip(prompts, _rows_by_prompt(counts, language_model.device), strict=True):
+            _decode_group(language_model, prompt, rows, chooser)
+    finally:
+        language_model.generation_config = checkpoint_options
+
+
+def decode_uncached(model: nn.Module, prompts: Sequence[list[int]], counts: Sequence[int], chooser: Chooser) -> None:
+    """The same with a whole forward pass per token, for a model whose cache changes its answers."""
+    language_model = causal_lm(model)
+    for prompt, rows in zip(prompts, _rows_by_prompt(counts, language_model.device), strict=True):
+        token_ids = torch.tensor([prompt] * len(rows), device=rows.device)
+        for position in range(chooser.max_tokens):
+            logits = _last_logits(language_model, token_ids, torch.ones_like(token_ids), 1)[:, 0]
+            token_ids = torch.cat([token_ids, chooser.choose(logits, rows, position)[:, None]], dim=1)
+            if chooser.finished(rows).all():
+                break
+
+
+def _last_logits(language_model: Any, token_ids: Tensor, mask: Tensor, count: int) -> Tensor:
+    can_skip = "logits_to_keep" in inspect.signature(language_model.forward).parameters
+    options = {"logits_to_keep": count} if can_skip else {}
+    return language_model(input_ids=token_ids, attention_mask=mask, use_cache=False, **options).logits[:, -count:]
+
+
+def _rows_by_prompt(counts: Sequence[int], device: torch.device) -> Sequence[Tensor]:
+    return torch.arange(sum(counts), device=device).split(list(counts))
+
+
+def _decode_group(language_model: Any, prompt: list[int], rows: Tensor, chooser: Chooser) -> None:
+    def allow_only_the_chosen(token_ids: Tensor, logits: Tensor) -> Tensor:
+        tokens = chooser.choose(logits, rows, token_ids.shape[1] - len(prompt))
+        return torch.full_like(logits, -torch.inf).scatter_(1, tokens[:, None], 0.0)
+
+    token_ids = torch.tensor([prompt] * len(rows), device=rows.device)
+    language_model.generate(
+        input_ids=token_ids,
+        attention_mask=torch.ones_like(token_ids),
+        generation_config=GenerationConfig(max_new_tokens=chooser.max_tokens, do_sample=False, use_cache=True),
+        logits_processor=LogitsProcessorList([allow_only_the_chosen]),
+        stopping_criteria=StoppingCriteriaList([lambda *args, **kwargs: chooser.finished(rows)]),
+    )

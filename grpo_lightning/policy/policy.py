@@ -1,0 +1,51 @@
+"""The one door to the model: every pass goes through here, in eval mode and on the path that holds for it."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import cached_property
+
+from torch import nn
+
+from grpo_lightning.modes import evaluating, without_gradients
+from grpo_lightning.policy.paths import Path, choose_path
+from grpo_lightning.policy.recomputation import recomputing, repeated_layers
+from grpo_lightning.policy.split import causal_lm
+from grpo_lightning.policy.types import Chooser, Group, TokenScores
+
+
+class Policy:
+    """Scores and decodes with a causal LM."""
+
+    def __init__(self, model: nn.Module, *, fast_path: bool = True, gradient_checkpointing: bool = False) -> None:
+        self.model = model
+        self._wants_fast_path = fast_path
+        already_on = any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
+        self._recomputes = gradient_checkpointing or already_on
+        if self._recomputes and not repeated_layers(model):
+            raise ValueError(
+                f"{type(causal_lm(model)).__name__} does not mark its layers, so they cannot be checkpointed."
+                " Set `gradient_checkpointing=False`."
+            )
+
+    @cached_property
+    def path(self) -> Path:
+        """Chosen on first use, when the model has its final device and precision."""
+        return choose_path(self.model, self._wants_fast_path)
+
+    def score(self, groups: Sequence[Group], temperature: float) -> TokenScores:
+        """The log-prob of every completion token, with gradients."""
+        score = self.path.score
+        with evaluating(self.model), recomputing(self.model) if self._recomputes else nullcontext():
+            return score(self.model, groups, temperature)
+
+    def score_with(self, reference: nn.Module, groups: Sequence[Group], temperature: float) -> TokenScores:
+        """The same, without gradients, under another model of this architecture."""
+        score = self.path.score
+        with evaluating(reference), without_gradients():
+            return score(reference, groups, temperature)
+
+    def decode(self, prompts: Sequence[list[int]], counts: Sequence[int], chooser: Chooser) -> None:
+        """Run `counts[i]` completions of each `prompts[i]`, whose tokens `chooser` picks."""
+        decode = self.path.decode
+        with evaluating(self.model), without_gradients():
+            decode(self.model, prompts, counts, chooser)

@@ -1,0 +1,46 @@
+"""A causal LM taken apart into its trunk and its output head."""
+
+from typing import Any
+
+import torch
+from peft import PeftModel
+from torch import Tensor, nn
+
+from grpo_lightning.modes import replaced_forward
+from grpo_lightning.policy.attention import Layout, attention_implementation
+
+
+def causal_lm(model: nn.Module) -> Any:
+    """The transformers model inside `model`. Adapters live in its layers, so they still apply."""
+    return model.get_base_model() if isinstance(model, PeftModel) else model
+
+
+def vocabulary_size(model: nn.Module) -> int:
+    return causal_lm(model).config.get_text_config().vocab_size
+
+
+class SplitModel:
+    """Runs the layers on all tokens and the output head on only those that need it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = causal_lm(model)
+        self._trunk = self._model.get_decoder()
+        self._output_type: type = dict
+
+    def states(self, token_ids: Tensor, positions: Tensor, layout: Layout) -> Tensor:
+        """The final hidden states [batch * tokens, width] of `token_ids` [batch, tokens]."""
+        with attention_implementation(self._trunk.config):
+            output = self._trunk(input_ids=token_ids, position_ids=positions, use_cache=False, layout=layout)
+        self._output_type = type(output)
+        return output.last_hidden_state.flatten(0, 1)
+
+    def logits(self, states: Tensor) -> Tensor:
+        """The logits [tokens, vocabulary] of some of the states.
+
+        The model's own forward runs with the trunk's answer filled in. So whatever the architecture does around its
+        head (a scale, a soft cap) and whatever PEFT has put on it apply, with no list of architectures here.
+        """
+        output = self._output_type(last_hidden_state=states[None])
+        unread_ids = torch.zeros(1, len(states), dtype=torch.long, device=states.device)
+        with replaced_forward(self._trunk, lambda *args, **kwargs: output):
+            return self._model(input_ids=unread_ids, use_cache=False).logits[0]

@@ -1,0 +1,49 @@
+"""Between text and token ids: prompts going in, and what ends a completion."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from grpo_lightning.policy.split import causal_lm
+
+Prompt = str | list[dict[str, Any]]
+
+
+def encode_prompt(tokenizer: Any, prompt: Prompt) -> list[int]:
+    """The ids that the model continues. A text that brings its own BOS, as chat templates do, gets no second one."""
+    if isinstance(prompt, str):
+        has_bos = bool(tokenizer.bos_token) and prompt.startswith(tokenizer.bos_token)
+        return tokenizer.encode(prompt, add_special_tokens=not has_bos, verbose=False)
+    if not tokenizer.chat_template:
+        raise ValueError(
+            "it is a chat, but the tokenizer has no chat template. Use an instruction-tuned model, set"
+            " `tokenizer.chat_template`, or give the prompts as plain strings"
+        )
+    text = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
+    return tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+
+def decode_completion(tokenizer: Any, prompt: Prompt, token_ids: Sequence[int]) -> Prompt:
+    """A completion as rewards see it: text after a text, and one assistant message after a chat."""
+    text = tokenizer.decode(token_ids, skip_special_tokens=True)
+    return text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
+
+
+def stop_token_ids(model: nn.Module, tokenizer: Any, chat: bool) -> frozenset[int]:
+    """Every token that the model, the tokenizer or, in a chat, the template ends an answer with."""
+    declared = causal_lm(model).generation_config.eos_token_id
+    token_ids = [*(declared if isinstance(declared, list | tuple) else [declared]), tokenizer.eos_token_id]
+    if chat:
+        token_ids.append(_end_of_turn(tokenizer))
+    return frozenset(token for token in token_ids if token is not None)
+
+
+def _end_of_turn(tokenizer: Any) -> int | None:
+    """The special token that the template writes after an answer. Base models often leave it out of their config."""
+    answer = "grpo-lightning answer"
+    chat = [{"role": "user", "content": "question"}, {"role": "assistant", "content": answer}]
+    ending = tokenizer.apply_chat_template(chat, tokenize=False).partition(answer)[2]
+    first = next(iter(tokenizer.encode(ending.strip(), add_special_tokens=False)), None)
+    added = tokenizer.added_tokens_decoder.get(first)
+    return first if added is not None and added.special else None

@@ -1,0 +1,87 @@
+"""Refuses, before the weights are loaded, a run that would crash later or train on the wrong thing."""
+
+import lightning as L
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
+
+from grpo_lightning.data import PromptDataModule
+from grpo_lightning.data.prompts import Prompts
+from grpo_lightning.policy.loading import ModelSource, context_length
+from grpo_lightning.policy.tokens import encode_prompt
+
+
+def prompt_data(trainer: L.Trainer) -> PromptDataModule:
+    data = getattr(trainer, "datamodule", None)
+    if not isinstance(data, PromptDataModule):
+        raise TypeError(
+            "GRPOModule cannot use a DataLoader, because a step's prompts must not depend on how it is cut into"
+            " batches. Pass `datamodule=PromptDataModule(train=your_prompts, prompts_per_step=4)` instead."
+        )
+    return data
+
+
+def check_prompts(prompts: Prompts, source: ModelSource, max_completion_length: int) -> None:
+    """Every prompt must render, and leave room for a whole completion."""
+    limit, tokenizer = context_length(source.config), source.tokenizer
+    for index, row in enumerate(prompts):
+        try:
+            length = len(encode_prompt(tokenizer, row["prompt"]))
+        except Exception as error:
+            raise ValueError(f"{prompts.describe(index)} has a prompt that cannot be tokenized: {error}.") from error
+        if not length:
+            raise ValueError(
+                f"{prompts.describe(index)} has a prompt with no tokens. Remove it, or check that the tokenizer's"
+                " files are there."
+            )
+        if limit is not None and length + max_completion_length > limit:
+            raise ValueError(
+                f"{prompts.describe(index)} has a prompt that is too long: its {length} tokens and"
+                f" `max_completion_length` {max_completion_length} exceed the model's {limit} positions. Shorten or"
+                " remove the prompt, or lower `max_completion_length`."
+            )
+
+
+def check_devices(trainer: L.Trainer) -> None:
+    if trainer.world_size > 1:
+        raise ValueError(
+            f"GRPOModule trains in one process, not {trainer.world_size}. Pass `devices=1` to the Trainer."
+        )
+
+
+def align_trainer(trainer: L.Trainer, data: PromptDataModule, val_every_n_steps: int | None) -> None:
+    """Make the Trainer's limits, which count micro-batches, fall on whole optimizer steps."""
+    accumulation = trainer.accumulate_grad_batches
+    if any(isinstance(callback, GradientAccumulationScheduler) for callback in trainer.callbacks):  # type: ignore[attr-defined]
+        raise ValueError("Remove GradientAccumulationScheduler: accumulation cuts a step, and does not set its size.")
+    if trainer.overfit_batches:
+        raise ValueError("`overfit_batches` does not apply. Give PromptDataModule only a few prompts instead.")
+    if trainer.fast_dev_run:
+        trainer.limit_train_batches = int(trainer.fast_dev_run) * accumulation
+        return
+    if (batches := batches_per_epoch(trainer, data)) % accumulation:
+        raise ValueError(
+            f"`limit_train_batches` ends the epoch after {batches} micro-batches, inside an optimizer step. Make it a"
+            f" multiple of `accumulate_grad_batches` ({accumulation}), or use `max_steps`."
+        )
+    if val_every_n_steps is not None:
+        interval = val_every_n_steps * accumulation
+        if data.val_prompts is None:
+            raise ValueError("`val_every_n_steps` needs held-out prompts. Give PromptDataModule `val`, or unset it.")
+        if trainer.val_check_interval not in (1.0, interval):
+            raise ValueError("Give either `val_every_n_steps` or the Trainer's `val_check_interval`, not both.")
+        trainer.val_check_interval, trainer.check_val_every_n_epoch = interval, None
+
+
+def batches_per_epoch(trainer: L.Trainer, data: PromptDataModule) -> int:
+    batches, limit = len(data.train_dataloader()), trainer.limit_train_batches
+    return min(batches, limit) if isinstance(limit, int) else int(batches * limit)
+
+
+def total_steps(trainer: L.Trainer, data: PromptDataModule) -> int | None:
+    """Optimizer steps in the whole run, or None if it has no end.
+
+    Lightning's `estimated_stepping_batches` sets the loader up as a side effect, before a resume has restored it.
+    """
+    limits = [trainer.max_steps] if trainer.max_steps != -1 else []
+    if trainer.max_epochs is not None and trainer.max_epochs != -1:
+        limits.append(trainer.max_epochs * batches_per_epoch(trainer, data) // trainer.accumulate_grad_batches)
+    return min(limits, default=None)

@@ -1,0 +1,18 @@
+"""Independent random streams, each named by what it is for, so that none depends on the order of use."""
+
+from enum import IntEnum
+
+import numpy as np
+
+
+class Stream(IntEnum):
+    ADAPTER = 0
+    SHUFFLE = 1
+    TRAINING = 2
+    VALIDATION = 3
+
+
+def derive_seed(seed: int, stream: Stream, *position: int) -> int:
+    """A 63-bit seed for one position in one stream of the run with this `seed`."""
+    state = np.random.SeedSequence(seed, spawn_key=(int(stream), *position)).generate_state(1, np.uint64)
+    return int(state[0]) >> 1
