@@ -13,7 +13,7 @@ from typing import Any
 from benchmarks.trainers import TRAINERS
 from benchmarks.workloads import PROMPTS_PER_STEP, WORKLOADS, Meter, gsm8k
 
-# Each side is credited with the faster of its accumulations. TRL needs over 24 GB below 4 on the few-shot workload.
+# Each side is credited with the faster of its accumulations. On the few-shot workload TRL needs about 18 GB at 4.
 ACCUMULATIONS = {"grpo-lightning": (2, 4), "trl": (4, 16)}
 
 

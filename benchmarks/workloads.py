@@ -62,7 +62,7 @@ class Meter:
     tokens: list[int] = field(default_factory=list)
     marks: list[float] = field(default_factory=list)
 
-    def reward(self, completion_ids: list[list[int]], **_: Any) -> list[float]:
+    def reward(self, completion_ids: list[list[int]], **_: Any) -> list[float | None]:
         """A hash, so that no group ties and no trainer can skip work."""
         self.tokens.append(sum(map(len, completion_ids)))
         return [zlib.crc32(repr(token_ids).encode()) / 2**32 for token_ids in completion_ids]

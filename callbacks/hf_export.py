@@ -25,7 +25,7 @@ class HFExport(L.Callback):
         self.model_attr = model_attr
 
     @override
-    def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+    def on_fit_start(self, trainer: Any, pl_module: L.LightningModule) -> None:
         if not hasattr(model_at(pl_module, self.model_attr), "save_pretrained"):
             raise TypeError(
                 f"`{self.model_attr}` is not a Hugging Face model. Point `model_attr` at the one inside it."
@@ -34,7 +34,7 @@ class HFExport(L.Callback):
             self.dirpath.mkdir(parents=True, exist_ok=True)  # A bad path should fail now, not after training.
 
     @override
-    def on_fit_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+    def on_fit_end(self, trainer: Any, pl_module: L.LightningModule) -> None:
         if trainer.is_global_zero and not trainer.fast_dev_run:
             model: Any = model_at(pl_module, self.model_attr)
             model.save_pretrained(str(self.dirpath))

@@ -1,5 +1,7 @@
 """Refuses, before the weights are loaded, a run that would crash later or train on the wrong thing."""
 
+from typing import Any
+
 import lightning as L
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
@@ -47,10 +49,10 @@ def check_devices(trainer: L.Trainer) -> None:
         )
 
 
-def align_trainer(trainer: L.Trainer, data: PromptDataModule, val_every_n_steps: int | None) -> None:
+def align_trainer(trainer: Any, data: PromptDataModule, val_every_n_steps: int | None) -> None:
     """Make the Trainer's limits, which count micro-batches, fall on whole optimizer steps."""
     accumulation = trainer.accumulate_grad_batches
-    if any(isinstance(callback, GradientAccumulationScheduler) for callback in trainer.callbacks):  # type: ignore[attr-defined]
+    if any(isinstance(callback, GradientAccumulationScheduler) for callback in trainer.callbacks):
         raise ValueError("Remove GradientAccumulationScheduler: accumulation cuts a step, and does not set its size.")
     if trainer.overfit_batches:
         raise ValueError("`overfit_batches` does not apply. Give PromptDataModule only a few prompts instead.")

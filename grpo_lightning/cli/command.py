@@ -98,7 +98,7 @@ class GRPOCommand(LightningCLI):
         return super().instantiate_trainer(callbacks=callbacks, logger=logger, **kwargs)
 
     def fit(self, model: GRPOModule, datamodule: PromptDataModule, ckpt_path: str | None, **kwargs: Any) -> None:
-        trainer = self.trainer
+        trainer: Any = self.trainer
         checkpoint = self._folder.find_checkpoint(ckpt_path) if ckpt_path else None
         if trainer.fast_dev_run:
             trainer.fit(model, datamodule=datamodule, ckpt_path=checkpoint, **kwargs)

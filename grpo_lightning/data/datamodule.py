@@ -3,7 +3,7 @@
 import math
 import os
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import datasets
 import lightning as L
@@ -14,7 +14,7 @@ from grpo_lightning.data.prompts import Prompts
 from grpo_lightning.data.schedule import Schedule, Tickets
 from grpo_lightning.data.tasks import Task
 
-Source = Task | str | os.PathLike | list[Any] | datasets.Dataset
+Source: TypeAlias = Task | str | os.PathLike | list[Any] | datasets.Dataset
 
 
 class PromptDataModule(L.LightningDataModule):

@@ -95,7 +95,7 @@ class _Cache(Layout):
         return self._prompt_lengths[self.groups] + self._length - 1
 
     def drop(self, finished: list[bool]) -> Tensor | slice:
-        """Remove finished rows, and return the old places of the rest. The last rows fill the gaps: few have to move."""
+        """Remove finished rows, and return the old places of the rest. The last rows fill the gaps, so few move."""
         running = finished.count(False)
         if running == len(finished):
             return slice(None)
