@@ -8,7 +8,7 @@ from typing import Any
 
 import lightning as L
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.cli import ArgsType, LightningCLI
+from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import Logger
 from typing_extensions import override
 
@@ -16,13 +16,15 @@ from grpo_lightning.callbacks import HFExport
 from grpo_lightning.cli.metrics_file import MetricsFile
 from grpo_lightning.cli.run_folder import RunFolder
 from grpo_lightning.cli.run_record import RunRecord
+from grpo_lightning.cli.shipped_configs import with_shipped_configs
 from grpo_lightning.data import PromptDataModule
 from grpo_lightning.module import GRPOModule
 
 CHECKPOINT_INTERVAL = timedelta(minutes=10)
 
 
-def main(args: ArgsType = None) -> None:
+def main() -> None:
+    sys.argv[1:] = with_shipped_configs(sys.argv[1:])
     # As `python -m` does, so that YAML can name a reward in the user's own file.
     if str(Path.cwd()) not in sys.path:
         sys.path.insert(0, str(Path.cwd()))
@@ -32,7 +34,6 @@ def main(args: ArgsType = None) -> None:
     GRPOCommand(
         GRPOModule,
         PromptDataModule,
-        args=args,
         parser_kwargs={"description": "Train a language model with GRPO."},
         # A sanity check on all held-out prompts is the baseline.
         trainer_defaults={"devices": 1, "log_every_n_steps": 1, "num_sanity_val_steps": -1},

@@ -1,0 +1,25 @@
+"""Lets `--config quickstart` name a config that was installed with the package."""
+
+from importlib.resources import files
+from itertools import pairwise
+from pathlib import Path
+
+
+def with_shipped_configs(arguments: list[str]) -> list[str]:
+    """`arguments` with a path for each such name. A file of that name in the current folder wins."""
+    shipped = {
+        entry.name.removesuffix(".yaml"): str(entry)
+        for entry in files("grpo_lightning.configs").iterdir()
+        if entry.name.endswith(".yaml")
+    }
+
+    def locate(name: str) -> str:
+        return name if Path(name).is_file() else shipped.get(name, name)
+
+    def rewrite(previous: str, argument: str) -> str:
+        flag, _, name = argument.partition("=")
+        if flag == "--config" and name:
+            return f"--config={locate(name)}"
+        return locate(argument) if previous in ("--config", "-c") else argument
+
+    return [rewrite(*pair) for pair in pairwise(["", *arguments])]

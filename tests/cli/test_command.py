@@ -1,0 +1,186 @@
+import csv
+import json
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from peft import AutoPeftModelForCausalLM
+from transformers import AutoTokenizer
+
+from grpo_lightning.cli import main
+from tests import tiny
+from tests.runs import assert_identical
+
+QUICKSTART = Path(__file__).parents[2] / "configs" / "quickstart.yaml"
+FOLDER = Path("runs/sums")
+OWN_REWARDS = """
+def length(completions, scale=1.0):
+    return [scale * len(completion) for completion in completions]
+
+class Constant:
+    def __init__(self, value: float):
+        self.value = value
+
+    def __call__(self, completions):
+        return [self.value] * len(completions)
+"""
+
+
+@pytest.fixture(autouse=True)
+def _project(model_folder, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.delitem(sys.modules, "my_rewards", raising=False)
+    monkeypatch.delenv("PL_GLOBAL_SEED", raising=False)
+    Path("my_rewards.py").write_text(OWN_REWARDS)
+    Path("prompts.jsonl").write_text("\n".join(json.dumps({"prompt": prompt}) for prompt in tiny.PROMPTS))
+    model = {
+        "model": model_folder,
+        "rewards": ["my_rewards.length"],
+        "peft_config": {"r": 4, "target_modules": "all-linear"},
+        "objective": {"beta": 0.1},
+        "sampling": {"num_generations": 3, "max_completion_length": 8},
+        "learning_rate": 0.01,
+    }
+    trainer = {"max_steps": 3, "accumulate_grad_batches": 2, "accelerator": "cpu", "enable_progress_bar": False}
+    data = {"train": "prompts.jsonl", "val": "prompts.jsonl"}
+    Path("sums.yaml").write_text(yaml.safe_dump({"model": model, "data": data, "trainer": trainer}))
+
+
+def run(*arguments, command="fit", config="sums.yaml"):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", ["grpo-lightning", command, "--config", str(config), *map(str, arguments)])
+        main()
+
+
+def column(name, folder=FOLDER):
+    with (Path(folder) / "metrics.csv").open() as file:
+        return [(int(row["step"]), float(row[name])) for row in csv.DictReader(file) if row[name]]
+
+
+def saved_weights(folder=FOLDER):
+    return torch.load(Path(folder) / "checkpoints/last.ckpt", weights_only=True)["state_dict"]
+
+
+def test_a_run_ends_by_saying_what_it_achieved_and_where_it_is(capsys):
+    run()
+    output = capsys.readouterr().out
+    held_out = [value for _, value in column("val/reward")]
+    assert f"Held-out reward: {held_out[0]:.3f} before, {held_out[-1]:.3f} after" in output
+    assert all(Path(path).exists() for path in re.findall(r"(?:Model|Metrics|Checkpoint): (.*)", output))
+    assert [step for step, _ in column("reward")] == [0, 1, 2]
+
+    exported = AutoPeftModelForCausalLM.from_pretrained(FOLDER / "model")
+    assert_identical({f"model.{k}": v for k, v in exported.named_parameters() if "lora_" in k}, saved_weights())
+    assert AutoTokenizer.from_pretrained(FOLDER / "model").chat_template == tiny.CHAT_TEMPLATE
+
+
+def test_the_saved_config_repeats_the_run():
+    run()
+    run("--trainer.default_root_dir", "again", config=FOLDER / "config.yaml")
+    assert_identical(saved_weights("again"), saved_weights())
+
+
+def test_the_quick_start_runs_with_another_model(model_folder, capsys):
+    run("--model.model", model_folder, "--trainer.max_steps", 1, "--trainer.accelerator", "cpu", config=QUICKSTART)
+    assert "before" in capsys.readouterr().out
+    assert len(column("rewards/last_number/mean", "runs/quickstart")) == 1
+
+
+def test_every_way_to_name_a_reward():
+    rewards = [
+        "my_rewards.length",
+        {"fn": "my_rewards.length", "name": "short", "weight": 0.5, "kwargs": {"scale": -2}},
+        {"class_path": "grpo_lightning.Reward", "init_args": {"fn": "my_rewards.length", "name": "long"}},
+        {"class_path": "my_rewards.Constant", "init_args": {"value": 3}},
+    ]
+    with pytest.warns(UserWarning, match="`Constant` never varies"):
+        run("--model.rewards", json.dumps(rewards), "--trainer.max_steps", 1)
+    names = ("length", "short", "long", "Constant")
+    length, short, long, constant = (column(f"rewards/{name}/mean")[0][1] for name in names)
+    assert (short, long, constant) == pytest.approx((-2 * length, length, 3))
+    assert column("reward")[0][1] == pytest.approx(length + 3)
+
+
+def test_an_optimizer_and_a_scheduler_by_name():
+    optimizer = ["--model.learning_rate", "null", "--model.optimizer", "torch.optim.SGD", "--model.optimizer.lr", 0.5]
+    run(*optimizer, "--model.lr_scheduler", "torch.optim.lr_scheduler.ExponentialLR", "--model.lr_scheduler.gamma", 0.5)
+    assert column("learning_rate") == [(0, 0.5), (1, 0.25), (2, 0.125)]
+
+
+def test_last_continues_the_run_and_its_metrics(capsys):
+    run("--trainer.default_root_dir", "unbroken", "--trainer.max_steps", 5)
+    result = re.search("Held-out.*", capsys.readouterr().out)[0]
+    run()
+    run("--ckpt_path", "last", "--trainer.max_steps", 5)
+    assert_identical(saved_weights(), saved_weights("unbroken"))
+    assert column("reward") == column("reward", "unbroken")
+    assert result in capsys.readouterr().out
+
+
+def test_the_command_line_wins_over_the_checkpoint():
+    run()
+    with pytest.warns(UserWarning, match="max_completion_length 8 -> 1"):
+        changes = ["--model.learning_rate", 0.5, "--model.sampling.max_completion_length", 1]
+        run("--ckpt_path", "last", "--trainer.max_steps", 4, *changes)
+    assert column("learning_rate")[-1] == (3, 0.5)
+    assert column("completions/max_length")[-1] == (3, 1)
+
+
+def test_last_never_starts_from_nothing():
+    with pytest.raises(FileNotFoundError, match="found no checkpoint"):
+        run("--ckpt_path", "last")
+    assert not FOLDER.exists()
+
+
+def test_a_finished_run_is_never_overwritten():
+    run()
+    rewards, before = column("reward"), saved_weights()
+    run()
+    with pytest.raises(FileExistsError, match=r"other settings \(model.learning_rate\).*--ckpt_path last"):
+        run("--model.learning_rate", 0.5)
+    assert column("reward") == rewards
+    assert_identical(saved_weights(), before)
+
+
+def test_validate_scores_a_checkpoint(capsys):
+    run()
+    capsys.readouterr()
+    run("--ckpt_path", FOLDER / "checkpoints/last.ckpt", command="validate")
+    printed = re.search(r"val/reward\s\W*([\d.]+)", capsys.readouterr().out)[1]
+    assert float(printed) == pytest.approx(column("val/reward")[-1][1])
+
+
+def test_either_seed_flag_gives_another_run():
+    for folder, flags in (("a", []), ("b", ["--seed_everything", 1]), ("c", ["--model.seed", 1])):
+        run("--trainer.default_root_dir", folder, *flags)
+    assert column("reward", "a") != column("reward", "b") == column("reward", "c")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--model.objective.betta", "1"], "betta"),
+        (["--model.sampling", "{num_generation: 4}"], "num_generation"),
+        (["--model.peft_config.rank", "4"], "rank"),
+        (["--model.objective.loss_type", "ppo"], "dr_grpo"),
+        (["--model.rewards", "[my_rewards.absent]"], "absent"),
+        (["--optimizer", "SGD"], "--optimizer"),
+    ],
+)
+def test_an_unknown_option_is_named(arguments, message, capsys):
+    with pytest.raises(SystemExit):
+        run(*arguments)
+    assert message in capsys.readouterr().err.partition("error:")[2]
+    assert not FOLDER.exists()
+
+
+def test_every_option_has_help(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "1000")
+    with pytest.raises(SystemExit):
+        run("--help")
+    entries = re.findall(r"^  (--(?:model|data)\.\S+).*\n? +(\S.*)$", capsys.readouterr().out, flags=re.MULTILINE)
+    assert len(entries) > 35
+    assert [option for option, text in entries if text.startswith("(")] == []

@@ -1,0 +1,77 @@
+"""GRPO written straight from the formulas: one completion at a time, in fp64, with none of the package's code."""
+
+import copy
+import statistics
+
+import torch
+
+from tests.tiny import END, EOS
+
+
+def logprobs(model, prompt, completion, temperature=1.0):
+    logits = model(input_ids=torch.tensor([prompt + completion]), use_cache=False).logits[0, len(prompt) - 1 : -1]
+    return (logits.double() / temperature).log_softmax(-1)[range(len(completion)), completion]
+
+
+def advantages(rewards, group_size, scaling):
+    everything = [reward for reward in rewards if reward is not None]
+    result = []
+    for index, reward in enumerate(rewards):
+        start = index - index % group_size
+        group = [other for other in rewards[start : start + group_size] if other is not None]
+        if reward is None or len(group) < 2:
+            result.append(0.0)
+            continue
+        deviation = {"group": statistics.stdev(group), "batch": statistics.stdev(everything)}.get(scaling)
+        result.append((reward - statistics.mean(group)) / (1 if deviation is None else deviation + 1e-4))
+    return result
+
+
+class Oracle:
+    """Trains a copy of `model` by SGD. `history` has each step's loss, KL and share of clipped tokens."""
+
+    def __init__(self, model, objective, sampling, learning_rate):
+        self.policy = copy.deepcopy(model).double().eval()
+        self.reference = copy.deepcopy(self.policy).requires_grad_(False)
+        self.objective, self.sampling = objective, sampling
+        self.optimizer = torch.optim.SGD([p for p in self.policy.parameters() if p.requires_grad], learning_rate)
+        self.history = []
+
+    def train(self, prompts, completions, rewards):
+        """All of the steps on one rollout. Each argument has an entry per completion."""
+        pairs = list(zip(prompts, completions, strict=True))
+        gains = advantages(rewards, self.sampling.num_generations, self.objective.scale_rewards)
+        with torch.no_grad():
+            old = [logprobs(self.policy, *pair, self.sampling.temperature) for pair in pairs]
+        for _ in range(self.objective.num_iterations):
+            self._step(pairs, gains, old)
+
+    def _step(self, pairs, gains, old):
+        options, temperature = self.objective, self.sampling.temperature
+        low = 1 - options.epsilon
+        high = 1 + (options.epsilon if options.epsilon_high is None else options.epsilon_high)
+        kept = [not options.mask_truncated_completions or completion[-1] in (EOS, END) for _, completion in pairs]
+        tokens = sum(len(completion) for (_, completion), keep in zip(pairs, kept, strict=True) if keep)
+        record = {"loss": 0.0, "kl": 0.0, "clip_ratio/region_mean": 0.0}
+
+        self.optimizer.zero_grad()
+        for (prompt, completion), gain, before, keep in zip(pairs, gains, old, kept, strict=True):
+            if not keep:
+                continue
+            now = logprobs(self.policy, prompt, completion, temperature)
+            ratio = (now - before).exp()
+            gap = logprobs(self.reference, prompt, completion, temperature) - now
+            kl = (gap.exp() - gap - 1) * (ratio if options.use_bias_correction_kl else 1)
+            per_token = -torch.minimum(ratio * gain, ratio.clamp(low, high) * gain) + options.beta * kl
+            denominator = {
+                "dapo": tokens,
+                "grpo": len(pairs) * len(completion),
+                "dr_grpo": len(pairs) * self.sampling.max_completion_length,
+            }[options.loss_type]
+            loss = per_token.sum() / denominator
+            loss.backward()
+            record["loss"] += loss.item()
+            record["kl"] += kl.sum().item() / tokens
+            record["clip_ratio/region_mean"] += (ratio.clamp(low, high) * gain < ratio * gain).sum().item() / tokens
+        self.optimizer.step()
+        self.history.append(record)

@@ -1,0 +1,83 @@
+"""Fast paths are checked, and give way with one log line."""
+
+import random
+
+import pytest
+import torch
+
+from grpo_lightning.policy.paths import FAST, PLAIN, UNCACHED, choose_path
+from grpo_lightning.policy.policy import Policy
+from grpo_lightning.policy.types import Group
+from tests import oracle, tiny
+from tests.runs import fit, grpo
+
+
+@pytest.fixture
+def lines(caplog):
+    return lambda: [record.getMessage() for record in caplog.records if record.name.startswith("grpo_lightning")]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("family", tiny.FAST_FAMILIES)
+def test_families_that_stay_on_the_fast_path(family, dtype, lines):
+    assert choose_path(tiny.model(family).to(dtype)) is FAST
+    assert lines() == []
+
+
+@pytest.mark.parametrize("family", tiny.PLAIN_FAMILIES)
+def test_the_others_say_so_once_in_a_run(family, lines):
+    fit(grpo(tiny.model(family)))
+    [line] = lines()
+    assert "takes the slower plain path" in line
+
+
+def test_a_layer_that_mixes_tokens_outside_attention_is_caught(lines):
+    model = tiny.model()
+
+    def leak(_, __, output):
+        return output + 0.01 * output.cumsum(1)
+
+    model.model.layers[0].mlp.register_forward_hook(leak)
+    assert choose_path(model) is UNCACHED
+    assert "with no cache" in lines()[0]
+
+
+@pytest.mark.parametrize("window", [40, 4096])
+def test_a_window_that_attention_is_not_told_of_is_caught_however_long(window):
+    model = tiny.model("qwen2", use_sliding_window=True, sliding_window=window, max_window_layers=0)
+    assert choose_path(model) is FAST
+    for layer in model.model.layers:
+        layer.self_attn.sliding_window = None
+    assert choose_path(model) is PLAIN
+
+
+@pytest.mark.parametrize("family", tiny.FAST_FAMILIES)
+@pytest.mark.parametrize("seed", range(3))
+def test_packed_groups_of_any_shape_score_as_single_rows_do(family, seed):
+    draw, model = random.Random(seed), tiny.model(family).eval()
+
+    def tokens():
+        return draw.choices(range(len(tiny.VOCABULARY)), k=draw.choice([1, 2, 5, 6, 30]))
+
+    groups = [Group(tokens(), [tokens() for _ in range(draw.randint(1, 4))]) for _ in range(draw.randint(1, 4))]
+    expected = [oracle.logprobs(model, group.prompt, own, 0.7) for group in groups for own in group.completions]
+    torch.testing.assert_close(Policy(model).score(groups, 0.7).logprobs, torch.cat(expected).float(), atol=1e-4, rtol=0)
+
+
+def test_a_prompt_is_computed_once_and_the_head_sees_only_completions(monkeypatch):
+    monkeypatch.setattr("grpo_lightning.policy.head.CPU_CHUNK_LOGITS", 4 * len(tiny.VOCABULARY))
+    model = tiny.model()
+    policy, trunk, head = Policy(model), [], []
+    assert policy.path is FAST
+    model.model.layers[0].register_forward_hook(lambda _, inputs, __: trunk.append(inputs[0].shape[:2].numel()))
+    model.lm_head.register_forward_hook(lambda _, inputs, __: head.append(inputs[0].shape[:2].numel()))
+    policy.score([Group([7] * 20, [[8] * 2, [9] * 5]), Group([7] * 3, [[8] * 3])], 1.0)
+    assert trunk == [20 + 1 + 4 + 3 + 2]
+    assert head == [4, 4, 2]
+
+
+def test_the_model_is_left_as_it_was():
+    model = tiny.model()
+    fit(grpo(model, gradient_checkpointing=True))
+    assert model.config._attn_implementation == "sdpa"
+    assert all(module.training and "forward" not in vars(module) for module in model.modules())

@@ -1,0 +1,66 @@
+import math
+from functools import partial
+
+import pytest
+import torch
+from lightning.pytorch.cli import ReduceLROnPlateau
+
+from tests import tiny
+from tests.runs import fit, grpo, weights
+
+
+def rates(trainer_options, **options):
+    return fit(grpo(**{"optimizer": None, "learning_rate": 0.01} | options), **trainer_options).logger["learning_rate"]
+
+
+def test_the_default_is_adamw_at_a_constant_rate_with_no_decay():
+    [optimizer] = fit(grpo(optimizer=None)).optimizers
+    assert type(optimizer) is torch.optim.AdamW
+    assert {(group["lr"], group["weight_decay"]) for group in optimizer.param_groups} == {(1e-6, 0)}
+
+
+@pytest.mark.parametrize("length", [{"max_steps": 6}, {"max_epochs": 2}, {"max_epochs": 2, "max_steps": 100}])
+@pytest.mark.parametrize(
+    ("decay", "expected"),
+    [
+        ("constant", [1, 1, 1, 1]),
+        ("linear", [1, 0.75, 0.5, 0.25]),
+        ("cosine", [1, (1 + math.sqrt(0.5)) / 2, 0.5, (1 - math.sqrt(0.5)) / 2]),
+    ],
+)
+def test_warm_up_then_decay(length, decay, expected):
+    actual = rates(length, lr_scheduler_type=decay, warmup_ratio=1 / 3)
+    assert actual == pytest.approx([0.01 * factor for factor in [0, 0.5, *expected]])
+
+
+def test_any_scheduler_advances_once_per_optimizer_step():
+    scheduler = partial(torch.optim.lr_scheduler.ExponentialLR, gamma=0.5)
+    assert rates({"max_steps": 4}, lr_scheduler=scheduler) == pytest.approx([0.01, 0.005, 0.0025, 0.00125])
+
+
+def test_a_plateau_scheduler_follows_a_metric():
+    scheduler = partial(ReduceLROnPlateau, monitor="num_tokens", patience=0, factor=0.5)
+    assert rates({"max_steps": 3}, lr_scheduler=scheduler) == pytest.approx([0.01, 0.01, 0.005])
+    with pytest.raises(ValueError, match="needs a metric"):
+        rates({}, lr_scheduler=torch.optim.lr_scheduler.ReduceLROnPlateau)
+
+
+@pytest.mark.filterwarnings("ignore:The reward")
+@pytest.mark.parametrize("options", [{}, {"optimizer": None, "learning_rate": 0.2}], ids=["own", "default"])
+def test_weight_decay_spares_norms_and_biases(options):
+    model = tiny.model("gpt2")
+    for parameter in model.parameters():
+        parameter.data += 0.1
+    start = weights(model)
+    fit(grpo(model, [lambda completions: [0] * len(completions)], weight_decay=0.5, **options), max_steps=1)
+    for name, weight in weights(model).items():
+        is_spared = "ln_" in name or name.endswith("bias")
+        torch.testing.assert_close(weight, start[name] * (1 if is_spared else 0.9))
+
+
+def test_the_trainers_clipping_applies():
+    module = grpo()
+    fit(module, max_steps=1, gradient_clip_val=0.01)
+    start = weights(tiny.model())
+    moved = torch.cat([(weight - start[name]).flatten() for name, weight in weights(module.model).items()]).norm()
+    assert moved == pytest.approx(0.2 * 0.01, rel=1e-3)

@@ -1,0 +1,125 @@
+"""Stopping at any optimizer step and resuming gives the unbroken run."""
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from grpo_lightning import Objective, Sampling
+from tests import tiny
+from tests.runs import TOLERANCE, Recorder, assert_identical, fit, grpo, prompts, trainer, update_error, weights
+
+STEPS = 8  # Two steps a rollout and three rollouts an epoch, so the run crosses an epoch's end.
+
+
+def build(kind="full", **options):
+    recorder = Recorder()
+    defaults = {
+        "peft_config": tiny.lora() if kind == "fresh" else None,
+        "objective": Objective(beta=0.1, num_iterations=2),
+        "optimizer": None,
+        "learning_rate": 0.01,
+        "lr_scheduler_type": "cosine",
+        "warmup_ratio": 0.2,
+    }
+    return grpo(tiny.trained_adapter() if kind == "trained" else None, [recorder], **defaults | options), recorder
+
+
+def saving(**options):
+    saver = ModelCheckpoint("saved", "{step}", save_top_k=-1, auto_insert_metric_name=False, **options)
+    return {"callbacks": [saver], "enable_checkpointing": True}
+
+
+def without_time(rows):
+    return [{name: value for name, value in row.items() if name != "step_time"} for row in rows]
+
+
+@pytest.mark.parametrize("kind", ["full", "fresh", "trained"])
+def test_from_every_step(kind):
+    unbroken, recorder = build(kind)
+    log = fit(unbroken, max_steps=STEPS, **saving(every_n_train_steps=1)).logger
+    for step in range(1, STEPS + 1):
+        resumed, resumed_recorder = build(kind)
+        resumed_log = fit(resumed, max_steps=STEPS, ckpt_path=f"saved/{step}.ckpt").logger
+        assert_identical(weights(resumed.model), weights(unbroken.model))
+        assert resumed_recorder.rollouts == recorder.rollouts[(step + 1) // 2 :]
+        assert without_time(resumed_log.rows) == without_time(log.rows[step:])
+
+
+@pytest.mark.parametrize("on_train_epoch_end", [True, False])
+def test_from_an_epochs_end(on_train_epoch_end):
+    unbroken, _ = build()
+    data = {"val": ["1", "2"]}
+    log = fit(unbroken, prompts(**data), max_epochs=3, **saving(save_on_train_epoch_end=on_train_epoch_end)).logger
+    for step, validations_left in ((6, 2), (12, 1), (18, 0)):
+        resumed, _ = build()
+        run = fit(resumed, prompts(**data), max_epochs=3, ckpt_path=f"saved/{step}.ckpt")
+        assert run.global_step == 18
+        assert run.logger["val/reward"] == log["val/reward"][3 - validations_left :]
+        assert_identical(weights(resumed.model), weights(unbroken.model))
+
+
+@pytest.mark.parametrize("stop", range(1, STEPS))
+def test_after_a_finished_fit_with_another_accumulation(stop):
+    options = {"optimizer": lambda p: torch.optim.SGD(p, lr=0.1, momentum=0.5), "learning_rate": None}
+    options |= {"lr_scheduler_type": "constant", "warmup_ratio": 0}
+    (unbroken, _), (first, _), (second, _) = (build(**options) for _ in range(3))
+    fit(unbroken, max_steps=STEPS)
+    fit(first, max_steps=stop, accumulate_grad_batches=3).save_checkpoint("stopped.ckpt")
+    assert fit(second, max_steps=STEPS, accumulate_grad_batches=5, ckpt_path="stopped.ckpt").global_step == STEPS
+    assert update_error(weights(tiny.model()), weights(second.model), weights(unbroken.model)) < TOLERANCE
+
+
+@pytest.mark.parametrize("kind", ["full", "fresh", "trained"])
+def test_checkpoints_are_plain_data_and_hold_no_base_weights(kind):
+    module, _ = build(kind)
+    fit(module, max_steps=3).save_checkpoint("stopped.ckpt")
+    checkpoint = torch.load("stopped.ckpt", weights_only=True)
+    assert checkpoint["state_dict"].keys() == {f"model.{name}" for name in weights(module.model)}
+
+
+def test_validation_restores_the_weights():
+    module, _ = build("fresh")
+    fit(module, max_steps=3).save_checkpoint("stopped.ckpt")
+    restored, _ = build("fresh")
+    trainer().validate(restored, datamodule=prompts(val=["1"]), ckpt_path="stopped.ckpt", verbose=False)
+    assert_identical(weights(restored.model), weights(module.model))
+
+
+def test_a_new_learning_rate_and_length_win_over_the_checkpoint():
+    linear = {"lr_scheduler_type": "linear", "warmup_ratio": 0}
+    fit(build(**linear)[0], max_steps=2).save_checkpoint("stopped.ckpt")
+    log = fit(build(**linear, learning_rate=0.04)[0], max_steps=4, ckpt_path="stopped.ckpt").logger
+    assert log["learning_rate"] == pytest.approx([0.02, 0.01])
+
+
+def test_changed_settings_are_named_and_the_saved_rollout_is_not_reused():
+    fit(build()[0], max_steps=1).save_checkpoint("stopped.ckpt")
+    module, recorder = build(sampling=Sampling(num_generations=5, max_completion_length=8))
+    with pytest.warns(UserWarning, match="num_generations 3 -> 5"):
+        fit(module, max_steps=2, ckpt_path="stopped.ckpt")
+    assert [len(completions) for _, completions, _ in recorder.rollouts] == [15]
+
+
+def test_a_penalty_added_on_resume_is_towards_the_starting_policy():
+    fit(build(objective=Objective())[0], max_steps=3).save_checkpoint("stopped.ckpt")
+    with pytest.warns(UserWarning, match="beta 0.0 -> 0.1"):
+        log = fit(build(objective=Objective(beta=0.1))[0], max_steps=4, ckpt_path="stopped.ckpt").logger
+    assert log["kl"][0] > 1e-3
+
+
+def test_another_optimizer_is_refused():
+    fit(build()[0]).save_checkpoint("stopped.ckpt")
+    with pytest.raises(ValueError, match=r"AdamW .* SGD"):
+        fit(grpo(objective=Objective(beta=0.1, num_iterations=2)), max_steps=4, ckpt_path="stopped.ckpt")
+
+
+def test_a_checkpoint_from_elsewhere_or_from_the_future_is_refused():
+    fit(grpo()).save_checkpoint("stopped.ckpt")
+    checkpoint = torch.load("stopped.ckpt")
+    checkpoint["grpo_lightning"]["format_version"] += 1
+    torch.save(checkpoint, "future.ckpt")
+    del checkpoint["grpo_lightning"]
+    torch.save(checkpoint, "foreign.ckpt")
+    for name, message in (("future", "Upgrade grpo-lightning"), ("foreign", "did not write")):
+        with pytest.raises(ValueError, match=message):
+            fit(grpo(), ckpt_path=f"{name}.ckpt")

@@ -1,0 +1,85 @@
+"""A tokenizer of 24 tokens and random models of many families, small enough to train in milliseconds."""
+
+import torch
+from peft import LoraConfig, get_peft_model
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+SPECIAL = ["<pad>", "<bos>", "<eos>", "<end>", "<user>", "<assistant>"]
+VOCABULARY = [*SPECIAL, *"0123456789abcde+ ?"]
+PAD, BOS, EOS, END = range(4)
+CHAT_TEMPLATE = (
+    "<bos>{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}"
+)
+# Of unequal lengths, some beyond the sliding windows below.
+PROMPTS = ["1+2", "abc de 345+6", "7", "e+d+c+b+a 9876", "0 0", "badcab", "42+42+42"]
+
+SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+LLAMA = SHAPE | {"intermediate_size": 48, "num_key_value_heads": 2, "max_position_embeddings": 128}
+WINDOW = {"sliding_window": 5, "head_dim": 8, "layer_types": ["sliding_attention", "full_attention"]}
+FAST_FAMILIES = {
+    "llama": LLAMA | {"attention_dropout": 0.3},
+    "qwen2": LLAMA | {"tie_word_embeddings": True},
+    "qwen3": LLAMA | {"head_dim": 8},
+    "gpt2": SHAPE | {"max_position_embeddings": 128},  # Absolute positions, and dropout everywhere.
+    "mistral": LLAMA | {"sliding_window": 5},
+    "gemma3_text": LLAMA | WINDOW | {"final_logit_softcapping": 2.0},
+    "granite": LLAMA | {"logits_scaling": 3.0, "embedding_multiplier": 2.0, "attention_multiplier": 0.5},
+    "cohere": LLAMA | {"logit_scale": 0.5},
+    "mixtral": LLAMA | {"num_local_experts": 3, "router_jitter_noise": 0.2, "experts_implementation": "eager"},
+}
+PLAIN_FAMILIES = {
+    "bloom": SHAPE,  # ALiBi.
+    "gemma2": LLAMA | WINDOW | {"attn_logit_softcapping": 1.0, "attn_implementation": "eager"},
+    "falcon": SHAPE,
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},  # No attention at all.
+}
+FAMILIES = FAST_FAMILIES | PLAIN_FAMILIES
+
+
+def tokenizer(**options):
+    """One token per character, after a BOS."""
+    backend = Tokenizer(models.WordLevel({token: index for index, token in enumerate(VOCABULARY)}, unk_token="?"))
+    backend.pre_tokenizer = pre_tokenizers.Split(Regex("."), "isolated")
+    backend.decoder = decoders.Fuse()
+    backend.add_special_tokens(SPECIAL)
+    backend.post_processor = processors.TemplateProcessing(single="<bos> $A", special_tokens=[("<bos>", BOS)])
+    defaults = {"pad_token": "<pad>", "bos_token": "<bos>", "eos_token": "<eos>", "chat_template": CHAT_TEMPLATE}
+    return PreTrainedTokenizerFast(tokenizer_object=backend, **defaults | options)
+
+
+def config(family="llama", **options):
+    ids = {"vocab_size": len(VOCABULARY), "pad_token_id": None, "bos_token_id": BOS, "eos_token_id": [EOS, END]}
+    return AutoConfig.for_model(family, **ids | FAMILIES[family] | options)
+
+
+def model(family="llama", seed=0, **options):
+    """The weights are large enough that attention and positions matter, so a wrong mask shows."""
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        built = AutoModelForCausalLM.from_config(config(family, **options))
+        for parameter in built.parameters():
+            if parameter.ndim == 2:
+                torch.nn.init.normal_(parameter, std=0.2)
+    return built
+
+
+def lora(**options):
+    return LoraConfig(**{"r": 4, "lora_alpha": 8, "target_modules": "all-linear", "lora_dropout": 0.3} | options)
+
+
+def trained_adapter(base=None, **options):
+    """A PeftModel whose adapter changes its answers."""
+    with torch.random.fork_rng():
+        torch.manual_seed(1)
+        adapted = get_peft_model(base or model(), lora(task_type="CAUSAL_LM", **options))
+        with torch.no_grad():
+            for parameter in adapted.parameters():
+                if parameter.requires_grad:
+                    parameter += 0.05 * torch.randn_like(parameter)
+    return adapted
+
+
+def chat(text):
+    return [{"role": "user", "content": text}]
