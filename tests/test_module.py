@@ -135,7 +135,9 @@ assert not {{"deepspeed", "vllm", "wandb", "trl"}} & sys.modules.keys()
 
 def test_the_public_names_and_their_arguments():
     """Programs depend on these. Add to them, but never rename, reorder or remove."""
-    signatures = {name: " ".join(inspect.signature(getattr(grpo_lightning, name)).parameters) for name in grpo_lightning.__all__}
+    signatures = {
+        name: " ".join(inspect.signature(getattr(grpo_lightning, name)).parameters) for name in grpo_lightning.__all__
+    }
     assert signatures == {
         "GRPOModule": "model rewards tokenizer peft_config objective sampling engine optimizer lr_scheduler"
         " learning_rate weight_decay lr_scheduler_type warmup_ratio model_init_kwargs trust_remote_code"

@@ -31,7 +31,9 @@ def test_same_update_and_metrics(options, tmp_path, monkeypatch):
     steps, rows = 2 * options.get("num_iterations", 1), tiny.PROMPTS[:4]
 
     recorder = Recorder()
-    module = grpo("model", [recorder], tokenizer=tokenizer, objective=Objective(**options), sampling=Sampling(**SAMPLING))
+    module = grpo(
+        "model", [recorder], tokenizer=tokenizer, objective=Objective(**options), sampling=Sampling(**SAMPLING)
+    )
     start = weights(module.model)
     log = fit(module, prompts(rows, prompts_per_step=2, shuffle=False), max_steps=steps).logger
 

@@ -26,7 +26,10 @@ def test_every_source_gives_the_same_rows(rows):
 
 
 def test_bare_prompts_and_missing_columns():
-    assert list(Prompts(["1", {"prompt": "2", "a": 3}], "train")) == [{"prompt": "1", "a": None}, {"prompt": "2", "a": 3}]
+    assert list(Prompts(["1", {"prompt": "2", "a": 3}], "train")) == [
+        {"prompt": "1", "a": None},
+        {"prompt": "2", "a": 3},
+    ]
 
 
 def test_a_hub_id_means_the_split_for_its_role(monkeypatch):
@@ -84,7 +87,9 @@ def test_sources_that_are_not_read():
 
 def test_the_built_in_task_holds_its_validation_sums_out():
     def pairs(split):
-        words = [(row["prompt"][0]["content"].replace("?", "").split(), row["answer"]) for row in Addition(split).rows()]
+        words = [
+            (row["prompt"][0]["content"].replace("?", "").split(), row["answer"]) for row in Addition(split).rows()
+        ]
         assert all(int(word[2]) + int(word[4]) == answer for word, answer in words)
         return [frozenset((word[2], word[4])) for word, _ in words]
 

@@ -14,7 +14,9 @@ def draw(logits, rows, **options):
 
 def test_tokens_are_drawn_in_proportion_to_the_tempered_distribution():
     logits, rows = torch.tensor([0.0, -torch.inf, 1.0, -1.0, 0.5, -torch.inf]), 10_000
-    counts = torch.tensor([completion.token_ids[0] for completion in draw(logits, rows, temperature=0.7)]).bincount(minlength=6)
+    counts = torch.tensor([completion.token_ids[0] for completion in draw(logits, rows, temperature=0.7)]).bincount(
+        minlength=6
+    )
     expected = (logits / 0.7).softmax(0)
     assert ((counts - rows * expected).abs() <= 4 * (rows * expected * (1 - expected)).sqrt()).all()
 
@@ -22,7 +24,10 @@ def test_tokens_are_drawn_in_proportion_to_the_tempered_distribution():
 def test_logprobs_are_those_before_the_choice_is_narrowed():
     logits = torch.tensor([0.0, 2.0, 1.0])
     [completion] = draw(logits, 1, top_k=1, temperature=0.5)
-    assert (completion.token_ids, completion.logprobs) == ([1], [pytest.approx((logits / 0.5).log_softmax(0)[1].item())])
+    assert (completion.token_ids, completion.logprobs) == (
+        [1],
+        [pytest.approx((logits / 0.5).log_softmax(0)[1].item())],
+    )
 
 
 @pytest.mark.parametrize("seed", range(20))

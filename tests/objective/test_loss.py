@@ -44,6 +44,8 @@ def test_each_side_clips_only_the_move_that_it_guards(ratio, advantage, has_grad
 
 def test_the_objective_imports_no_framework():
     for path in Path(grpo_lightning.objective.__file__).parent.glob("*.py"):
-        imports = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Import | ast.ImportFrom)]
+        imports = [
+            node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Import | ast.ImportFrom)
+        ]
         roots = {(getattr(node, "module", None) or node.names[0].name).split(".")[0] for node in imports}
         assert not roots & {"lightning", "transformers", "peft"}

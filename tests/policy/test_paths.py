@@ -61,7 +61,9 @@ def test_packed_groups_of_any_shape_score_as_single_rows_do(family, seed):
 
     groups = [Group(tokens(), [tokens() for _ in range(draw.randint(1, 4))]) for _ in range(draw.randint(1, 4))]
     expected = [oracle.logprobs(model, group.prompt, own, 0.7) for group in groups for own in group.completions]
-    torch.testing.assert_close(Policy(model).score(groups, 0.7).logprobs, torch.cat(expected).float(), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        Policy(model).score(groups, 0.7).logprobs, torch.cat(expected).float(), atol=1e-4, rtol=0
+    )
 
 
 def test_a_prompt_is_computed_once_and_the_head_sees_only_completions(monkeypatch):
