@@ -13,8 +13,11 @@ from typing import Any
 from benchmarks.trainers import TRAINERS
 from benchmarks.workloads import PROMPTS_PER_STEP, WORKLOADS, Meter, gsm8k
 
-# Each side is credited with the faster of its accumulations. On the few-shot workload TRL needs about 18 GB at 4.
-ACCUMULATIONS = {"grpo-lightning": (2, 4), "trl": (4, 16)}
+# Each side is credited with the faster of its accumulations. On the few-shot workload TRL needs 18 GB at 4.
+ACCUMULATIONS: dict[str, dict[str, tuple[int, ...]]] = {
+    "few-shot": {"grpo-lightning": (2, 4), "trl": (16,)},
+    "zero-shot": {"grpo-lightning": (2, 4), "trl": (4, 16)},
+}
 
 
 def measure(trainer: str, workload: str, rows: list[dict[str, Any]], accumulation: int) -> tuple[list[float], float]:
@@ -41,7 +44,7 @@ def main() -> None:
         rows = WORKLOADS[workload].prompts(problems, options.steps * PROMPTS_PER_STEP)
         best = dict.fromkeys(options.trainers, 0.0)
         for trainer in options.trainers:
-            for accumulation in ACCUMULATIONS[trainer]:
+            for accumulation in ACCUMULATIONS[workload][trainer]:
                 # A new process, so that the peak memory is this measurement's alone.
                 with ProcessPoolExecutor(1, get_context("spawn")) as process:
                     rates, memory = process.submit(measure, trainer, workload, rows, accumulation).result()

@@ -16,6 +16,11 @@ from grpo_lightning.rollout import Rollout
 LOGPROB_GAP = "sampling/sampling_logp_difference"
 
 
+def forget_logged_values(trainer: Any) -> None:
+    """Lightning would log a metric's last value again at every step that has none."""
+    trainer.fit_loop.epoch_loop._results.reset(metrics=False, fx="training_step")
+
+
 class _Table(Metric):
     """Gathers fp32 rows on the CPU. It has no accumulators that a run's precision could round."""
 

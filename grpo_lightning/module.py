@@ -22,7 +22,7 @@ from grpo_lightning.data import PromptDataModule
 from grpo_lightning.engines import Sampling, TorchEngine
 from grpo_lightning.engines.protocol import Engine
 from grpo_lightning.health import Health, check_logprob_gap, warn_of_coarse_weights
-from grpo_lightning.metrics import LossMetrics, RolloutMetrics
+from grpo_lightning.metrics import LossMetrics, RolloutMetrics, forget_logged_values
 from grpo_lightning.micro_batches import MicroBatch, plan_step
 from grpo_lightning.modes import keeping_rotary_precision
 from grpo_lightning.objective import Objective
@@ -144,6 +144,7 @@ class GRPOModule(L.LightningModule):
 
     def _begin_step(self, parts: int) -> None:
         self._step_started = time.perf_counter()
+        forget_logged_values(self.trainer)
         if self._rollout is None or self.global_step % self.objective.num_iterations == 0:
             rows = [self._data.train_prompts[index] for index in self._data.schedule.prompt_indices(self.global_step)]
             seeds = [self._seeds(Stream.TRAINING, self.global_step, place) for place in range(len(rows))]
@@ -219,6 +220,8 @@ class GRPOModule(L.LightningModule):
     def configure_callbacks(self) -> list[L.Callback]:
         trainer: Any = self.trainer
         trainer.callbacks = with_step_progress_bar(trainer.callbacks)
+        # Callbacks read the interval in their `setup`, which runs before the module's.
+        preflight.set_validation_interval(trainer, self._val_every_n_steps)
         for callback in trainer.callbacks:
             if isinstance(callback, ReferencePolicy) and callback.model_attr == "model":
                 self._reference = callback

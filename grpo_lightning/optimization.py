@@ -1,6 +1,7 @@
 """Builds the optimizer and its schedule."""
 
 import math
+import warnings
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
@@ -144,5 +145,7 @@ class OptimizerSettings:
             group.update({key: value for key, value in fresh.items() if key == "lr" or repr(value) != before.get(key)})
         if self._scheduler:
             self._scheduler.load_state_dict(self._schedule)
-            for _ in range(0 if isinstance(self._scheduler, ReduceLROnPlateau) else step):
-                self._scheduler.step()
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", message="Detected call of `lr_scheduler.step")
+                for _ in range(0 if isinstance(self._scheduler, ReduceLROnPlateau) else step):
+                    self._scheduler.step()

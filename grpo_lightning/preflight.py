@@ -64,13 +64,17 @@ def align_trainer(trainer: Any, data: PromptDataModule, val_every_n_steps: int |
             f"`limit_train_batches` ends the epoch after {batches} micro-batches, inside an optimizer step. Make it a"
             f" multiple of `accumulate_grad_batches` ({accumulation}), or use `max_steps`."
         )
-    if val_every_n_steps is not None:
-        interval = val_every_n_steps * accumulation
-        if data.val_prompts is None:
-            raise ValueError("`val_every_n_steps` needs held-out prompts. Give PromptDataModule `val`, or unset it.")
-        if trainer.val_check_interval not in (1.0, interval):
-            raise ValueError("Give either `val_every_n_steps` or the Trainer's `val_check_interval`, not both.")
-        trainer.val_check_interval, trainer.check_val_every_n_epoch = interval, None
+    if val_every_n_steps is not None and data.val_prompts is None:
+        raise ValueError("`val_every_n_steps` needs held-out prompts. Give PromptDataModule `val`, or unset it.")
+
+
+def set_validation_interval(trainer: Any, val_every_n_steps: int | None) -> None:
+    if val_every_n_steps is None or trainer.fast_dev_run or trainer.state.fn != "fit":
+        return
+    interval = val_every_n_steps * trainer.accumulate_grad_batches
+    if trainer.val_check_interval not in (1.0, interval):
+        raise ValueError("Give either `val_every_n_steps` or the Trainer's `val_check_interval`, not both.")
+    trainer.val_check_interval, trainer.check_val_every_n_epoch = interval, None
 
 
 def batches_per_epoch(trainer: L.Trainer, data: PromptDataModule) -> int:

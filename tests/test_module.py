@@ -148,3 +148,8 @@ def test_the_public_names_and_their_arguments():
         "Reward": "fn name weight kwargs",
         "Sampling": "num_generations max_completion_length temperature top_p top_k min_p",
     }
+
+
+def test_a_step_without_some_metric_does_not_repeat_the_last_value():
+    log = fit(grpo(objective=Objective(num_iterations=2)), max_steps=4).logger
+    assert [row["step"] for row in log.rows if "sampling/sampling_logp_difference/mean" in row] == [0, 2]

@@ -73,8 +73,8 @@ def test_losses_and_scalings_through_a_short_last_step(loss_type, scale_rewards,
 
 @pytest.mark.parametrize("corrected", [False, True])
 def test_logged_loss_kl_and_clipping(corrected):
-    objective = Objective(beta=0.3, num_iterations=3, epsilon=0.05, use_bias_correction_kl=corrected)
-    sampling = Sampling(num_generations=7, max_completion_length=8, temperature=0.7)
+    objective = Objective(beta=0.05, num_iterations=3, epsilon=0.05, use_bias_correction_kl=corrected)
+    sampling = Sampling(num_generations=7, max_completion_length=8, temperature=1.3)
     log, oracle = check_against_oracle(objective=objective, sampling=sampling)
     assert max(log["clip_ratio/region_mean"]) > 0.1
     for name in ("loss", "kl", "clip_ratio/region_mean"):

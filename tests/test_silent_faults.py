@@ -1,4 +1,4 @@
-"""Faults that waste a run without a crash, by kind. Errors of scale are in test_right.py, and resume in test_resume.py."""
+"""Faults that waste a run without a crash, by kind. For scale see test_right.py, and for resume test_resume.py."""
 
 import copy
 import dataclasses

@@ -1,5 +1,6 @@
 """LightningCLI for GRPOModule."""
 
+import os
 import sys
 import warnings
 from datetime import timedelta
@@ -28,9 +29,10 @@ def main() -> None:
     # As `python -m` does, so that YAML can name a reward in the user's own file.
     if str(Path.cwd()) not in sys.path:
         sys.path.insert(0, str(Path.cwd()))
-    # No user can act on these: Lightning's own use of torch, and the parser filling in LoraConfig's defaults.
+    # No user can act on these: Lightning's use of torch and jsonargparse, and the parser filling in LoraConfig.
     warnings.filterwarnings("ignore", message="`loftq_config` specified but will be ignored")
     warnings.filterwarnings("ignore", message=r"`isinstance\(treespec, LeafSpec\)` is deprecated")
+    os.environ.setdefault("JSONARGPARSE_DEPRECATION_WARNINGS", "off")
     GRPOCommand(
         GRPOModule,
         PromptDataModule,
@@ -67,7 +69,7 @@ class GRPOCommand(LightningCLI):
 
         reproducible = options.clone()
         reproducible.ckpt_path = None
-        self._config_text = self._parser(self.subcommand).dump(reproducible, skip_none=False)
+        self._config_text = self._parser(self.subcommand).dump(reproducible, skip_unset=False)
 
     @override
     def instantiate_trainer(self, **kwargs: Any) -> L.Trainer:

@@ -122,8 +122,8 @@ def test_last_continues_the_run_and_its_metrics(capsys):
 
 def test_the_command_line_wins_over_the_checkpoint():
     run()
+    changes = ["--model.learning_rate", 0.5, "--model.sampling.max_completion_length", 1]
     with pytest.warns(UserWarning, match="max_completion_length 8 -> 1"):
-        changes = ["--model.learning_rate", 0.5, "--model.sampling.max_completion_length", 1]
         run("--ckpt_path", "last", "--trainer.max_steps", 4, *changes)
     assert column("learning_rate")[-1] == (3, 0.5)
     assert column("completions/max_length")[-1] == (3, 1)
