@@ -1,6 +1,8 @@
 """Callbacks for any LightningModule that holds a Hugging Face model."""
 
+from grpo_lightning.callbacks.aligned_checkpoint import AlignedCheckpoint
 from grpo_lightning.callbacks.hf_export import HFExport
 from grpo_lightning.callbacks.reference_policy import ReferencePolicy
+from grpo_lightning.callbacks.zero3_cleanup import Zero3Cleanup
 
-__all__ = ["HFExport", "ReferencePolicy"]
+__all__ = ["AlignedCheckpoint", "HFExport", "ReferencePolicy", "Zero3Cleanup"]

@@ -7,36 +7,72 @@ from typing import Any
 import lightning as L
 from typing_extensions import override
 
+from grpo_lightning.arguments import require_integer
 from grpo_lightning.callbacks._model import model_at
+from grpo_lightning.checkpoints.export import check_can_export, copy_for_export, write_export
+from grpo_lightning.distributed import zero
+from grpo_lightning.distributed.ranks import Ranks
 
 
 class HFExport(L.Callback):
-    """When training ends, writes what `from_pretrained` loads: the adapter if there is one, or else all weights.
+    """When training ends, writes what `from_pretrained` and vLLM load: the adapter, or else all weights.
 
     The LightningModule's `tokenizer` is saved too, if it has one.
 
     Args:
-        dirpath: The folder to write.
+        dirpath: The folder to write. An earlier export in it is replaced, and other files stay.
         model_attr: Where the LightningModule keeps its model.
+        merge: Write whole weights with the adapter merged in. The model that is being trained does not change.
+        every_n_train_steps: Also export to `dirpath/step-N` after every so many optimizer steps.
     """
 
-    def __init__(self, dirpath: str | os.PathLike, model_attr: str = "model") -> None:
+    def __init__(
+        self,
+        dirpath: str | os.PathLike,
+        model_attr: str = "model",
+        merge: bool = False,
+        every_n_train_steps: int | None = None,
+    ) -> None:
+        if every_n_train_steps is not None:
+            require_integer("every_n_train_steps", every_n_train_steps, minimum=1)
         self.dirpath = Path(dirpath).expanduser()
         self.model_attr = model_attr
+        self.merge = merge
+        self.every_n_train_steps = every_n_train_steps
+        self._step_before_batch = 0
 
     @override
     def on_fit_start(self, trainer: Any, pl_module: L.LightningModule) -> None:
-        if not hasattr(model_at(pl_module, self.model_attr), "save_pretrained"):
+        """What would fail the export should fail now, not after training."""
+        model = model_at(pl_module, self.model_attr)
+        if not hasattr(model, "save_pretrained"):
             raise TypeError(
                 f"`{self.model_attr}` is not a Hugging Face model. Point `model_attr` at the one inside it."
             )
-        if not trainer.fast_dev_run:
-            self.dirpath.mkdir(parents=True, exist_ok=True)  # A bad path should fail now, not after training.
+        check_can_export(model, self.dirpath, self.merge)
+        if trainer.is_global_zero and not trainer.fast_dev_run:
+            self.dirpath.mkdir(parents=True, exist_ok=True)
 
     @override
-    def on_fit_end(self, trainer: Any, pl_module: L.LightningModule) -> None:
-        if trainer.is_global_zero and not trainer.fast_dev_run:
-            model: Any = model_at(pl_module, self.model_attr)
-            model.save_pretrained(str(self.dirpath))
-            if (tokenizer := getattr(pl_module, "tokenizer", None)) is not None:
-                tokenizer.save_pretrained(str(self.dirpath))
+    def on_train_batch_start(self, trainer: L.Trainer, *_: Any) -> None:
+        self._step_before_batch = trainer.global_step
+
+    @override
+    def on_train_batch_end(self, trainer: L.Trainer, pl_module: L.LightningModule, *_: Any, **__: Any) -> None:
+        step, interval = trainer.global_step, self.every_n_train_steps
+        if interval and step // interval > self._step_before_batch // interval:
+            self._export(trainer, pl_module, self.dirpath / f"step-{step}")
+
+    @override
+    def on_fit_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        """Not `on_train_end`, which a run that resumes at its last step never reaches."""
+        self._export(trainer, pl_module, self.dirpath)
+
+    def _export(self, trainer: Any, pl_module: L.LightningModule, folder: Path) -> None:
+        if trainer.fast_dev_run:
+            return
+        zero.release(zero.engine_of(trainer))
+        writes = trainer.is_global_zero
+        model = copy_for_export(model_at(pl_module, self.model_attr), self.merge, "cpu" if writes else "meta")
+        tokenizer = getattr(pl_module, "tokenizer", None)
+        Ranks.of(trainer).attempt(lambda: write_export(model, tokenizer, folder, self.merge) if writes else None)

@@ -9,12 +9,17 @@ from typing import Any
 import lightning as L
 import torch
 from peft import LoraConfig, PeftModel
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 from typing_extensions import override
 
 from grpo_lightning.callbacks._model import model_at
-from grpo_lightning.modes import evaluating, without_gradients
+from grpo_lightning.distributed import fsdp, zero
+from grpo_lightning.distributed.weights import gather, is_sharded, local, ranks_sharing, shard_like, shard_of
+from grpo_lightning.modes import evaluating, forbid_inference_mode, without_gradients
 
 # A LoRA layer adds the product of two factors, and one of the two starts at zero.
 ZERO_FACTOR = re.compile(r"\.lora_(B|embedding_A)\.")
@@ -25,9 +30,9 @@ SAVED_MODULE = re.compile(r"\.modules_to_save\.[^.]+\.")
 class ReferencePolicy(L.Callback):
     """Remembers the model as it was when training began, at the least cost.
 
-    A fresh LoRA adapter changes nothing yet, so the reference is the model itself with adapters off. Otherwise the
-    trainable weights (a trained adapter, or everything) are copied into a twin that shares all frozen ones. That
-    snapshot is saved in checkpoints, so a resume has the same reference however the module was built.
+    A fresh LoRA adapter changes nothing yet, so the reference is the model itself with adapters off. Otherwise it is a
+    snapshot of the trainable weights (a trained adapter, or everything), sharded as they are. The snapshot is saved in
+    checkpoints, so a resume has the same reference however the module was built.
 
     Args:
         model_attr: Where the LightningModule keeps its model.
@@ -40,25 +45,30 @@ class ReferencePolicy(L.Callback):
         self._snapshot: dict[str, Tensor] = {}
         self._trainable: set[str] = set()
         self._twin: nn.Module | None = None
+        self._deepspeed: Any = None
         self._restore_hook: RemovableHandle | None = None
 
     @contextmanager
     def use(self) -> Iterator[nn.Module]:
-        """Yield a model that computes the starting policy, in eval mode and without gradients."""
-        if self._model is None:
+        """Yield a model that computes the starting policy, in eval mode and without gradients.
+
+        It may be the policy's own object, changed for the time being. So run the policy outside of the block.
+        """
+        model = self._model
+        if model is None:
             raise RuntimeError("ReferencePolicy has not seen a model. Pass it to `Trainer(callbacks=[...])` first.")
-        if unfrozen := _trainable(self._model).keys() - self._trainable:
+        if unfrozen := _trainable(model).keys() - self._trainable:
             raise RuntimeError(
                 f"`{min(unfrozen)}` was unfrozen after the reference was taken, so the reference would drift with it."
                 " Unfreeze everything that will learn before training starts."
             )
         with without_gradients():
-            if self._snapshot:
-                self._twin = self._twin or _twin(self._model, self._snapshot)
+            if self._snapshot and not is_sharded(model):
+                self._twin = self._twin or _twin(model, self._snapshot)
                 yield self._twin
             else:
-                with _adapters_off(self._model), evaluating(self._model):
-                    yield self._model
+                with self._snapshot_swapped_in(model) if self._snapshot else _adapters_off(model), evaluating(model):
+                    yield model
 
     @property
     @override
@@ -67,15 +77,17 @@ class ReferencePolicy(L.Callback):
 
     @override
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
+        forbid_inference_mode(trainer)
         self._release()
         # The model may not exist yet, and no Lightning hook runs between its creation and a checkpoint's restore.
         self._restore_hook = pl_module.register_load_state_dict_pre_hook(self._remember)
 
     @override
-    def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+    def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule, *_: Any) -> None:
+        self._deepspeed = zero.engine_of(trainer)
         self._remember(pl_module)
 
-    on_validation_start = on_test_start = on_predict_start = on_fit_start
+    on_validation_start = on_test_start = on_predict_start = on_load_checkpoint = on_fit_start
 
     @override
     def teardown(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
@@ -87,7 +99,10 @@ class ReferencePolicy(L.Callback):
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        return {"snapshot": self._snapshot}
+        """ZeRO-3 keeps every rank's state. FSDP2 keeps only the first rank's, so that has to be whole."""
+        device = "meta" if self._model is not None and ranks_sharing(self._model).rank else "cpu"
+        whole = {name: gather(part, device) for name, part in self._snapshot.items() if isinstance(part, DTensor)}
+        return {"snapshot": self._snapshot | whole}
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -97,13 +112,34 @@ class ReferencePolicy(L.Callback):
         model = model_at(pl_module, self.model_attr)
         if model is self._model:
             return
+        fsdp.reshard(model)
         trainable = _trainable(model)
         if not trainable:
             raise ValueError(f"Nothing to train in `{self.model_attr}`. Load an adapter with `is_trainable=True`.")
         with without_gradients():
-            copied = {} if _is_fresh_lora(model) else trainable
-            self._snapshot = {name: parameter.detach().clone() for name, parameter in copied.items()}
+            copied = {} if all(ranks_sharing(model).gather(_is_fresh_lora(model))) else trainable
+            self._snapshot = {name: shard_of(parameter).clone() for name, parameter in copied.items()}
         self._model, self._trainable, self._twin = model, set(trainable), None
+
+    @contextmanager
+    def _snapshot_swapped_in(self, model: nn.Module) -> Iterator[None]:
+        """A second sharded model would need an engine of its own. This lends it the policy's."""
+
+        def load(weights: dict[str, Tensor]) -> None:
+            zero.release(self._deepspeed)  # Whatever is gathered now is of the other weights.
+            fsdp.reshard(model)
+            for name, weight in weights.items():
+                shard_of(parameters[name]).copy_(weight)
+
+        fsdp.reshard(model)
+        parameters = dict(model.named_parameters())
+        self._snapshot = {name: shard_like(weight, parameters[name]) for name, weight in self._snapshot.items()}
+        trained = {name: shard_of(parameters[name]).clone() for name in self._snapshot}
+        try:
+            load(self._snapshot)
+            yield
+        finally:
+            load(trained)
 
     def _release(self) -> None:
         """Leave the module and the accelerator as they were. The snapshot stays, for a later `fit`."""
@@ -111,7 +147,9 @@ class ReferencePolicy(L.Callback):
             self._restore_hook.remove()
         self._restore_hook = self._twin = None
         with without_gradients():
-            self._snapshot = {name: weight.cpu() for name, weight in self._snapshot.items()}
+            self._snapshot |= {
+                name: part.cpu() for name, part in self._snapshot.items() if not isinstance(part, DTensor)
+            }
 
 
 def _trainable(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -122,31 +160,39 @@ def _is_fresh_lora(model: nn.Module) -> bool:
     """Whether the adapters change nothing yet, and switching them off undoes everything that will be trained."""
     if not isinstance(model, PeftModel) or not all(type(config) is LoraConfig for config in model.peft_config.values()):
         return False
+    parameters = dict(model.named_parameters(remove_duplicate=False))
 
     def is_unchanged(name: str, parameter: nn.Parameter) -> bool:
+        shard = local(shard_of(parameter))
         if ZERO_FACTOR.search(name):
-            return not parameter.any()
+            return not shard.any()
         if SAVED_MODULE.search(name):
-            original = model.get_parameter(SAVED_MODULE.sub(".original_module.", name))
-            return torch.equal(parameter, original.to(parameter.dtype))
+            original = parameters[SAVED_MODULE.sub(".original_module.", name)]
+            return torch.equal(shard, local(shard_of(original)).to(shard))
         return bool(RANDOM_FACTOR.search(name)) or not parameter.requires_grad
 
-    return all(is_unchanged(name, parameter) for name, parameter in model.named_parameters())
+    return all(is_unchanged(name, parameter) for name, parameter in parameters.items())
 
 
 @contextmanager
-def _adapters_off(model: Any) -> Iterator[None]:
-    """PEFT's own switch comes back with every active adapter unfrozen and in its layer's mode."""
-    flags = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
-    modes = [(module, module.training) for module in model.modules()]
+def _adapters_off(model: nn.Module) -> Iterator[None]:
+    """Sets only the flag that the layers read.
+
+    PEFT's own switch also freezes the adapters, which FSDP2 can remember for good, and comes back with every one of
+    them unfrozen.
+    """
+    layers: list[Any] = [module for module in model.modules() if _is_enabled(module)]
     try:
-        with model.disable_adapter():
-            yield
+        for layer in layers:
+            layer._disable_adapters = True
+        yield
     finally:
-        for parameter, requires_grad in flags:
-            parameter.requires_grad_(requires_grad)
-        for module, training in modes:
-            module.training = training
+        for layer in layers:
+            layer._disable_adapters = False
+
+
+def _is_enabled(module: nn.Module) -> bool:
+    return isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper) and not module.disable_adapters
 
 
 def _twin(model: nn.Module, snapshot: dict[str, Tensor]) -> nn.Module:

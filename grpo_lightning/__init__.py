@@ -4,6 +4,6 @@ from grpo_lightning.data import PromptDataModule
 from grpo_lightning.engines import Sampling
 from grpo_lightning.module import GRPOModule
 from grpo_lightning.objective import Objective
-from grpo_lightning.rewards import Reward
+from grpo_lightning.rewards import Reward, RewardModel
 
-__all__ = ["GRPOModule", "Objective", "PromptDataModule", "Reward", "Sampling"]
+__all__ = ["GRPOModule", "Objective", "PromptDataModule", "Reward", "RewardModel", "Sampling"]

@@ -1,11 +1,12 @@
 """Watches a run for the faults that would otherwise waste it without a crash."""
 
 import math
-import warnings
 from collections.abc import Iterable, Mapping
 
 import torch
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from grpo_lightning.metrics import LOGPROB_GAP
 from grpo_lightning.objective.advantages import tied
@@ -31,12 +32,11 @@ def check_logprob_gap(metrics: Mapping[str, float], limit: float | None) -> None
 
 
 class Health:
-    """Warns once of each thing, and keeps non-finite gradients away from the weights."""
+    """Watches the rollouts, and warns once of each thing."""
 
     def __init__(self) -> None:
         self._rollouts = 0
         self._has_varied: dict[str, bool] = {}
-        self._non_finite_steps = 0
         self._warned: set[str] = set()
 
     def observe(self, rollout: Rollout, mask_truncated: bool) -> None:
@@ -61,35 +61,39 @@ class Health:
                     " learned from it so far. Check the function, and that the task is neither too hard nor too easy."
                 )
 
-    def guard_gradients(self, model: nn.Module, step: int, loss_is_scaled: bool) -> float:
-        """Return the gradient's norm, and drop a gradient that is not finite, which makes the step do nothing."""
-        gradients = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
-        norm = float(torch.nn.utils.get_total_norm(gradients))
-        if math.isfinite(norm):
-            self._non_finite_steps = 0
-        elif not loss_is_scaled:  # A gradient scaler overflows on purpose, and skips those steps itself.
-            model.zero_grad()
-            self._non_finite_steps += 1
-            if self._non_finite_steps >= NON_FINITE_STEPS_BEFORE_STOPPING:
-                raise FloatingPointError(
-                    f"The gradient was not finite for {self._non_finite_steps} steps in a row. None was applied. Lower"
-                    " the learning rate or the size of the rewards, or train in a wider precision."
-                )
-            warnings.warn(f"The gradient of step {step} is not finite, so the step is skipped.", stacklevel=2)
-        return norm
-
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
-            warnings.warn(message, stacklevel=3)
+            rank_zero_warn(message)
+
+
+class GradientGuard:
+    """Reports steps that were skipped because their gradient was not finite, and ends a run of them."""
+
+    def __init__(self) -> None:
+        self._skipped_in_a_row = 0
+
+    def observe(self, norm: float, step: int) -> None:
+        self._skipped_in_a_row = 0 if math.isfinite(norm) else self._skipped_in_a_row + 1
+        if self._skipped_in_a_row >= NON_FINITE_STEPS_BEFORE_STOPPING:
+            raise FloatingPointError(
+                f"The gradient was not finite for {self._skipped_in_a_row} steps in a row. None was applied. Lower"
+                " the learning rate or the size of the rewards, or train in a wider precision."
+            )
+        if self._skipped_in_a_row:
+            rank_zero_warn(f"The gradient of step {step} is not finite, so the step is skipped.")
+
+
+def gradient_norm(model: nn.Module) -> float:
+    norm = nn.utils.get_total_norm([parameter.grad for parameter in model.parameters() if parameter.grad is not None])
+    return float(norm.full_tensor() if isinstance(norm, DTensor) else norm)
 
 
 def warn_of_coarse_weights(parameters: Iterable[nn.Parameter]) -> None:
     dtypes = {parameter.dtype for parameter in parameters if parameter.requires_grad}
     if coarse := dtypes & {torch.bfloat16, torch.float16}:
-        warnings.warn(
+        rank_zero_warn(
             f"Trainable weights are {coarse.pop()} with no fp32 master copy, so small updates round away: at a"
             ' learning rate of 1e-6, most never move. Use `precision="bf16-mixed"` with fp32 weights, or with LoRA,'
             " whose adapters then stay in fp32.",
-            stacklevel=2,
         )

@@ -22,13 +22,13 @@ def forget_logged_values(trainer: Any) -> None:
 
 
 class _Table(Metric):
-    """Gathers fp32 rows on the CPU. It has no accumulators that a run's precision could round."""
+    """Collects fp32 rows. It has no accumulators that a run's precision could round."""
 
     full_state_update = False
     rows: list[Tensor]
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__(sync_on_compute=False)
         self.add_state("rows", default=[], dist_reduce_fx="cat")
 
     def _append(self, *columns: Tensor) -> None:
@@ -37,9 +37,10 @@ class _Table(Metric):
     def _columns(self) -> Tensor:
         return dim_zero_cat(self.rows).cpu().double().transpose(0, 1)
 
-    def drain(self) -> dict[str, float]:
+    def drain(self, across_ranks: bool = False) -> dict[str, float]:
         """The figures since the last call."""
-        values: dict[str, Any] = self.compute() if self.update_called else {}
+        with self.sync_context(should_sync=across_ranks):
+            values: dict[str, Any] = self.compute() if self.update_called else {}
         self.reset()
         return {name: float(value) for name, value in values.items()}
 
@@ -81,9 +82,11 @@ class LossMetrics(_Table):
                 return torch.zeros_like(lengths)
             return torch.stack([getattr(own, reduce)() for own in values.split(batch.lengths)])
 
-        self._has_kl, self._has_gap = loss.kl is not None, sampler_gap is not None
         self._append(
-            lengths,
+            # A filler adds a row too, of length 0: a rank with no rows could not join the others.
+            lengths * (not batch.is_filler),
+            torch.full_like(lengths, loss.kl is not None),
+            torch.full_like(lengths, sampler_gap is not None),
             (loss.value / len(lengths)).expand(len(lengths)),
             *map(per_completion, (entropy, loss.kl, loss.clipped_low, loss.clipped_high, sampler_gap)),
             per_completion(sampler_gap, "max"),
@@ -91,8 +94,10 @@ class LossMetrics(_Table):
 
     @override
     def compute(self) -> dict[str, Tensor]:
-        lengths, loss, entropy, kl, low, high, gap, largest_gap = self._columns()
-        tokens = lengths.sum()
+        columns = self._columns()
+        lengths, has_kl, has_gap, loss, entropy, kl, low, high, gap, largest_gap = columns[:, columns[0] > 0]
+        if not (tokens := lengths.sum()):
+            return {}
         values = {
             "loss": loss.sum(),
             "entropy": entropy.sum() / tokens,
@@ -102,8 +107,8 @@ class LossMetrics(_Table):
             "clip_ratio/high_max": (high / lengths).max(),
             "clip_ratio/region_mean": (low + high).sum() / tokens,
         }
-        if self._has_kl:
+        if has_kl.all():
             values["kl"] = kl.sum() / tokens
-        if self._has_gap:
+        if has_gap.all():
             values |= {f"{LOGPROB_GAP}/mean": gap.sum() / tokens, f"{LOGPROB_GAP}/max": largest_gap.max()}
         return values

@@ -38,11 +38,6 @@ class MicroBatch:
     def lengths(self) -> list[int]:
         return [len(sample.token_ids) for sample in self.samples]
 
-    @property
-    def is_new(self) -> bool:
-        """Whether no step has trained on these samples yet, so that the policy is still the one that drew them."""
-        return self.samples[0].old_logprobs is None
-
     def set_old_logprobs(self, logprobs: Tensor) -> None:
         for sample, own in zip(self.samples, logprobs.detach().split(self.lengths), strict=True):
             sample.old_logprobs = own
@@ -61,7 +56,7 @@ class MicroBatch:
         reference = [sample.reference_logprobs for sample in self.samples if sample.reference_logprobs is not None]
         return LossInputs(
             logprobs=logprobs,
-            old_logprobs=torch.cat(old).to(logprobs.device),
+            old_logprobs=torch.cat(old).to(logprobs.device) if old else logprobs.detach(),
             reference_logprobs=torch.cat(reference).to(logprobs.device) if reference else None,
             advantages=self.advantages.repeat_interleave(lengths).to(logprobs.device),
             weights=self.weights.repeat_interleave(lengths).to(logprobs.device),
@@ -69,7 +64,7 @@ class MicroBatch:
 
 
 def plan_step(rollout: Rollout, objective: Objective, max_completion_length: int, parts: int) -> list[MicroBatch]:
-    """Exactly `parts` micro-batches, whose losses add up to the step's."""
+    """Exactly `parts` micro-batches, whose losses add up to the step's. Any fillers come last."""
     samples = rollout.samples
     masked = objective.mask_truncated_completions
     lengths = [0 if masked and sample.truncated else len(sample.token_ids) for sample in samples]

@@ -28,6 +28,12 @@ def without_gradients() -> Iterator[None]:
         yield
 
 
+def forbid_inference_mode(trainer: Any) -> None:
+    """Lightning enters it for `validate`, `test` and `predict`. Weights gathered or cast in it can never be trained."""
+    for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+        loop.inference_mode = False
+
+
 @contextmanager
 def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
     """Run `forward` in place of the module's own. Its hooks still fire."""

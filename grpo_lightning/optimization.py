@@ -138,6 +138,7 @@ class OptimizerSettings:
             )
 
     def reapply_changes(self, saved: dict[str, Any], step: int) -> None:
+        self.check_can_restore(saved)
         current = self.describe()
         if current == saved:
             return

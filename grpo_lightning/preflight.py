@@ -42,13 +42,6 @@ def check_prompts(prompts: Prompts, source: ModelSource, max_completion_length: 
             )
 
 
-def check_devices(trainer: L.Trainer) -> None:
-    if trainer.world_size > 1:
-        raise ValueError(
-            f"GRPOModule trains in one process, not {trainer.world_size}. Pass `devices=1` to the Trainer."
-        )
-
-
 def align_trainer(trainer: Any, data: PromptDataModule, val_every_n_steps: int | None) -> None:
     """Make the Trainer's limits, which count micro-batches, fall on whole optimizer steps."""
     accumulation = trainer.accumulate_grad_batches
@@ -82,12 +75,16 @@ def batches_per_epoch(trainer: L.Trainer, data: PromptDataModule) -> int:
     return min(batches, limit) if isinstance(limit, int) else int(batches * limit)
 
 
-def total_steps(trainer: L.Trainer, data: PromptDataModule) -> int | None:
+def steps_per_epoch(trainer: L.Trainer) -> int:
+    return batches_per_epoch(trainer, prompt_data(trainer)) // trainer.accumulate_grad_batches
+
+
+def total_steps(trainer: L.Trainer) -> int | None:
     """Optimizer steps in the whole run, or None if it has no end.
 
     Lightning's `estimated_stepping_batches` sets the loader up as a side effect, before a resume has restored it.
     """
     limits = [trainer.max_steps] if trainer.max_steps != -1 else []
     if trainer.max_epochs is not None and trainer.max_epochs != -1:
-        limits.append(trainer.max_epochs * batches_per_epoch(trainer, data) // trainer.accumulate_grad_batches)
+        limits.append(trainer.max_epochs * steps_per_epoch(trainer))
     return min(limits, default=None)

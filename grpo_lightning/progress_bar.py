@@ -6,7 +6,7 @@ import lightning as L
 from lightning.pytorch.callbacks import RichProgressBar, TQDMProgressBar
 from typing_extensions import override
 
-from grpo_lightning.preflight import prompt_data, total_steps
+from grpo_lightning.preflight import total_steps
 
 # No loss: centred advantages cancel, so it stays near 0 however well the run goes.
 SHOWN_METRICS = ("reward", "val/reward", "completions/mean_length", "kl", "entropy")
@@ -25,7 +25,7 @@ class StepProgressBar(TQDMProgressBar):
     @override
     def on_train_start(self, trainer: L.Trainer, *_: Any) -> None:
         bar = self.train_progress_bar = self.init_train_tqdm()
-        bar.total = total_steps(trainer, prompt_data(trainer))
+        bar.total = total_steps(trainer)
         bar.n = bar.initial = bar.last_print_n = trainer.global_step
         bar.set_description_str("Step")
 

@@ -2,10 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from torch import Tensor
 
+from grpo_lightning.distributed.ranks import Ranks
 from grpo_lightning.engines.protocol import Engine, Request
 from grpo_lightning.engines.sampling import Sampling
 from grpo_lightning.objective.advantages import total_rewards
@@ -28,22 +31,38 @@ class Sample:
 
 @dataclass
 class Rollout:
-    """Samples in the order of their prompts.
+    """Samples in the order of their prompts. Every rank has all of them.
 
     Attributes:
         scores: By reward name, [prompts, completions], with NaN for "not scored".
         rewards: Their weighted total, in the same shape.
+        is_new: Whether no step has trained on it yet, so that the policy is still the one that drew it.
     """
 
     prompts: list[list[int]]
     samples: list[Sample]
     scores: dict[str, Tensor]
     rewards: Tensor
+    is_new: bool = True
 
     @property
     def num_tokens(self) -> int:
         """All tokens, with a prompt counted once per completion."""
         return sum(len(self.prompts[sample.group]) + len(sample.token_ids) for sample in self.samples)
+
+    def share_logprobs(self, ranks: Ranks) -> None:
+        """Give every rank what the others filled in, so that a checkpoint can continue on any layout."""
+
+        def portable(values: Tensor | None) -> Tensor | None:
+            return None if values is None else values.to("cpu", copy=True)
+
+        filled = [
+            (index, portable(sample.old_logprobs), portable(sample.reference_logprobs))
+            for index, sample in enumerate(self.samples)
+            if sample.old_logprobs is not None
+        ]
+        for index, old, reference in ranks.join(filled):
+            self.samples[index].old_logprobs, self.samples[index].reference_logprobs = old, reference
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -55,7 +74,7 @@ class Rollout:
 
 @dataclass(frozen=True)
 class Collector:
-    """Generates and scores."""
+    """Generates and scores, with the work shared among the ranks."""
 
     policy: Policy
     tokenizer: Any
@@ -63,22 +82,22 @@ class Collector:
     sampling: Sampling
     rewards: RewardSet
 
-    def collect(self, rows: Sequence[Mapping[str, Any]], seeds: Sequence[list[int]]) -> Rollout:
+    def collect(self, rows: Sequence[Mapping[str, Any]], seeds: Sequence[list[int]], ranks: Ranks) -> Rollout:
         """A completion of each row's prompt for each of that row's `seeds`."""
         prompts = [encode_prompt(self.tokenizer, row["prompt"]) for row in rows]
         stop_ids = stop_token_ids(self.policy.model, self.tokenizer, chat=not isinstance(rows[0]["prompt"], str))
-        requests = [Request(prompt, group_seeds) for prompt, group_seeds in zip(prompts, seeds, strict=True)]
-        completions = self.engine.generate(requests, self.sampling, stop_ids)
+        wanted = [(group, seed) for group, group_seeds in enumerate(seeds) for seed in group_seeds]
+        own = groupby((wanted[index] for index in ranks.share(len(wanted))), key=itemgetter(0))
+        requests = [Request(prompts[group], [seed for _, seed in members]) for group, members in own]
+        completions = ranks.join(self.engine.generate(requests, self.sampling, stop_ids))
 
-        groups = [group for group, request in enumerate(requests) for _ in request.seeds]
         samples = [
             Sample(group, completion.token_ids, completion.logprobs, completion.truncated)
-            for group, completion in zip(groups, completions, strict=True)
+            for (group, _), completion in zip(wanted, completions, strict=True)
         ]
-        scores = self.rewards.score(
-            [rows[sample.group] for sample in samples],
-            [decode_completion(self.tokenizer, rows[sample.group]["prompt"], sample.token_ids) for sample in samples],
-            [sample.token_ids for sample in samples],
-        ).unflatten(0, (len(rows), -1))
+        texts = [
+            decode_completion(self.tokenizer, rows[sample.group]["prompt"], sample.token_ids) for sample in samples
+        ]
+        scores = self.rewards.score(rows, texts, [sample.token_ids for sample in samples], ranks)
         by_name = dict(zip(self.rewards.names, scores.unbind(-1), strict=True))
         return Rollout(prompts, samples, by_name, total_rewards(scores, self.rewards.weights))

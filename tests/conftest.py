@@ -17,7 +17,9 @@ def _own_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("model")
-    tiny.model().save_pretrained(folder)
-    tiny.tokenizer().save_pretrained(folder)
-    return str(folder)
+    return tiny.saved(tiny.model(), tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def classifier_folder(tmp_path_factory):
+    return tiny.saved(tiny.classifier(), tmp_path_factory.mktemp("classifier"))

@@ -3,7 +3,7 @@
 import torch
 from peft import LoraConfig, get_peft_model
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
 
 SPECIAL = ["<pad>", "<bos>", "<eos>", "<end>", "<user>", "<assistant>"]
 VOCABULARY = [*SPECIAL, *"0123456789abcde+ ?"]
@@ -63,6 +63,19 @@ def model(family="llama", seed=0, **options):
             if parameter.ndim == 2:
                 torch.nn.init.normal_(parameter, std=0.2)
     return built
+
+
+def classifier(labels=1, family="llama", **options):
+    with torch.random.fork_rng():
+        torch.manual_seed(2)
+        options = {"num_labels": labels, "pad_token_id": PAD, "initializer_range": 0.2} | options
+        return AutoModelForSequenceClassification.from_config(config(family, **options))
+
+
+def saved(built, folder, **tokenizer_options):
+    built.save_pretrained(folder)
+    tokenizer(**tokenizer_options).save_pretrained(folder)
+    return str(folder)
 
 
 def lora(**options):

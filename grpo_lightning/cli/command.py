@@ -3,25 +3,32 @@
 import os
 import sys
 import warnings
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import lightning as L
+from jsonargparse import ArgumentParser, auto_cli
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import Logger
 from typing_extensions import override
 
-from grpo_lightning.callbacks import HFExport
+from grpo_lightning.callbacks import AlignedCheckpoint, HFExport
+from grpo_lightning.checkpoints.files import kind_of
+from grpo_lightning.cli.export import export
 from grpo_lightning.cli.metrics_file import MetricsFile
 from grpo_lightning.cli.run_folder import RunFolder
 from grpo_lightning.cli.run_record import RunRecord
 from grpo_lightning.cli.shipped_configs import with_shipped_configs
 from grpo_lightning.data import PromptDataModule
 from grpo_lightning.module import GRPOModule
+from grpo_lightning.strategies import check_can_continue
 
 CHECKPOINT_INTERVAL = timedelta(minutes=10)
+# Subcommands that need no Trainer. Their options and help are their functions' arguments and docstrings.
+TOOLS: dict[str, Callable[..., None]] = {"export": export}
 
 
 def main() -> None:
@@ -33,12 +40,15 @@ def main() -> None:
     warnings.filterwarnings("ignore", message="`loftq_config` specified but will be ignored")
     warnings.filterwarnings("ignore", message=r"`isinstance\(treespec, LeafSpec\)` is deprecated")
     os.environ.setdefault("JSONARGPARSE_DEPRECATION_WARNINGS", "off")
+    if (name := next(iter(sys.argv[1:]), None)) in TOOLS:
+        auto_cli(TOOLS[name], sys.argv[2:], as_positional=False, prog=f"grpo-lightning {name}")
+        return
     GRPOCommand(
         GRPOModule,
         PromptDataModule,
         parser_kwargs={"description": "Train a language model with GRPO."},
         # A sanity check on all held-out prompts is the baseline.
-        trainer_defaults={"devices": 1, "log_every_n_steps": 1, "num_sanity_val_steps": -1},
+        trainer_defaults={"log_every_n_steps": 1, "num_sanity_val_steps": -1},
         seed_everything_default=0,
         save_config_callback=None,
         auto_configure_optimizers=False,
@@ -53,6 +63,14 @@ class GRPOCommand(LightningCLI):
     @override
     def subcommands() -> dict[str, set[str]]:
         return {name: LightningCLI.subcommands()[name] for name in ("fit", "validate")}
+
+    @override
+    def _add_subcommands(self, parser: Any, **kwargs: Any) -> None:
+        super()._add_subcommands(parser, **kwargs)
+        for name, tool in TOOLS.items():  # Only to list them in --help.
+            parser._subcommands_action.add_subcommand(
+                name, ArgumentParser(), help=(tool.__doc__ or "").partition("\n")[0]
+            )
 
     @override
     def _parse_ckpt_path(self) -> None:
@@ -90,7 +108,7 @@ class GRPOCommand(LightningCLI):
             saver.dirpath = saver.dirpath or str(self._folder.checkpoints.resolve())
         if not savers and options.enable_checkpointing is not False:
             callbacks.append(
-                ModelCheckpoint(
+                AlignedCheckpoint(
                     self._folder.checkpoints,
                     "last",
                     train_time_interval=CHECKPOINT_INTERVAL,
@@ -107,11 +125,11 @@ class GRPOCommand(LightningCLI):
             trainer.fit(model, datamodule=datamodule, ckpt_path=checkpoint, **kwargs)
             return
         checkpoint = checkpoint or self._folder.checkpoint_to_continue(self._config_text)
+        if checkpoint is not None:
+            check_can_continue(trainer, kind_of(checkpoint))
         validates = datamodule.val_prompts is not None and trainer.limit_val_batches != 0
 
         trainer.fit(model, datamodule=datamodule, ckpt_path=checkpoint, **kwargs)
-        if trainer.checkpoint_callbacks:
-            trainer.save_checkpoint(self._folder.checkpoints / "last.ckpt", weights_only=False)
         if validates and trainer.global_step not in self._record.held_out:
             trainer.validate(model, datamodule=datamodule, verbose=False)
         self._print_result()
@@ -130,7 +148,7 @@ class GRPOCommand(LightningCLI):
         if trainer.loggers:
             lines.append(f"Metrics: {self._folder.metrics}")
         if trainer.checkpoint_callbacks:
-            lines.append(f"Checkpoint: {self._folder.checkpoints / 'last.ckpt'}")
+            lines.append(f"Checkpoint: {self._folder.newest_checkpoint()}")
         trainer.print("\n".join(lines))
 
 

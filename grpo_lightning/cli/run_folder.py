@@ -7,6 +7,8 @@ from typing import Any
 
 import yaml
 
+from grpo_lightning.checkpoints.files import newest
+
 CONFIG_HEADER = "# The full configuration of the grpo-lightning run in this folder.\n"
 
 
@@ -30,6 +32,10 @@ class RunFolder:
         return self.path / "checkpoints"
 
     @property
+    def last_checkpoint(self) -> Path:
+        return self.checkpoints / "last.ckpt"
+
+    @property
     def config(self) -> Path:
         """A config.yaml that the user wrote is never overwritten."""
         usual = self.path / "config.yaml"
@@ -41,10 +47,7 @@ class RunFolder:
         self.config.write_bytes((CONFIG_HEADER + text).encode())
 
     def newest_checkpoint(self) -> Path | None:
-        files = [
-            file for folder in (self.checkpoints, *self.extra_checkpoint_folders) for file in folder.glob("*.ckpt")
-        ]
-        return max(files, key=lambda file: file.stat().st_mtime_ns, default=None)
+        return newest([self.checkpoints, *self.extra_checkpoint_folders])
 
     def find_checkpoint(self, ckpt_path: str | Path) -> Path:
         """The file that `--ckpt_path` means. Lightning would take a missing "last" as a wish to start from nothing."""

@@ -6,6 +6,7 @@ from typing import Any
 import lightning as L
 from typing_extensions import override
 
+from grpo_lightning.checkpoints.files import save_atomically
 from grpo_lightning.cli.metrics_file import MetricsFile
 from grpo_lightning.cli.run_folder import RunFolder
 
@@ -29,6 +30,11 @@ class RunRecord(L.Callback):
         self._metrics.rewind(trainer.global_step)
         for logger in trainer.loggers if self._baseline else ():
             logger.log_metrics(self._baseline, step=0)
+
+    @override
+    def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if trainer.checkpoint_callbacks:
+            save_atomically(trainer, self._folder.last_checkpoint)
 
     @override
     def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:

@@ -24,7 +24,7 @@ class PromptDataModule(L.LightningDataModule):
         train: The training prompts: a JSONL file, a hub id, a list, a `datasets.Dataset` or a built-in task. Each row
             has a `prompt`, which is a string or a list of chat messages. Other columns go to the rewards.
         val: Held-out prompts, in the same forms. A hub id means its validation split, or else its test split.
-        prompts_per_step: Prompts in one optimizer step, whatever the gradient accumulation.
+        prompts_per_step: Prompts in one optimizer step, over all ranks and whatever the gradient accumulation.
         shuffle: Visit the prompts in a new order each epoch, drawn from the module's seed.
     """
 

@@ -39,4 +39,4 @@ class Engine(ABC):
 
     @abstractmethod
     def generate(self, requests: Sequence[Request], sampling: Sampling, stop_ids: frozenset[int]) -> list[Completion]:
-        """One completion per seed, in the order of the requests."""
+        """One completion per seed, in the order of the requests. Every rank calls this, each with its own or none."""

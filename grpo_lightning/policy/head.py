@@ -1,11 +1,13 @@
 """From logits to log-probs, without ever holding tokens x vocabulary numbers."""
 
+import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from grpo_lightning.distributed.ranks import Ranks
 from grpo_lightning.policy.types import TokenScores
 
 # Logits held at once. A GPU needs more rows than a CPU to keep its matrix units busy.
@@ -20,19 +22,31 @@ def tempered_logprobs(logits: Tensor, temperature: float) -> Tensor:
 
 
 def score_in_chunks(
-    to_logits: Callable[[Tensor], Tensor], states: Tensor, targets: Tensor, temperature: float, vocabulary_size: int
+    to_logits: Callable[[Tensor], Tensor],
+    states: Tensor,
+    targets: Tensor,
+    temperature: float,
+    vocabulary_size: int,
+    ranks: Ranks = Ranks(),
 ) -> TokenScores:
-    """Score `targets` [tokens] under `to_logits(states)`, a few rows at a time. Backward recomputes each chunk."""
+    """Score `targets` [tokens] under `to_logits(states)`, a few rows at a time. Backward recomputes each chunk.
+
+    All `ranks` run equally many chunks, as a head that is sharded over them needs.
+    """
 
     def score(chunk: Tensor, chunk_targets: Tensor) -> tuple[Tensor, Tensor]:
         logprobs = tempered_logprobs(to_logits(chunk), temperature)
         return logprobs.gather(-1, chunk_targets[:, None])[:, 0], _entropy(logprobs.detach())
 
     rows = max(1, (CPU_CHUNK_LOGITS if states.is_cpu else GPU_CHUNK_LOGITS) // vocabulary_size)
-    chunks = list(zip(states.split(rows), targets.split(rows), strict=True))
+    tokens, count = len(targets), ranks.maximum(math.ceil(len(targets) / rows))
+    if tokens < count:
+        repeated = torch.arange(count, device=states.device) % tokens
+        states, targets = states[repeated], targets[repeated]
+    chunks = list(zip(states.tensor_split(count), targets.tensor_split(count), strict=True))
     # The last chunk is the first that backward needs, so it is cheaper kept than recomputed.
     scores = [checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks[:-1]] + [score(*chunks[-1])]
-    return TokenScores(*map(torch.cat, zip(*scores, strict=True)))
+    return TokenScores(*(torch.cat(parts)[:tokens] for parts in zip(*scores, strict=True)))
 
 
 def _entropy(logprobs: Tensor) -> Tensor:

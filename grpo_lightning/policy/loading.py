@@ -1,4 +1,4 @@
-"""From a hub id, a folder or a built model to a trainable policy."""
+"""From a hub id, a folder or a built model to a policy or a reward model."""
 
 import copy
 import os
@@ -13,6 +13,7 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
+from grpo_lightning.distributed.zero import partitioning_paused
 from grpo_lightning.policy.split import causal_lm
 
 # The options of `from_pretrained` that say where files come from, and so apply to the config and tokenizer too.
@@ -30,19 +31,20 @@ def context_length(config: PreTrainedConfig) -> int | None:
 
 
 class ModelSource:
-    """Where a policy comes from. Its config and tokenizer are read without its weights, so input is checked early."""
+    """Where a model comes from. Its config and tokenizer are read without its weights, so input is checked early."""
 
     def __init__(
         self,
         model: str | os.PathLike[str] | nn.Module,
         tokenizer: Any,
         init_kwargs: Mapping[str, Any],
-        peft_config: PeftConfig | None,
         trust_remote_code: bool,
+        auto_class: Any = AutoModelForCausalLM,
     ) -> None:
+        self._auto_class, self._is_policy = auto_class, auto_class is AutoModelForCausalLM
         if isinstance(model, str | os.PathLike):
             self.built, self.name = None, os.path.expanduser(model)  # noqa: PTH111 (a hub id is no path)
-        elif isinstance(causal_lm(model), PreTrainedModel) and causal_lm(model).can_generate():
+        elif isinstance(causal_lm(model), PreTrainedModel) and causal_lm(model).can_generate() == self._is_policy:
             self.built, self.name = model, causal_lm(model).name_or_path
             if tokenizer is None:
                 raise ValueError("A built model needs its tokenizer too. Pass `tokenizer=`.")
@@ -50,21 +52,36 @@ class ModelSource:
                 raise ValueError("`model_init_kwargs` cannot change a built model. Pass them when you load it.")
         else:
             raise TypeError(
-                f"`model` must be a hub id, a folder or a causal language model, not {type(model).__name__}."
-                " Load it with `AutoModelForCausalLM`."
+                f"`model` must be a hub id, a folder or a model from `{auto_class.__name__}`, not"
+                f" {type(model).__name__}."
             )
         self._tokenizer = tokenizer
-        self._peft_config = peft_config
+        self.init_kwargs = dict(init_kwargs)
         # Never None, at which transformers asks on the terminal.
         self._trust = {"trust_remote_code": bool(trust_remote_code or init_kwargs.get("trust_remote_code"))}
-        self._init_kwargs = {**init_kwargs, **self._trust}
         self._hub_options = {name: init_kwargs[name] for name in HUB_OPTIONS if name in init_kwargs}
+
+    @property
+    def location(self) -> str:
+        """A name that still finds the model from another working directory. Empty if it was never saved."""
+        return _absolute(self.name)
+
+    @property
+    def tokenizer_location(self) -> str | None:
+        is_named = isinstance(self._tokenizer, str | os.PathLike)
+        return (
+            _absolute(os.fspath(self._tokenizer) if is_named else getattr(self._tokenizer, "name_or_path", "")) or None
+        )
+
+    @property
+    def has_adapter(self) -> bool:
+        return isinstance(self.built, PeftModel) or self._saved_adapter is not None
 
     @cached_property
     def config(self) -> PreTrainedConfig:
         if self.built is not None:
             return causal_lm(self.built).config
-        name, options = self._base(self._init_kwargs)
+        name, options = self._loading_options()
         config, _ = AutoConfig.from_pretrained(name, return_unused_kwargs=True, **_without_dtype(options))
         return config
 
@@ -79,26 +96,29 @@ class ModelSource:
         name, options = (self.name, self._hub_options) if has_its_own else self._base(self._hub_options)
         return AutoTokenizer.from_pretrained(name, **options, **self._trust)
 
-    def load(self, adapter_seed: int) -> nn.Module:
-        """The policy, in train mode."""
-        if self._peft_config is not None and (isinstance(self.built, PeftModel) or self._saved_adapter):
-            raise ValueError("The model already has an adapter. Drop `peft_config` to train it, or merge it first.")
-        model = self._from_pretrained() if self.built is None else self.built
-        if self._peft_config is not None:
-            model = _add_adapter(model, self._peft_config, adapter_seed)
-        _check_trainable(model)
-        return model.train()
-
-    def _from_pretrained(self) -> nn.Module:
-        name, options = self._base(self._init_kwargs)
+    def load(self) -> nn.Module:
+        if self.built is not None:
+            return self.built
+        name, options = self._loading_options()
         if "torch_dtype" not in options:
             # The default dtype is fp32 unless the Trainer's precision says otherwise. transformers would take the
             # checkpoint's, which is mostly bf16 and too coarse to train.
             options.setdefault("dtype", torch.get_default_dtype())
-        model = AutoModelForCausalLM.from_pretrained(name, **options)
+        model, report = self._auto_class.from_pretrained(name, output_loading_info=True, **options)
         if self._saved_adapter:
-            return PeftModel.from_pretrained(model, self.name, is_trainable=True, **self._hub_options)
+            with partitioning_paused():
+                return PeftModel.from_pretrained(model, self.name, is_trainable=self._is_policy, **self._hub_options)
+        if report["missing_keys"] and not self._is_policy:
+            raise ValueError(
+                f"{self.name} has no `{min(report['missing_keys'])}`, so it would give random scores. Use a trained"
+                " sequence classifier."
+            )
         return model
+
+    def _loading_options(self) -> tuple[str, dict[str, Any]]:
+        # An adapter brings a classifier's head, but does not record its size.
+        head = {"num_labels": 1} if self._saved_adapter and not self._is_policy else {}
+        return self._base(head | self.init_kwargs | self._trust)
 
     @cached_property
     def _saved_adapter(self) -> PeftConfig | None:
@@ -133,6 +153,21 @@ class ModelSource:
         return found is not None
 
 
+def load_policy(source: ModelSource, peft_config: PeftConfig | None, adapter_seed: int) -> nn.Module:
+    """The model to train, in train mode."""
+    if peft_config is not None and source.has_adapter:
+        raise ValueError("The model already has an adapter. Drop `peft_config` to train it, or merge it first.")
+    model = source.load()
+    if peft_config is not None:
+        model = _add_adapter(model, peft_config, adapter_seed)
+    _check_trainable(model)
+    return model.train()
+
+
+def _absolute(name: str) -> str:
+    return str(Path(name).resolve()) if name and Path(name).is_dir() else name
+
+
 def _without_dtype(options: Mapping[str, Any]) -> dict[str, Any]:
     """A config cannot hold the dtype "auto"."""
     return {name: value for name, value in options.items() if name not in ("dtype", "torch_dtype")}
@@ -141,7 +176,7 @@ def _without_dtype(options: Mapping[str, Any]) -> dict[str, Any]:
 def _add_adapter(model: Any, config: PeftConfig, seed: int) -> nn.Module:
     config = copy.deepcopy(config)
     config.task_type = config.task_type or "CAUSAL_LM"
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), partitioning_paused():
         torch.default_generator.manual_seed(seed)
         return get_peft_model(model, config)
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.attention.bias import causal_lower_right
 from typing_extensions import override
 
+from grpo_lightning.distributed.weights import ranks_sharing
 from grpo_lightning.modes import evaluating
 from grpo_lightning.policy.attention import Layout
 from grpo_lightning.policy.head import score_in_chunks
@@ -29,7 +30,7 @@ def score_packed(model: nn.Module, groups: Sequence[Group], temperature: float) 
         with evaluating(model):  # Backward calls this again, after the caller has restored the mode.
             return split.logits(chunk)
 
-    return score_in_chunks(to_logits, states, row.targets, temperature, vocabulary_size(model))
+    return score_in_chunks(to_logits, states, row.targets, temperature, vocabulary_size(model), ranks_sharing(model))
 
 
 class PackedRow(Layout):

@@ -6,9 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor, nn
 from typing_extensions import override
 
+from grpo_lightning.distributed.weights import ranks_sharing
+from grpo_lightning.distributed.zero import forget_aborted_forward
 from grpo_lightning.modes import evaluating, without_gradients
 from grpo_lightning.policy.attention import Unsupported
 from grpo_lightning.policy.decoding import decode_shared
@@ -59,10 +62,11 @@ def choose_path(model: nn.Module, try_fast: bool = True) -> Path:
         cache_obstacle = _obstacle(PLAIN, model, groups, expected)
 
     name = type(language_model).__name__
+    warn = rank_zero_only(log.warning)
     if cache_obstacle:
-        log.warning("%s takes the plain path and, far slower, generates with no cache: %s.", name, cache_obstacle)
+        warn("%s takes the plain path and, far slower, generates with no cache: %s.", name, cache_obstacle)
     elif obstacle:
-        log.warning("%s takes the slower plain path: %s.", name, obstacle)
+        warn("%s takes the slower plain path: %s.", name, obstacle)
     return UNCACHED if cache_obstacle else PLAIN
 
 
@@ -74,17 +78,18 @@ def _obstacle(path: Path, model: nn.Module, groups: list[Group], expected: Tenso
             _check_windows(model)
             results["packed"] = path.score(model, groups, 1.0).logprobs
         results["decoded"] = _replay(path.decode, model, groups)
-    except Unsupported as reason:
-        return str(reason)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # An architecture that was not written for this can fail in any way.
+        forget_aborted_forward(model)
+        if isinstance(error, Unsupported):
+            return str(error)
         return f"a trial raised {type(error).__name__}: {' '.join(str(error).split())[:200]}"
 
     allowed = _tolerance(model) * expected.std() + 10 * torch.finfo(torch.float32).eps
     for name, logprobs in results.items():
         difference = (logprobs - expected).square().mean().sqrt()
-        if not difference <= allowed:
+        if not all(ranks_sharing(model).gather(bool(difference <= allowed))):
             return f"its {name} log-probs differ from its forward's by {difference:.2g}"
     return None
 

@@ -77,6 +77,7 @@ def _decode_group(language_model: Any, prompt: list[int], rows: Tensor, chooser:
         input_ids=token_ids,
         attention_mask=torch.ones_like(token_ids),
         generation_config=GenerationConfig(max_new_tokens=chooser.max_tokens, do_sample=False, use_cache=True),
+        synced_gpus=False,  # The chooser keeps the ranks of a sharded model together.
         logits_processor=LogitsProcessorList([allow_only_the_chosen]),
         stopping_criteria=StoppingCriteriaList([lambda *args, **kwargs: chooser.finished(rows)]),
     )

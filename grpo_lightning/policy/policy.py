@@ -6,6 +6,8 @@ from functools import cached_property
 
 from torch import nn
 
+from grpo_lightning.distributed.fsdp import as_one_pass
+from grpo_lightning.distributed.weights import is_sharded, unsharded_copy
 from grpo_lightning.modes import evaluating, without_gradients
 from grpo_lightning.policy.paths import Path, choose_path
 from grpo_lightning.policy.recomputation import recomputing, repeated_layers
@@ -30,22 +32,31 @@ class Policy:
     @cached_property
     def path(self) -> Path:
         """Chosen on first use, when the model has its final device and precision."""
-        return choose_path(self.model, self._wants_fast_path)
+        with without_gradients():
+            return as_one_pass(self.model, lambda: choose_path(self.model, self._wants_fast_path))
+
+    def unsharded(self) -> "Policy":
+        """This policy, or a copy if it is sharded, so that a rank can run it alone. Every rank must ask for it."""
+        if not is_sharded(self.model):
+            return self
+        path, whole = self.path, Policy(unsharded_copy(self.model))
+        whole.path = path
+        return whole
 
     def score(self, groups: Sequence[Group], temperature: float) -> TokenScores:
         """The log-prob of every completion token, with gradients."""
         score = self.path.score
         with evaluating(self.model), recomputing(self.model) if self._recomputes else nullcontext():
-            return score(self.model, groups, temperature)
+            return as_one_pass(self.model, lambda: score(self.model, groups, temperature))
 
     def score_with(self, reference: nn.Module, groups: Sequence[Group], temperature: float) -> TokenScores:
         """The same, without gradients, under another model of this architecture."""
         score = self.path.score
         with evaluating(reference), without_gradients():
-            return score(reference, groups, temperature)
+            return as_one_pass(reference, lambda: score(reference, groups, temperature))
 
     def decode(self, prompts: Sequence[list[int]], counts: Sequence[int], chooser: Chooser) -> None:
         """Run `counts[i]` completions of each `prompts[i]`, whose tokens `chooser` picks."""
         decode = self.path.decode
         with evaluating(self.model), without_gradients():
-            decode(self.model, prompts, counts, chooser)
+            as_one_pass(self.model, lambda: decode(self.model, prompts, counts, chooser))

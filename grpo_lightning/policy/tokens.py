@@ -13,8 +13,7 @@ Prompt = str | list[dict[str, Any]]
 def encode_prompt(tokenizer: Any, prompt: Prompt) -> list[int]:
     """The ids that the model continues. A text that brings its own BOS, as chat templates do, gets no second one."""
     if isinstance(prompt, str):
-        has_bos = bool(tokenizer.bos_token) and prompt.startswith(tokenizer.bos_token)
-        return tokenizer.encode(prompt, add_special_tokens=not has_bos, verbose=False)
+        return tokenizer.encode(prompt, add_special_tokens=lacks_bos(tokenizer, prompt), verbose=False)
     if not tokenizer.chat_template:
         raise ValueError(
             "it is a chat, but the tokenizer has no chat template. Use an instruction-tuned model, set"
@@ -22,6 +21,10 @@ def encode_prompt(tokenizer: Any, prompt: Prompt) -> list[int]:
         )
     text = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
     return tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+
+def lacks_bos(tokenizer: Any, text: str) -> bool:
+    return not (tokenizer.bos_token and text.startswith(tokenizer.bos_token))
 
 
 def decode_completion(tokenizer: Any, prompt: Prompt, token_ids: Sequence[int]) -> Prompt:

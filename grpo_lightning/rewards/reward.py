@@ -38,7 +38,9 @@ class Reward:
         weight: float = 1.0,
         kwargs: dict[str, Any] | None = None,
     ) -> None:
-        if not callable(fn) or isinstance(fn, type | torch.nn.Module):
+        if isinstance(fn, str | torch.nn.Module):
+            raise TypeError(f"A reward must be a function, not {fn!r:.60}. For a classifier, use `RewardModel(model)`.")
+        if not callable(fn) or isinstance(fn, type):
             raise TypeError(f"A reward must be a function or a callable object that scores completions, not {fn!r}.")
         self.fn = fn
         self.name = name or _name_of(fn)

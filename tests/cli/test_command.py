@@ -184,3 +184,11 @@ def test_every_option_has_help(capsys, monkeypatch):
     entries = re.findall(r"^  (--(?:model|data)\.\S+).*\n? +(\S.*)$", capsys.readouterr().out, flags=re.MULTILINE)
     assert len(entries) > 35
     assert [option for option, text in entries if text.startswith("(")] == []
+
+
+def test_a_reward_model_in_yaml(classifier_folder):
+    judge = {"class_path": "grpo_lightning.RewardModel", "init_args": {"model": classifier_folder, "name": "judge"}}
+    run("--model.rewards", json.dumps(["my_rewards.length", judge]))
+    assert len(column("rewards/judge/mean")) == 3
+    run("--trainer.default_root_dir", "again", config=FOLDER / "config.yaml")
+    assert column("rewards/judge/mean", "again") == column("rewards/judge/mean")

@@ -13,7 +13,7 @@ ROWS = [{"prompt": "p", "answer": 1, "completion": "withheld"}, {"prompt": "q", 
 
 
 def score(reward):
-    return RewardSet([reward]).score(ROWS, ["a", "b"], [[1], [2]])[:, 0].tolist()
+    return RewardSet([reward]).score(ROWS, ["a", "b"], [[1], [2]]).flatten().tolist()
 
 
 def test_trls_calling_convention():

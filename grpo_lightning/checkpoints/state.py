@@ -1,7 +1,7 @@
 """What GRPOModule changes in Lightning's checkpoints."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from peft import PeftModel
@@ -23,12 +23,34 @@ def own_state(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     return checkpoint[KEY]
 
 
-def base_weights(model: nn.Module) -> dict[str, nn.Parameter]:
-    """The frozen weights under an adapter, by their names in the module. The model's source still has them."""
-    if not isinstance(model, PeftModel):
-        return {}
+def frozen_weights(model: nn.Module) -> set[str]:
+    """By their names in the module."""
     named = model.named_parameters(prefix="model", remove_duplicate=False)
-    return {name: parameter for name, parameter in named if not parameter.requires_grad}
+    return {name for name, parameter in named if not parameter.requires_grad}
+
+
+def base_weights(model: nn.Module) -> set[str]:
+    """The frozen weights under an adapter, which no checkpoint holds."""
+    return frozen_weights(model) if isinstance(model, PeftModel) else set()
+
+
+def missing_weights(saved: Collection[str], model: nn.Module) -> list[str]:
+    """The trainable weights that `saved` lacks. One name is enough for tied weights."""
+    named = dict(model.named_parameters(prefix="model", remove_duplicate=False))
+    found = {id(parameter) for name, parameter in named.items() if name in saved}
+    return [name for name, parameter in named.items() if parameter.requires_grad and id(parameter) not in found]
+
+
+def check_fits(saved: Collection[str], model: nn.Module) -> None:
+    known = {name for name, _ in model.named_parameters("model", remove_duplicate=False)}
+    known |= {name for name, _ in model.named_buffers("model", remove_duplicate=False)}
+    unknown = [name for name in saved if name.startswith("model.") and name not in known and "_extra_state" not in name]
+    for names, fault in ((missing_weights(saved, model), "lacks"), (unknown, "has no place here for")):
+        if names:
+            raise ValueError(
+                f"The checkpoint does not fit this model: it {fault} {len(names)} weights, such as `{names[0]}`. Give"
+                " the `model` and `peft_config` that it was trained with."
+            )
 
 
 def warn_of_changes(saved: Mapping[str, Any], current: Mapping[str, Any]) -> bool:

@@ -1,0 +1,170 @@
+"""Ends a run without losing it or hanging: on SIGTERM, on SLURM's requeue signal, and when one rank fails."""
+
+import atexit
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+import warnings
+from enum import IntEnum
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import lightning as L
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+from typing_extensions import override
+
+from grpo_lightning.checkpoints.files import save_atomically
+from grpo_lightning.distributed.ranks import Ranks
+from grpo_lightning.distributed.windows import window_is_open
+
+log = logging.getLogger(__name__)
+
+# How long a failed rank may take to exit. Closing a process group can wait forever for the other ranks.
+EXIT_SECONDS = 30
+
+
+class Request(IntEnum):
+    """The highest of the ranks' requests wins."""
+
+    NONE = 0
+    EXIT = 1
+    REQUEUE = 2
+
+
+def add_graceful_exit(trainer: Any) -> None:
+    if not any(isinstance(callback, GracefulExit) for callback in trainer.callbacks):
+        # Before the checkpoint callbacks, in a new list, because Lightning may be iterating over this one.
+        savers = trainer.checkpoint_callbacks
+        others = [callback for callback in trainer.callbacks if callback not in savers]
+        trainer.callbacks = [*others, GracefulExit(), *savers]
+
+
+class GracefulExit(L.Callback):
+    """Lightning's handlers act at once: inside a window, and on one rank while the others wait for it.
+
+    Ours only take note. The ranks compare notes at the end of each window, and then act together.
+    """
+
+    def __init__(self) -> None:
+        self._request = Request.NONE
+        self._is_listening = self._is_updating = False
+        self._held_back: list[ModelCheckpoint] = []
+
+    @override
+    def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        for saver in self._held_back:
+            saver.save_on_exception = True
+        self._request, self._held_back = Request.NONE, []
+        self._is_listening = self._is_updating = False
+
+    @override
+    def on_train_start(self, trainer: Any, pl_module: L.LightningModule) -> None:
+        """Lightning has just installed its handlers, and puts the original ones back when the run ends."""
+        if self._is_listening or threading.current_thread() is not threading.main_thread():
+            return
+        self._is_listening = True
+        requests = {signal.SIGTERM: Request.EXIT}
+        environment = trainer._accelerator_connector.cluster_environment
+        if isinstance(environment, SLURMEnvironment) and environment.auto_requeue and environment.requeue_signal:
+            requests[environment.requeue_signal] = Request.REQUEUE
+        users_handlers = trainer._signal_connector._original_handlers
+
+        def take_note(number: int, frame: FrameType | None) -> None:
+            self._request = max(self._request, requests[signal.Signals(number)])
+            if callable(handler := users_handlers.get(number)):
+                handler(number, frame)
+
+        for number in requests:
+            signal.signal(number, take_note)
+
+    on_sanity_check_start = on_train_start
+
+    @override
+    def on_before_optimizer_step(self, *_: Any) -> None:
+        self._is_updating = True
+
+    @override
+    def on_train_batch_end(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
+        self._is_updating = False
+        self._act_on_requests(trainer)
+
+    @override
+    def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._act_on_requests(trainer)
+
+    @override
+    def on_exception(self, trainer: L.Trainer, pl_module: L.LightningModule, exception: BaseException) -> None:
+        ranks = Ranks.of(trainer)
+        if self._is_updating or not ranks.all_raised(exception):
+            # Saving would keep half an update, or wait for ranks that are elsewhere.
+            self._held_back += [saver for saver in _savers(trainer) if saver.save_on_exception]
+            for saver in self._held_back:
+                saver.save_on_exception = False
+            if self._held_back and not trainer.received_sigterm:
+                warnings.warn("No checkpoint can be saved safely here. Resume from the latest one.", stacklevel=2)
+        if ranks.size > 1 and os.name == "posix":
+            atexit.register(_end_all_ranks, trainer.strategy.launcher, id(exception))
+
+    def _act_on_requests(self, trainer: Any) -> None:
+        if window_is_open(trainer) or trainer.received_sigterm:
+            return
+        ranks = Ranks.of(trainer)
+        request = ranks.maximum(self._request)
+        if not request:
+            return
+        self._request = Request.NONE
+        path = _checkpoint_path(trainer, request)
+        if path is not None:
+            save_atomically(trainer, path)
+        if (
+            request == Request.REQUEUE
+            and not ranks.attempt(lambda: trainer.is_global_zero and _requeue(trainer, path))[0]
+        ):
+            return
+        if trainer.is_global_zero:
+            saved = "Checkpointing is off, so nothing was saved" if path is None else f"It continues from {path}"
+            log.warning("A signal stopped the run after step %d. %s.", trainer.global_step, saved)
+        # Lightning logs the step, and then exits.
+        trainer._signal_connector.received_sigterm = True
+
+
+def _savers(trainer: L.Trainer) -> list[ModelCheckpoint]:
+    return [callback for callback in trainer.checkpoint_callbacks if isinstance(callback, ModelCheckpoint)]
+
+
+def _checkpoint_path(trainer: Any, request: int) -> Any:
+    for saver in _savers(trainer):
+        return saver.last_model_path or saver.format_checkpoint_name({}, saver.CHECKPOINT_NAME_LAST)
+    return trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir) if request == Request.REQUEUE else None
+
+
+def _requeue(trainer: Any, checkpoint: str) -> bool:
+    """Whether SLURM will run this job again."""
+    if _savers(trainer):
+        # Under SLURM, Lightning resumes from this name by itself.
+        link = Path(trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir))
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(os.path.relpath(checkpoint, link.parent.resolve()))
+    array = [os.environ.get(name, "") for name in ("SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID")]
+    job = "_".join(array) if all(array) else os.environ["SLURM_JOB_ID"]
+    try:
+        subprocess.run(["scontrol", "requeue", job], check=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        log.warning("Job %s could not be requeued (%s). It has saved %s, and trains on.", job, error, checkpoint)
+        return False
+    return True
+
+
+def _end_all_ranks(launcher: Any, exception_id: int) -> None:
+    """If that exception is what ends this process. Lightning watches the ranks that it starts, not their parent."""
+    if id(getattr(sys, "last_value", None)) == exception_id:
+        if launcher is not None:
+            launcher.kill(signal.SIGKILL)
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(EXIT_SECONDS)

@@ -1,0 +1,66 @@
+"""Keeps DeepSpeed in a state in which it can be gathered from, saved and validated."""
+
+from typing import Any
+
+import lightning as L
+from lightning.pytorch.strategies import DeepSpeedStrategy
+from torch.utils.hooks import RemovableHandle
+from typing_extensions import override
+
+from grpo_lightning.distributed import zero
+from grpo_lightning.distributed.windows import window_is_open
+from grpo_lightning.modes import forbid_inference_mode
+
+
+class Zero3Cleanup(L.Callback):
+    """Leaves no ZeRO-3 parameter active or in flight between batches, or when a step method starts.
+
+    Under every ZeRO stage it also makes DeepSpeed step exactly when Lightning counts a step. Without DeepSpeed it does
+    nothing.
+    """
+
+    def __init__(self) -> None:
+        self._prefetch_hook: RemovableHandle | None = None
+
+    @override
+    def setup(self, trainer: Any, pl_module: L.LightningModule, stage: str) -> None:
+        if not isinstance(trainer.strategy, DeepSpeedStrategy):
+            return
+        # First, so that the other callbacks find things clean. A new list, because Lightning is looping over this one.
+        trainer.callbacks = [self, *(callback for callback in trainer.callbacks if callback is not self)]
+        forbid_inference_mode(trainer)
+        self._remove_hook()
+        zero.detach_old_engines(pl_module)
+
+    @override
+    def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if zero.is_stage_3(trainer) and self._prefetch_hook is None:
+            # DeepSpeed starts to prefetch in a hook of its own, just before `training_step` or its like.
+            self._prefetch_hook = pl_module.register_forward_pre_hook(zero.finish_prefetch)
+        self._clean(trainer, pl_module)
+
+    on_validation_start = on_test_start = on_predict_start = on_fit_start
+
+    @override
+    def on_train_batch_start(self, trainer: L.Trainer, pl_module: L.LightningModule, *_: Any) -> None:
+        engine = zero.engine_of(trainer)
+        if engine is not None and pl_module.automatic_optimization:
+            # DeepSpeed counts batches across epochs and Lightning within each, so a short last window parts them.
+            engine.set_gradient_accumulation_boundary(not window_is_open(trainer))
+        self._clean(trainer, pl_module)
+
+    def _clean(self, trainer: L.Trainer, pl_module: L.LightningModule, *_: Any, **__: Any) -> None:
+        if zero.is_stage_3(trainer) and any(map(zero.is_busy, pl_module.parameters())):
+            zero.release(zero.engine_of(trainer))
+
+    on_train_batch_end = on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _clean
+    on_validation_end = on_train_epoch_end = on_train_end = _clean
+
+    @override
+    def teardown(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
+        self._remove_hook()
+
+    def _remove_hook(self) -> None:
+        if self._prefetch_hook is not None:
+            self._prefetch_hook.remove()
+        self._prefetch_hook = None

@@ -1,0 +1,1 @@
+"""Lightning projects that use the callbacks without GRPOModule."""

@@ -1,0 +1,66 @@
+"""GRPOModule's arguments as plain data, and back. Functions and objects are left out, so a checkpoint runs no code."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from peft import PeftConfig, PeftModel
+
+from grpo_lightning.engines import Sampling
+from grpo_lightning.objective import Objective
+from grpo_lightning.policy.loading import ModelSource
+
+# A secret, and a permission that whoever loads the checkpoint must give for themselves.
+NEVER_SAVED = ("token", "trust_remote_code")
+# Stands for an object that has no plain form.
+UNSAVED = "<not saved>"
+
+
+def describe(source: ModelSource, peft_config: PeftConfig | None, options: Mapping[str, Any]) -> dict[str, Any]:
+    if isinstance(source.built, PeftModel):
+        peft_config = source.built.active_peft_config
+    init_kwargs = {name: value for name, value in source.init_kwargs.items() if name not in NEVER_SAVED}
+    described = {
+        "model": source.location,
+        "tokenizer": source.tokenizer_location,
+        "model_init_kwargs": init_kwargs,
+        "peft_config": peft_config and peft_config.to_dict(),
+        **options,
+    }
+    return json.loads(json.dumps(described, default=_plain))
+
+
+def restore(saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """The constructor's arguments: those `given`, and the saved ones for the rest."""
+    arguments = dict(saved) | {
+        "objective": Objective(**saved["objective"]),
+        "sampling": Sampling(**saved["sampling"]),
+        "peft_config": saved["peft_config"] and PeftConfig.from_peft_type(**saved["peft_config"]),
+    }
+    if isinstance(given.get("model"), torch.nn.Module):
+        arguments["model_init_kwargs"] = {}
+    if isinstance(given.get("model"), PeftModel):
+        arguments["peft_config"] = None
+    if given.get("optimizer") is not None:
+        arguments["learning_rate"] = None
+    if given.get("lr_scheduler") is not None:
+        arguments |= {"lr_scheduler_type": "constant", "warmup_ratio": 0.0}
+    arguments |= given
+
+    if not arguments["model"]:
+        raise ValueError("This run's model was built in memory. Give `model` and `tokenizer` again.")
+    if unsaved := [name for name, value in (arguments["model_init_kwargs"] or {}).items() if value == UNSAVED]:
+        raise ValueError(f"A checkpoint cannot hold {unsaved}. Give `model_init_kwargs` again.")
+    return arguments
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Objective | Sampling):
+        return asdict(value)
+    if isinstance(value, set):
+        return sorted(value)
+    if isinstance(value, torch.dtype):
+        return str(value).removeprefix("torch.")
+    return value.item() if hasattr(value, "item") else UNSAVED

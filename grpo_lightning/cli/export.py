@@ -1,0 +1,42 @@
+"""`grpo-lightning export`."""
+
+from pathlib import Path
+from typing import Any
+
+from grpo_lightning.checkpoints.export import check_can_export, write_export
+from grpo_lightning.checkpoints.files import kind_of, newest
+from grpo_lightning.cli.run_folder import RunFolder
+from grpo_lightning.module import GRPOModule
+
+
+def export(
+    ckpt_path: Path,
+    dirpath: Path,
+    merge: bool = False,
+    model: str | None = None,
+    tokenizer: str | None = None,
+    trust_remote_code: bool = False,
+) -> None:
+    """Turn a checkpoint, sharded or not, into a folder that from_pretrained and vLLM load.
+
+    Args:
+        ckpt_path: A checkpoint, or a run's folder to take its newest.
+        dirpath: The folder to write.
+        merge: Write whole weights with the adapter merged in.
+        model: The hub id or folder of the model that the run started from, if it has moved.
+        tokenizer: The hub id or folder of its tokenizer, if that has moved.
+        trust_remote_code: Run Python code that comes with the model or tokenizer.
+    """
+    ckpt_path, dirpath = ckpt_path.expanduser(), dirpath.expanduser()
+    if ckpt_path.is_dir() and not kind_of(ckpt_path):
+        ckpt_path = newest([RunFolder(ckpt_path).checkpoints, ckpt_path]) or ckpt_path
+    moved: dict[str, Any] = {name: value for name, value in {"model": model, "tokenizer": tokenizer}.items() if value}
+    module = GRPOModule.load_from_checkpoint(ckpt_path, rewards=[_unused], trust_remote_code=trust_remote_code, **moved)
+    check_can_export(module.model, dirpath, merge)
+    write_export(module.model, module.tokenizer, dirpath, merge)
+    print(f"Exported {ckpt_path} to {dirpath}")
+
+
+def _unused(completions: list[Any]) -> list[None]:
+    """A module needs a reward, though exporting scores nothing."""
+    return [None] * len(completions)

@@ -1,0 +1,47 @@
+"""Sharding a Hugging Face model with FSDP2, and running it in parts."""
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
+
+from grpo_lightning.modes import replaced_forward
+
+T = TypeVar("T")
+
+
+def shard(model: nn.Module, layers: Iterable[nn.Module], mesh: DeviceMesh) -> None:
+    """Each layer is gathered only while it runs. The rest, embeddings and head, is gathered for a whole pass."""
+    if not isinstance(model, FSDPModule):
+        for module in (*layers, model):
+            fully_shard(module, mesh=mesh)
+
+
+def reshard(model: nn.Module) -> None:
+    """A root stays gathered after a pass with no backward, and its `parameters()` are then temporary copies."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def as_one_pass(model: Any, work: Callable[[], T]) -> T:
+    """Run `work`, which calls parts of `model`, so that FSDP2 sees one forward pass of the whole."""
+    if not isinstance(model, FSDPModule):
+        return work()
+    root: Any = model
+    with ExitStack() as stack:
+
+        def forward(_: None) -> T:
+            stack.close()
+            return work()
+
+        stack.enter_context(replaced_forward(root, forward))
+        try:
+            return root(None)
+        finally:
+            if not torch.is_grad_enabled():
+                reshard(root)

@@ -1,0 +1,64 @@
+"""The processes of a run, and what they tell each other."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import lightning as L
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+
+class OtherRankError(RuntimeError):
+    """This rank stops because another one failed."""
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """Every method but `share` must be called by all ranks, in the same order."""
+
+    rank: int = 0
+    size: int = 1
+
+    @classmethod
+    def of(cls, trainer: L.Trainer) -> "Ranks":
+        """Not read from the process group, which can outlive its Trainer and meet a single-process one."""
+        return cls(trainer.global_rank, trainer.world_size)
+
+    def share(self, count: int) -> range:
+        """This rank's part of `count` items: consecutive, in the order of the ranks, and perhaps empty."""
+        return range(-(-count * self.rank // self.size), -(-count * (self.rank + 1) // self.size))
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's `value`, in the order of the ranks. Tensors in it must be on the CPU."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def join(self, items: list[T]) -> list[T]:
+        return [item for part in self.gather(items) for item in part]
+
+    def maximum(self, value: int) -> int:
+        return max(self.gather(value))
+
+    def attempt(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result of `work`, which must not communicate. If it raises on one rank, all of them raise."""
+        result: Any = None
+        error: Exception | None = None
+        try:
+            result = work()
+        except Exception as raised:
+            error = raised
+        outcomes = self.gather((result, None if error is None else f"{type(error).__name__}: {error}"))
+        for rank, (_, failure) in enumerate(outcomes):
+            if failure is not None:
+                error = OtherRankError(f"Rank {rank} failed with {failure}") if error is None else error
+                vars(error)["raised_on_every_rank"] = True
+                raise error
+        return [result for result, _ in outcomes]
+
+    def all_raised(self, error: BaseException) -> bool:
+        """Whether every rank is known to be handling this failure, so that they can still act together."""
+        return self.size == 1 or "raised_on_every_rank" in vars(error)

@@ -1,0 +1,104 @@
+"""What needs knowledge of DeepSpeed's internals. Importing this does not import DeepSpeed."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import lightning as L
+from lightning.pytorch.strategies import DeepSpeedStrategy
+from torch import Tensor, nn
+
+HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
+
+
+def is_partitioned(parameter: Tensor) -> bool:
+    return hasattr(parameter, "ds_id")
+
+
+def is_stage_3(trainer: L.Trainer) -> bool:
+    return isinstance(trainer.strategy, DeepSpeedStrategy) and trainer.strategy.zero_stage_3
+
+
+def engine_of(trainer: L.Trainer) -> Any:
+    """The DeepSpeed engine, or None if there is none or none yet."""
+    model = trainer.strategy.model
+    return model if isinstance(trainer.strategy, DeepSpeedStrategy) and model is not trainer.lightning_module else None
+
+
+def release(engine: Any) -> None:
+    """Partition every parameter, however it was left. The engine's own method adds a slow garbage collection."""
+    if engine is not None and engine.zero_optimization_partition_weights():
+        engine.optimizer.empty_partition_cache()
+
+
+def is_busy(parameter: Any) -> bool:
+    """Whether gathering it now would fail: a module has not let go of it, or a prefetch has not arrived."""
+    return is_partitioned(parameter) and (
+        bool(parameter.ds_active_sub_modules) or parameter.ds_status.name == "INFLIGHT"
+    )
+
+
+def finish_prefetch(root: Any, *_: Any) -> None:
+    """Wait for the parameters on their way to `root`. They stay gathered, so the prefetch is not wasted."""
+    in_flight = root.ds_inflight_param_registry
+    for parameter in list(in_flight):
+        in_flight.pop(parameter).wait()
+
+
+def forget_aborted_forward(model: nn.Module) -> None:
+    """A forward pass that raised never told its parameters that it had ended."""
+    for parameter in filter(is_partitioned, model.parameters()):
+        vars(parameter)["ds_active_sub_modules"].clear()
+
+
+def detach_old_engines(root: nn.Module) -> None:
+    """Take an earlier stage's engine off `root`. Lightning leaves its hooks on, to run beside the next engine's."""
+    links = (
+        vars(parameter).get(name) for parameter in root.parameters() for name in ("_z3_optimizer", "_zero_optimizer")
+    )
+    for optimizer in {id(link): link for link in links if link is not None}.values():
+        optimizer.destroy()
+    for module in root.modules():
+        for table in HOOK_TABLES:
+            hooks = getattr(module, table)
+            for key in [key for key, hook in hooks.items() if getattr(hook, "__module__", "").startswith("deepspeed.")]:
+                del hooks[key]
+        # A new engine would keep these, and they call into the old one.
+        for name in ("pre_bwd_fn", "post_bwd_fn"):
+            vars(module).pop(name, None)
+
+
+@contextmanager
+def loading_partitioned(trainer: L.Trainer | None) -> Iterator[None]:
+    """Under ZeRO-3, `from_pretrained` in this context gives each rank only its shard. Models loaded later are whole."""
+    if trainer is None or not is_stage_3(trainer) or not _is_partitioning():
+        yield
+        return
+    from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
+
+    keep_alive = HfDeepSpeedConfig(vars(trainer.strategy)["config"])
+    try:
+        yield
+    finally:
+        del keep_alive
+        unset_hf_deepspeed_config()
+
+
+@contextmanager
+def partitioning_paused() -> Iterator[None]:
+    """For adding adapters: PEFT initialises them after `zero.Init` has emptied them, which leaves `lora_B` random."""
+    if not _is_partitioning():
+        yield
+        return
+    from deepspeed.runtime.zero.partition_parameters import restore_init_context, shutdown_init_context
+
+    shutdown_init_context()
+    try:
+        yield
+    finally:
+        restore_init_context()
+
+
+def _is_partitioning() -> bool:
+    return bool(getattr(sys.modules.get("deepspeed.runtime.zero.partition_parameters"), "zero_init_context", 0))

@@ -1,0 +1,191 @@
+"""The Lightning side of training a policy: loading, sharding, optimizing and restoring it. GRPO is in module.py."""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+import lightning as L
+import torch
+from peft import PeftConfig
+from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
+from typing_extensions import override
+
+from grpo_lightning import preflight, strategies
+from grpo_lightning.checkpoints import state
+from grpo_lightning.distributed import zero
+from grpo_lightning.distributed.windows import window_is_open
+from grpo_lightning.health import GradientGuard, gradient_norm, warn_of_coarse_weights
+from grpo_lightning.modes import keeping_rotary_precision
+from grpo_lightning.optimization import Optimization, OptimizerSettings
+from grpo_lightning.policy.loading import ModelSource, load_policy
+from grpo_lightning.policy.policy import Policy
+from grpo_lightning.progress_bar import SHOWN_METRICS
+from grpo_lightning.rewards import RewardModel
+
+
+class _AlwaysEvaluating(nn.ModuleList):
+    @override
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)
+
+
+class PolicyModule(L.LightningModule):
+    """Holds the policy at `model`, and the reward models beside it so that every strategy places and shards them.
+
+    Its `state_dict` has neither the reward models nor the base under an adapter: their sources still have those.
+    """
+
+    model: nn.Module
+
+    def __init__(
+        self,
+        source: ModelSource,
+        peft_config: PeftConfig | None,
+        adapter_seed: int,
+        reward_models: Sequence[RewardModel],
+        optimization: Optimization,
+        **policy_options: bool,
+    ) -> None:
+        super().__init__()
+        self._source, self._peft_config, self._adapter_seed = source, peft_config, adapter_seed
+        self._reward_models = reward_models
+        self._optimization = optimization
+        self._policy_options = policy_options
+        self._gradient_guard = GradientGuard()
+        self._saved_optimizer_settings: dict[str, Any] | None = None
+        if source.built is not None:
+            self._load_policy()
+
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        return self._source.tokenizer
+
+    def _log(self, metrics: Mapping[str, float], sync_dist: bool = False) -> None:
+        for name, value in metrics.items():
+            self.log(name, float(value), prog_bar=name in SHOWN_METRICS, batch_size=1, sync_dist=sync_dist)
+
+    # Loading.
+
+    @override
+    def configure_model(self) -> None:
+        self._load_policy()
+        if self._trainer is None:
+            return
+        with zero.loading_partitioned(self.trainer):
+            classifiers = [reward.load() for reward in self._reward_models]
+        if classifiers:
+            self.reward_models = _AlwaysEvaluating(classifiers).eval()
+            warnings.filterwarnings("ignore", message=r"Found \d+ module\(s\) in eval mode")
+        strategies.prepare_models(self.trainer, [self.model, *classifiers])
+
+    def _load_policy(self) -> None:
+        if "model" not in self._modules:
+            with zero.loading_partitioned(self._trainer):
+                model = load_policy(self._source, self._peft_config, self._adapter_seed)
+            self._policy = Policy(model, **self._policy_options)
+            self.model = model
+
+    @override
+    def __getattr__(self, name: str) -> Any:
+        if name == "model":  # Loaded as late as possible, when the Trainer's precision and strategy are known.
+            self._load_policy()
+        return super().__getattr__(name)
+
+    @override
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        with keeping_rotary_precision(self):
+            return super()._apply(fn, recurse)
+
+    # Optimizing.
+
+    @override
+    def setup(self, stage: str) -> None:
+        self._saved_optimizer_settings = None
+        if stage == "fit" and self._optimization.has_built_in_schedule and preflight.total_steps(self.trainer) is None:
+            raise ValueError("A warm-up or decay needs the run's length. Set `max_steps` or `max_epochs`.")
+
+    @override
+    def configure_optimizers(self) -> Any:
+        return self._optimization.configure(self.model, preflight.total_steps(self.trainer))
+
+    @override
+    def on_fit_start(self) -> None:
+        engine = zero.engine_of(self.trainer)
+        if engine is None:  # ZeRO keeps an fp32 master copy.
+            warn_of_coarse_weights(self.model.parameters())
+        optimizer = self.trainer.optimizers[0] if engine is None else engine.basic_optimizer
+        scheduler = next((config.scheduler for config in self.trainer.lr_scheduler_configs), None)
+        self._optimizer_settings = OptimizerSettings(optimizer, scheduler)
+        if self._saved_optimizer_settings:
+            self._optimizer_settings.check_can_restore(self._saved_optimizer_settings)
+
+    @override
+    def on_train_start(self) -> None:
+        if self._saved_optimizer_settings:
+            self._optimizer_settings.reapply_changes(self._saved_optimizer_settings, self.global_step)
+
+    @override
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if window_is_open(self.trainer):  # Under DeepSpeed this hook runs after every batch.
+            return
+        self._log({"learning_rate": optimizer.param_groups[0]["lr"]})
+        if zero.engine_of(self.trainer) is None:
+            norm = gradient_norm(self.model)
+            loss_is_scaled = getattr(self.trainer.precision_plugin, "scaler", None) is not None
+            if not math.isfinite(norm) and not loss_is_scaled:
+                self.model.zero_grad()  # The step then does nothing.
+            self._observe_gradient(norm, self.global_step, loss_is_scaled)
+
+    @override
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        engine = zero.engine_of(self.trainer)
+        if engine is not None and not window_is_open(self.trainer):
+            # ZeRO measures the gradient inside its step, and skips one that is not finite.
+            norm = float(engine.get_global_grad_norm() or 0) if engine.was_step_applied() else math.inf
+            self._observe_gradient(norm, self.global_step - 1, engine.fp16_enabled())
+
+    def _observe_gradient(self, norm: float, step: int, loss_is_scaled: bool) -> None:
+        self._log({"grad_norm": norm})
+        if not loss_is_scaled:  # A gradient scaler overflows on purpose, and skips those steps itself.
+            self._gradient_guard.observe(norm, step)
+
+    # Saving and restoring.
+
+    @override
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        tensors, prefix = super().state_dict(*args, **kwargs), kwargs.get("prefix", "")
+        base = state.base_weights(self.model) if "model" in self._modules else set()
+        for key in list(tensors):
+            if key.removeprefix(prefix) in base or key.startswith(f"{prefix}reward_models."):
+                del tensors[key]
+        return tensors
+
+    @override
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        self._load_policy()
+        if strict:
+            state.check_fits(state_dict.keys(), self.model)
+        result = super().load_state_dict(state_dict, strict=False, assign=assign)
+        return result._replace(missing_keys=state.missing_weights(state_dict.keys(), self.model))
+
+    @override
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[state.KEY] = {
+            "format_version": state.FORMAT_VERSION,
+            "kind": strategies.checkpoint_kind(self.trainer),
+            "frozen": sorted(state.frozen_weights(self.model) - state.base_weights(self.model)),
+            "optimizer_settings": self._optimizer_settings.describe() if self.trainer.optimizers else None,
+        }
+
+    @override
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        saved = state.own_state(checkpoint)
+        if self._is_fitting:
+            strategies.check_can_continue(self.trainer, saved["kind"])
+            self._saved_optimizer_settings = saved["optimizer_settings"]
+
+    @property
+    def _is_fitting(self) -> bool:
+        return self._trainer is not None and self.trainer.state.fn == "fit"

@@ -1,0 +1,140 @@
+"""A sequence classifier as a reward."""
+
+import copy
+import math
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from peft import PeftModel
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModelForSequenceClassification, PreTrainedModel, PreTrainedTokenizerBase
+
+from grpo_lightning.arguments import require_integer, require_number
+from grpo_lightning.distributed import fsdp
+from grpo_lightning.distributed.ranks import Ranks
+from grpo_lightning.modes import evaluating, without_gradients
+from grpo_lightning.policy.loading import ModelSource, context_length
+from grpo_lightning.policy.split import causal_lm
+from grpo_lightning.policy.tokens import Prompt, lacks_bos
+from grpo_lightning.rewards.reward import RewardError
+
+
+class RewardModel:
+    """Scores each prompt and completion with one logit of a sequence classifier, which stays frozen.
+
+    Args:
+        model: A hub id, a folder or a built classifier. Any of them may be an adapter.
+        tokenizer: A tokenizer, hub id or folder. Needed with a built model; otherwise the model's own.
+        label: The name or number of the label whose logit is the reward. Needed if there are several.
+        name: Its name in the metrics. Defaults to the last part of the model's.
+        weight: Its factor in the total reward.
+        batch_size: Completions scored at once on each rank.
+        model_init_kwargs: Passed to `from_pretrained`. An adapter is taken to have `num_labels=1`.
+        trust_remote_code: Run Python code that comes with the model or tokenizer.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike | PreTrainedModel | PeftModel,
+        tokenizer: str | PreTrainedTokenizerBase | None = None,
+        label: int | str | None = None,
+        name: str | None = None,
+        weight: float = 1.0,
+        batch_size: int = 8,
+        model_init_kwargs: dict[str, Any] | None = None,
+        trust_remote_code: bool = False,
+    ) -> None:
+        kind = AutoModelForSequenceClassification
+        self._source = ModelSource(model, tokenizer, model_init_kwargs or {}, trust_remote_code, kind)
+        self.name = name or self._source.name.rstrip("/").rpartition("/")[2] or "reward_model"
+        self.weight = weight
+        require_number(f"weight of the reward {self.name}", weight)
+        require_integer("batch_size", batch_size, minimum=1)
+        self._label, self._batch_size = label, batch_size
+        self._has_warned = False
+        self._model: Any = None
+
+    def check(self) -> None:
+        """Refuse a wrong label or a missing tokenizer before any weights are loaded."""
+        _ = self._label_index, self._tokenizer
+
+    def load(self) -> nn.Module:
+        if self._model is None:
+            self._model = self._source.load().requires_grad_(False).eval()
+        return self._model
+
+    def score(self, inputs: Mapping[str, list[Any]], ranks: Ranks) -> list[float]:
+        """The scores of all ranks' completions. The batches are the same however many ranks share them."""
+        sequences = [self._encode(*pair) for pair in zip(inputs["prompts"], inputs["completions"], strict=True)]
+        # With no pad id, transformers cannot find the end of a shorter sequence.
+        size = 1 if self._pad_id is None else self._batch_size
+        order = sorted(range(len(sequences)), key=lambda index: len(sequences[index]))
+        batches = [order[start : start + size] for start in range(0, len(order), size)]
+        # Every rank runs equally many batches, as a sharded model needs.
+        batches += [order[:1]] * (-len(batches) % ranks.size)
+
+        scored: list[tuple[int, float]] = []
+        for batch in batches[ranks.rank :: ranks.size]:
+            scored += zip(batch, self._logits([sequences[index] for index in batch]), strict=True)
+        by_index = dict(ranks.join(scored))
+        if not all(map(math.isfinite, by_index.values())):
+            raise RewardError(f"The reward model `{self.name}` gave a score that is not finite. Try a wider dtype.")
+        return [by_index[index] for index in range(len(sequences))]
+
+    def _logits(self, sequences: Sequence[list[int]]) -> list[float]:
+        model = self.load()
+        with evaluating(model), without_gradients():
+            rows = [torch.tensor(sequence) for sequence in sequences]
+            token_ids = pad_sequence(rows, batch_first=True, padding_value=self._pad_id or 0).to(model.device)
+            mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True).to(model.device)
+            logits = model(input_ids=token_ids, attention_mask=mask).logits
+            fsdp.reshard(model)
+        return logits[:, self._label_index].float().tolist()
+
+    def _encode(self, prompt: Prompt, completion: Any) -> list[int]:
+        tokenizer = self._tokenizer
+        if isinstance(prompt, str):
+            text, adds_specials = prompt + completion, lacks_bos(tokenizer, prompt)
+        elif tokenizer.chat_template:
+            text, adds_specials = tokenizer.apply_chat_template(prompt + completion, tokenize=False), False
+        else:
+            text, adds_specials = (
+                "\n\n".join(str(message.get("content") or "") for message in prompt + completion),
+                True,
+            )
+
+        token_ids = tokenizer.encode(text, add_special_tokens=adds_specials, verbose=False)
+        limit = min(context_length(self._source.config) or math.inf, tokenizer.model_max_length)
+        if len(token_ids) <= limit:
+            return token_ids
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"The reward model `{self.name}` takes {limit} tokens, so it sees only the end of longer texts.",
+                stacklevel=2,
+            )
+        return tokenizer.encode(text, add_special_tokens=adds_specials, truncation=True, max_length=limit)
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        tokenizer = copy.deepcopy(self._source.tokenizer)
+        tokenizer.truncation_side = "left"
+        return tokenizer
+
+    @property
+    def _pad_id(self) -> int | None:
+        return getattr(causal_lm(self.load()).config.get_text_config(), "pad_token_id", None)
+
+    @cached_property
+    def _label_index(self) -> int:
+        labels = self._source.config.id2label
+        wanted = 0 if self._label is None and len(labels) == 1 else self._label
+        for index, name in labels.items():
+            if wanted in (index, name):
+                return index
+        raise ValueError(f"The reward model `{self.name}` needs `label` to be one of {labels}, not {self._label!r}.")

@@ -1,0 +1,129 @@
+"""DeepSpeed on CPUs as well as GPUs, and what each of Lightning's strategies needs in order to train GRPO right."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+import torch
+from lightning.pytorch import strategies
+from lightning.pytorch.accelerators import CPUAccelerator
+from torch import nn
+from typing_extensions import override
+
+from grpo_lightning.checkpoints import files
+from grpo_lightning.distributed import fsdp, zero
+from grpo_lightning.distributed.weights import is_sharded
+from grpo_lightning.policy.recomputation import repeated_layers
+
+__all__ = ["DeepSpeedStrategy"]
+
+
+class DeepSpeedStrategy(strategies.DeepSpeedStrategy):
+    """Lightning's strategy, with the same arguments, which also runs on CPU ranks."""
+
+    @override
+    def setup_environment(self) -> None:
+        if not isinstance(self.accelerator, CPUAccelerator):
+            super().setup_environment()
+            return
+        import deepspeed
+
+        if deepspeed.get_accelerator().device_name() != "cpu":
+            raise RuntimeError("DeepSpeed has chosen this machine's GPU. To run on the CPU, set DS_ACCELERATOR=cpu.")
+        # Its shared-memory collectives take minutes to compile, and gloo does the same job.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        self.parallel_devices = [torch.device("cpu", index) for index in range(self.num_processes)]
+        strategies.DDPStrategy.setup_environment(self)
+
+    @override
+    def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
+        if self.lightning_module and not self.load_full_weights:
+            check_can_continue(self.lightning_module.trainer, files.kind_of(Path(checkpoint_path)))
+        return super().load_checkpoint(checkpoint_path, weights_only)
+
+
+def prepare_strategy(trainer: L.Trainer) -> None:
+    """Settle the strategy's open choices and refuse what would train wrongly, before its processes connect."""
+    strategy = trainer.strategy
+    if isinstance(strategy, strategies.DeepSpeedStrategy):
+        _prepare_deepspeed(strategy)
+    elif isinstance(strategy, strategies.ModelParallelStrategy):
+        _prepare_fsdp(strategy)
+    elif isinstance(strategy, strategies.FSDPStrategy):
+        raise ValueError("FSDPStrategy is FSDP1, which is not supported. For FSDP2, use `ModelParallelStrategy()`.")
+
+
+def _prepare_deepspeed(strategy: Any) -> None:
+    if isinstance(strategy.accelerator, CPUAccelerator) and not isinstance(strategy, DeepSpeedStrategy):
+        raise ValueError("Lightning's DeepSpeed needs GPUs. On CPUs use `grpo_lightning.strategies.DeepSpeedStrategy`.")
+    if not strategy.config.get("zero_optimization", {}).get("stage"):
+        raise ValueError('DeepSpeed needs ZeRO `stage` 1, 2 or 3. For no sharding, use `strategy="ddp"`.')
+    if sections := sorted(strategy.config.keys() & {"optimizer", "scheduler"}):
+        raise ValueError(
+            f"Remove {sections} from the DeepSpeed config: it would silently replace GRPOModule's `optimizer`,"
+            " `learning_rate` and schedule. Set those instead."
+        )
+    # Otherwise offloading refuses every optimizer but DeepSpeed's own, which needs a compiler.
+    strategy.config.setdefault("zero_force_ds_cpu_optimizer", False)
+    # Frozen weights are in the model's source.
+    strategy.exclude_frozen_parameters = True
+
+
+def _prepare_fsdp(strategy: Any) -> None:
+    if strategy._tensor_parallel_size not in ("auto", 1):
+        raise ValueError("Tensor parallelism is not supported. Leave `tensor_parallel_size` out, to shard with FSDP2.")
+    if not strategy._save_distributed_checkpoint:
+        raise ValueError(
+            "Leave `save_distributed_checkpoint` on: Lightning's single file can attach optimizer state to the wrong"
+            " weights. `grpo-lightning export` turns a sharded checkpoint into a model."
+        )
+    strategy._tensor_parallel_size = 1
+    if strategy._data_parallel_size == "auto":
+        strategy._data_parallel_size = strategy.num_nodes * strategy.num_processes
+
+
+def prepare_models(trainer: L.Trainer, models: Iterable[nn.Module]) -> None:
+    """Shard the models for FSDP2, or give them DeepSpeed's one dtype. Doing it twice changes nothing."""
+    strategy: Any = trainer.strategy
+    for model in models:
+        if is_sharded(model) and not (zero.is_stage_3(trainer) or checkpoint_kind(trainer) == files.FSDP):
+            raise ValueError(
+                "An earlier Trainer has sharded this module. Use the same strategy, or build a new module with"
+                " `GRPOModule.load_from_checkpoint`."
+            )
+        if isinstance(strategy, strategies.ModelParallelStrategy):
+            fsdp.shard(model, repeated_layers(model), strategy.device_mesh["data_parallel"])
+        elif isinstance(strategy, strategies.DeepSpeedStrategy):
+            # DeepSpeed casts nothing once any parameter is partitioned, and PEFT makes adapters in fp32.
+            for parameter in model.parameters():
+                if parameter.is_floating_point() and not zero.is_partitioned(parameter):
+                    parameter.data = parameter.data.to(_deepspeed_dtype(strategy.config or {}))
+
+
+def _deepspeed_dtype(config: dict[str, Any]) -> torch.dtype:
+    dtypes = {"bf16": torch.bfloat16, "fp16": torch.float16}
+    return next((dtype for name, dtype in dtypes.items() if config.get(name, {}).get("enabled")), torch.float32)
+
+
+def loss_scale(trainer: L.Trainer) -> int:
+    """What undoes the averaging of a loss that already has its whole step's denominator.
+
+    Lightning divides by the accumulation, every strategy by the number of ranks, and DeepSpeed by the first again.
+    """
+    divisions = 2 if isinstance(trainer.strategy, strategies.DeepSpeedStrategy) else 1
+    return trainer.accumulate_grad_batches**divisions * trainer.world_size
+
+
+def checkpoint_kind(trainer: L.Trainer) -> str:
+    if isinstance(trainer.strategy, strategies.DeepSpeedStrategy):
+        return files.DEEPSPEED
+    return files.FSDP if isinstance(trainer.strategy, strategies.ModelParallelStrategy) else files.UNSHARDED
+
+
+def check_can_continue(trainer: L.Trainer, saved_kind: str | None) -> None:
+    if saved_kind is not None and saved_kind != (kind := checkpoint_kind(trainer)):
+        raise ValueError(
+            f"The checkpoint is of a run with {saved_kind}, which one with {kind} cannot continue. Use the strategy"
+            " that wrote it, or `grpo-lightning export` it and start a new run from that model."
+        )

@@ -1,0 +1,30 @@
+"""Adds the callbacks that a run needs, unless the user has passed their own."""
+
+from typing import Any
+
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import DeepSpeedStrategy
+
+from grpo_lightning.callbacks import AlignedCheckpoint, ReferencePolicy, Zero3Cleanup
+from grpo_lightning.callbacks._graceful_exit import add_graceful_exit
+from grpo_lightning.progress_bar import with_step_progress_bar
+
+
+def add_callbacks(trainer: Any, reference: ReferencePolicy, needs_reference: bool) -> ReferencePolicy:
+    """Return the ReferencePolicy to use.
+
+    The list is edited in place: Lightning would remove the user's callbacks of every type that a module returns.
+    """
+    trainer.callbacks = with_step_progress_bar(trainer.callbacks)
+    for callback in trainer.callbacks:
+        if type(callback) is ModelCheckpoint and vars(callback) == vars(ModelCheckpoint()):
+            callback.__class__ = AlignedCheckpoint  # The same object, in case the user holds on to it.
+        if isinstance(callback, ReferencePolicy) and callback.model_attr == "model":
+            reference, needs_reference = callback, False
+    if needs_reference:
+        trainer.callbacks.insert(0, reference)
+    has_cleanup = any(isinstance(callback, Zero3Cleanup) for callback in trainer.callbacks)
+    if isinstance(trainer.strategy, DeepSpeedStrategy) and not has_cleanup:
+        trainer.callbacks.insert(0, Zero3Cleanup())
+    add_graceful_exit(trainer)
+    return reference

@@ -1,0 +1,118 @@
+"""Runs a function on real CPU ranks. They are forked from this process, so the imports are paid for once."""
+
+import multiprocessing
+import os
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+import deepspeed
+import torch
+import torch._inductor.compile_fx
+import torch.distributed as dist
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+from grpo_lightning.strategies import DeepSpeedStrategy
+
+STRATEGIES = ["ddp", "zero1", "zero2", "zero3", "fsdp2"]
+SHARDED = ["zero3", "fsdp2"]
+LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu"}
+# Lightning skips inference mode on the backend named "gloo". Under this name it behaves as it does on GPUs.
+GLOO_LIKE_NCCL = "cpu:gloo"
+
+
+class RankFailure(Exception):
+    """Holds the tracebacks of the ranks that raised."""
+
+
+def spread(name, devices=2, **zero_options):
+    """The Trainer's options for a strategy. Without a persistence threshold of 0, a tiny model is never partitioned."""
+    if name.startswith("zero"):
+        sizes = {"stage3_param_persistence_threshold": 0, "reduce_bucket_size": 100_000}
+        zero = {"stage": int(name[-1])} | sizes | zero_options
+        name = DeepSpeedStrategy(config={"zero_allow_untested_optimizer": True, "zero_optimization": zero})
+    return {"strategy": ModelParallelStrategy() if name == "fsdp2" else name, "devices": devices}
+
+
+class Job:
+    """`work` running on every rank."""
+
+    def __init__(self, work, count=2, backend="gloo"):
+        self._folder = tempfile.TemporaryDirectory()
+        context = multiprocessing.get_context("fork")
+        self.processes = [context.Process(target=self._run, args=(work, rank, count, backend)) for rank in range(count)]
+        for process in self.processes:
+            process.start()
+
+    def _run(self, work, rank, count, backend):
+        os.environ.update(LOOPBACK, LOCAL_RANK=str(rank), RANK=str(rank), WORLD_SIZE=str(count), MASTER_PORT="0")
+        try:
+            dist.init_process_group(backend, f"file://{self._folder.name}/store", rank=rank, world_size=count)
+            outcome = {"result": work()}
+            dist.barrier()
+        except SystemExit as stop:
+            outcome = {"result": stop}
+        except BaseException:
+            outcome = {"error": f"Rank {rank}: {traceback.format_exc()}"}
+        torch.save(outcome, f"{self._folder.name}/{rank}")
+        os._exit(int("error" in outcome))
+
+    @property
+    def is_running(self):
+        return any(process.is_alive() for process in self.processes)
+
+    def kill(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+
+    def results(self, timeout=120):
+        """What each rank returned, or None for one that was killed."""
+        deadline = time.monotonic() + timeout
+        try:
+            while self.is_running and time.monotonic() < deadline:
+                time.sleep(0.02)
+            has_hung = self.is_running
+        finally:
+            self.kill()
+        files = [Path(self._folder.name, str(rank)) for rank in range(len(self.processes))]
+        outcomes = [torch.load(file, weights_only=False) if file.exists() else {} for file in files]
+        errors = "\n".join(outcome.get("error", "") for outcome in outcomes).strip()
+        if has_hung:
+            raise TimeoutError(f"A rank was still running after {timeout} s.\n{errors}")
+        if errors:
+            raise RankFailure(errors)
+        return [outcome.get("result") for outcome in outcomes]
+
+
+def on_ranks(work, count=2, backend="gloo"):
+    return Job(work, count, backend).results()
+
+
+def whole_weights(model, trainable=True):
+    """Gathered with the libraries' own calls."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+    weights = {}
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad == trainable:
+            with deepspeed.zero.GatheredParameters([parameter]):
+                whole = parameter.full_tensor() if isinstance(parameter, DTensor) else parameter
+                weights[name] = whole.detach().clone()
+    return weights
+
+
+def stored_share(model):
+    """The part of the model's weights that this rank keeps."""
+
+    def sizes(parameter):
+        if hasattr(parameter, "ds_tensor"):
+            return parameter.ds_tensor.numel(), parameter.ds_numel
+        return (parameter.to_local() if isinstance(parameter, DTensor) else parameter).numel(), parameter.numel()
+
+    stored, total = map(sum, zip(*map(sizes, model.parameters()), strict=True))
+    return stored / total

@@ -1,0 +1,205 @@
+"""Real signals and real failures: the run is never lost, and no rank is left waiting."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import lightning as L
+import psutil
+import pytest
+import torch.distributed as dist
+import yaml
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+
+from grpo_lightning import Objective
+from grpo_lightning.callbacks import AlignedCheckpoint
+from grpo_lightning.checkpoints.reading import read_checkpoint
+from tests import tiny
+from tests.ranks import LOOPBACK, Job, RankFailure, on_ranks, spread, whole_weights
+from tests.runs import LEARNING_RATE, TOLERANCE, assert_identical, fit, grpo, hashed, prompts, update_error, weights
+from tests.test_resume import STEPS, build
+
+TRAIN = Path(__file__).parents[1] / "train.py"
+
+
+class Signal(L.Callback):
+    """Signals the last rank inside the window of the third step."""
+
+    def __init__(self, number):
+        self.number = number
+
+    def on_after_backward(self, trainer, module):
+        if trainer.global_rank == trainer.world_size - 1 and trainer.fit_loop.total_batch_idx == 4:
+            os.kill(os.getpid(), self.number)
+
+
+def train(strategy, *callbacks, ckpt_path=None, **options):
+    module, _ = build()
+    options |= {"enable_checkpointing": any(isinstance(callback, ModelCheckpoint) for callback in callbacks)}
+    layout = spread(strategy) if strategy else {}
+    run = fit(module, max_steps=STEPS, callbacks=list(callbacks), ckpt_path=ckpt_path, **layout, **options)
+    return run.logger["step"], whole_weights(module.model)
+
+
+def check_continues(strategy, first_step, resume):
+    (steps, resumed), (_, unbroken) = on_ranks(lambda: [resume(), train(strategy)], 2 if strategy else 1)[0]
+    assert steps == list(range(first_step, STEPS))
+    assert_identical(resumed, unbroken)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "saver"),
+    [(None, AlignedCheckpoint), ("ddp", ModelCheckpoint), ("zero3", AlignedCheckpoint), ("fsdp2", AlignedCheckpoint)],
+)
+def test_sigterm_to_one_rank_finishes_the_step_saves_and_exits(strategy, saver):
+    exits = on_ranks(lambda: train(strategy, saver("saved"), Signal(signal.SIGTERM)), 2 if strategy else 1)
+    assert all(isinstance(outcome, SystemExit) for outcome in exits)
+    check_continues(strategy, 3, lambda: train(strategy, saver("saved"), ckpt_path="last"))
+
+
+@pytest.mark.parametrize("strategy", [None, "zero3"])
+def test_sigkill(strategy):
+    def saver():
+        return AlignedCheckpoint("saved", every_n_train_steps=1)
+
+    job = Job(lambda: train(strategy, saver(), Signal(signal.SIGKILL)), 2 if strategy else 1)
+    job.processes[-1].join(60)
+    assert job.processes[-1].exitcode == -signal.SIGKILL
+    job.kill()
+    check_continues(strategy, 2, lambda: train(strategy, saver(), ckpt_path="last"))
+
+
+class TestSlurm:
+    @pytest.fixture(autouse=True)
+    def _cluster(self, monkeypatch):
+        Path("bin").mkdir()
+        Path("bin/scontrol").write_text('#!/bin/sh\necho "$@" >> scontrol.log\nexit ${SCONTROL_STATUS:-0}\n')
+        Path("bin/scontrol").chmod(0o755)
+        monkeypatch.setenv("PATH", f"{Path('bin').resolve()}:{os.environ['PATH']}")
+
+    def job(self, *callbacks):
+        """The same call each time, as a requeued script makes it."""
+        rank = str(dist.get_rank())
+        job = {"SLURM_JOB_ID": "4711", "SLURM_JOB_NAME": "grpo", "SLURM_NTASKS": "2", "SLURM_NODELIST": "127.0.0.1"}
+        os.environ.update(job, SLURM_PROCID=rank, SLURM_LOCALID=rank, SLURM_NODEID="0")
+        assert SLURMEnvironment.detect()
+        return train("zero3", *callbacks, default_root_dir="run")
+
+    @pytest.mark.parametrize("checkpointing", [True, False])
+    def test_a_requeued_job_continues(self, checkpointing):
+        savers = [AlignedCheckpoint("saved")] if checkpointing else []
+        exits = on_ranks(lambda: self.job(*savers, Signal(signal.SIGUSR1)))
+        assert all(isinstance(outcome, SystemExit) for outcome in exits)
+        assert Path("scontrol.log").read_text() == "requeue 4711\n"
+        check_continues("zero3", 3, lambda: self.job(*savers))
+
+    def test_a_job_that_cannot_be_requeued_trains_on(self, monkeypatch):
+        monkeypatch.setenv("SCONTROL_STATUS", "1")
+        steps, _ = on_ranks(lambda: self.job(AlignedCheckpoint("saved"), Signal(signal.SIGUSR1)))[0]
+        assert steps == list(range(STEPS))
+        assert read_checkpoint("saved/last.ckpt")["global_step"] == 3
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "zero3"])
+def test_a_reward_that_raises_on_one_rank_is_named_on_all_and_the_run_is_saved(strategy):
+    def run():
+        def fragile(completion_ids):
+            if dist.get_rank() == 1 and module.global_step == 1:
+                raise KeyError("answer")
+            return hashed(completion_ids)
+
+        module = grpo(rewards=[fragile])
+        saver = AlignedCheckpoint("saved", "failed", save_on_exception=True)
+        with pytest.raises(RuntimeError, match="`fragile` raised KeyError") as raised:
+            fit(module, callbacks=[saver], enable_checkpointing=True, **spread(strategy))
+        return raised.typename
+
+    assert on_ranks(run) == ["OtherRankError", "RewardError"]
+    assert read_checkpoint("saved/failed.ckpt")["global_step"] == 1
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "zero3", "fsdp2"])
+def test_any_other_exception_on_one_rank_ends_both_though_a_save_was_asked_for(strategy):
+    class Fails(L.Callback):
+        def on_train_batch_start(self, trainer, *_):
+            if trainer.global_rank == 1 and trainer.global_step == 1:
+                raise MemoryError("one rank only")
+
+    with pytest.raises(RankFailure, match="one rank only"):
+        on_ranks(lambda: train(strategy, Fails(), ModelCheckpoint("saved", save_on_exception=True)))
+    assert not Path("saved").exists()
+
+
+class TestTheCommandLine:
+    """Lightning starts the second rank itself."""
+
+    TROUBLE = """
+import os, signal, time, lightning
+
+def length(completions):
+    return [len(completion) for completion in completions]
+
+class Trouble(lightning.Callback):
+    def on_train_batch_start(self, trainer, *_):
+        trouble = os.environ.get("TROUBLE") if trainer.global_step == 1 else None
+        if trouble == "sigterm" and trainer.global_rank == 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+        if trouble == "raise":
+            open(f"pid{trainer.global_rank}", "w").write(str(os.getpid()))
+            trainer.strategy.barrier()
+            time.sleep(600 * trainer.global_rank)  # As a rank that waits in NCCL does not notice the other's end.
+            raise MemoryError("first rank only")
+"""
+
+    @pytest.fixture(autouse=True)
+    def _project(self, model_folder):
+        Path("trouble.py").write_text(self.TROUBLE)
+        Path("prompts.jsonl").write_text("\n".join(json.dumps({"prompt": prompt}) for prompt in tiny.PROMPTS))
+        model = {"model": model_folder, "rewards": ["trouble.length"], "objective": {"beta": 0.1}}
+        model["sampling"] = {"num_generations": 3, "max_completion_length": 8}
+        model["optimizer"] = {"class_path": "torch.optim.SGD", "init_args": {"lr": LEARNING_RATE}}
+        trainer = {"max_steps": 4, "accumulate_grad_batches": 2, "accelerator": "cpu", "devices": 2}
+        trainer |= {"default_root_dir": "run", "callbacks": [{"class_path": "trouble.Trouble"}]}
+        data = {"train": "prompts.jsonl", "val": "prompts.jsonl"}
+        Path("run.yaml").write_text(yaml.safe_dump({"model": model, "data": data, "trainer": trainer}))
+
+    def run(self, *arguments, trouble=""):
+        command = [sys.executable, TRAIN, "fit", "--config", "run.yaml", *arguments]
+        environment = os.environ | LOOPBACK | {"TROUBLE": trouble}
+        with Path("output.txt").open("w") as output:
+            process = subprocess.Popen(command, env=environment, stdout=output, stderr=output, start_new_session=True)
+        try:
+            return process.wait(200), Path("output.txt").read_text()
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            raise
+
+    @pytest.mark.parametrize("config", ["zero3", "fsdp2"])
+    def test_the_same_command_continues_after_sigterm(self, config, model_folder):
+        status, output = self.run("--config", config, trouble="sigterm")
+        assert (status, "stopped the run after step 2" in output) == (0, True), output
+        status, output = self.run("--config", config)
+        assert (status, output.count("Held-out reward")) == (0, 1), output
+        assert " before, " in output
+
+        def length(completions):
+            return [len(completion) for completion in completions]
+
+        alone = grpo(model_folder, [length], objective=Objective(beta=0.1))
+        fit(alone, prompts(prompts_per_step=4), max_steps=4)
+        assert update_error(weights(tiny.model()), weights(grpo("run/model").model), weights(alone.model)) < TOLERANCE
+
+    def test_an_exception_on_the_first_rank_ends_the_one_that_it_started(self):
+        status, output = self.run(trouble="raise")
+        assert (status, "first rank only" in output) == (1, True), output
+        time.sleep(0.5)
+        other = int(Path("pid1").read_text())
+        is_alive = psutil.pid_exists(other) and psutil.Process(other).status() != psutil.STATUS_ZOMBIE
+        if is_alive:
+            os.kill(other, signal.SIGKILL)
+        assert not is_alive
