@@ -1,6 +1,5 @@
 """Saves the trained model in Hugging Face's format."""
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +27,7 @@ class HFExport(L.Callback):
 
     def __init__(
         self,
-        dirpath: str | os.PathLike,
+        dirpath: str | Path,
         model_attr: str = "model",
         merge: bool = False,
         every_n_train_steps: int | None = None,

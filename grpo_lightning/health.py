@@ -15,6 +15,8 @@ from grpo_lightning.rollout import Rollout
 # A few tied rollouts happen by chance.
 TIED_ROLLOUTS_BEFORE_WARNING = 5
 NON_FINITE_STEPS_BEFORE_STOPPING = 5
+# A loss scale overflows on purpose until it has shrunk enough. By this many steps it has shrunk to nothing.
+OVERFLOWS_BEFORE_STOPPING = 40
 
 
 class SamplerMismatchError(RuntimeError):
@@ -73,14 +75,16 @@ class GradientGuard:
     def __init__(self) -> None:
         self._skipped_in_a_row = 0
 
-    def observe(self, norm: float, step: int) -> None:
+    def observe(self, norm: float, step: int, loss_is_scaled: bool) -> None:
         self._skipped_in_a_row = 0 if math.isfinite(norm) else self._skipped_in_a_row + 1
-        if self._skipped_in_a_row >= NON_FINITE_STEPS_BEFORE_STOPPING:
+        if self._skipped_in_a_row >= (
+            OVERFLOWS_BEFORE_STOPPING if loss_is_scaled else NON_FINITE_STEPS_BEFORE_STOPPING
+        ):
             raise FloatingPointError(
                 f"The gradient was not finite for {self._skipped_in_a_row} steps in a row. None was applied. Lower"
                 " the learning rate or the size of the rewards, or train in a wider precision."
             )
-        if self._skipped_in_a_row:
+        if self._skipped_in_a_row and not loss_is_scaled:
             rank_zero_warn(f"The gradient of step {step} is not finite, so the step is skipped.")
 
 

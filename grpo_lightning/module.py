@@ -1,15 +1,14 @@
 """GRPO as a LightningModule."""
 
-import os
 import time
 from collections.abc import Callable
 from dataclasses import asdict
-from functools import cached_property
+from pathlib import Path
 from typing import Any, Self
 
 import lightning as L
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
-from peft import LoraConfig, PeftModel
+from peft import LoraConfig, PeftConfig, PeftModel
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from typing_extensions import override
@@ -66,7 +65,7 @@ class GRPOModule(PolicyModule):
 
     def __init__(
         self,
-        model: str | os.PathLike | PreTrainedModel | PeftModel,
+        model: str | Path | PreTrainedModel | PeftModel,
         rewards: list[Callable[..., Any] | Reward | RewardModel],
         *,
         tokenizer: str | PreTrainedTokenizerBase | None = None,
@@ -80,7 +79,7 @@ class GRPOModule(PolicyModule):
         weight_decay: float | None = None,
         lr_scheduler_type: Decay = "constant",
         warmup_ratio: float = 0.0,
-        model_init_kwargs: dict[str, Any] | None = None,
+        model_init_kwargs: dict | None = None,
         trust_remote_code: bool = False,
         gradient_checkpointing: bool = False,
         fast_path: bool = True,
@@ -90,6 +89,8 @@ class GRPOModule(PolicyModule):
     ) -> None:
         require_instance("objective", objective, Objective)
         require_instance("sampling", sampling, Sampling)
+        if peft_config is not None:
+            require_instance("peft_config", peft_config, PeftConfig)
         require_integer("seed", seed, minimum=0)
         if val_every_n_steps is not None:
             require_integer("val_every_n_steps", val_every_n_steps, minimum=1)
@@ -211,9 +212,8 @@ class GRPOModule(PolicyModule):
     def _ranks(self) -> Ranks:
         return Ranks.of(self.trainer)
 
-    @cached_property
+    @property
     def _collector(self) -> Collector:
-        self.engine.connect(self._policy)
         return Collector(self._policy, self.tokenizer, self.engine, self.sampling, self._rewards)
 
     @override
@@ -240,11 +240,16 @@ class GRPOModule(PolicyModule):
         self._loss_metrics.reset()
         self._val_metrics.reset()
 
+    @override
+    def configure_model(self) -> None:
+        super().configure_model()
+        self.engine.connect(self._policy)
+
     # Checkpoints.
 
     def _run_settings(self) -> dict[str, Any]:
-        schedule = self._data.schedule
-        return {"model": self._source.location} | asdict(self.objective) | asdict(self.sampling) | asdict(schedule)
+        rewards = dict(zip(self._rewards.names, self._rewards.weights.tolist(), strict=True))
+        return {"rewards": rewards} | asdict(self.objective) | asdict(self.sampling) | asdict(self._data.schedule)
 
     @override
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -262,7 +267,7 @@ class GRPOModule(PolicyModule):
         if not self._is_fitting:
             return
         saved = checkpoint[state.KEY]
-        has_changed = state.warn_of_changes(saved["settings"], self._run_settings())
+        has_changed = state.warn_of_changes(saved["settings"], self._run_settings(), "an exact continuation")
         self._rollout = Rollout.from_state_dict(saved["rollout"]) if saved["rollout"] and not has_changed else None
         self._num_tokens = saved["num_tokens"]
         state.rewind_to_step(checkpoint, preflight.steps_per_epoch(self.trainer), self.trainer.accumulate_grad_batches)
@@ -270,7 +275,7 @@ class GRPOModule(PolicyModule):
     @classmethod
     @override
     def load_from_checkpoint(  # type: ignore[override]
-        cls, checkpoint_path: str | os.PathLike, map_location: Any = None, strict: bool = True, **kwargs: Any
+        cls, checkpoint_path: str | Path, map_location: Any = None, strict: bool = True, **kwargs: Any
     ) -> Self:
         """The trained module, unsharded, from any checkpoint. It is on the CPU unless `map_location` names a device.
 

@@ -1,6 +1,7 @@
 """Builds the optimizer and its schedule."""
 
 import math
+import sys
 import warnings
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
@@ -11,6 +12,7 @@ from torch import nn
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
 from grpo_lightning.arguments import require_choice, require_number
+from grpo_lightning.distributed.weights import whole_shape
 
 Decay = Literal["constant", "linear", "cosine"]
 DEFAULT_LEARNING_RATE = 1e-6
@@ -83,7 +85,8 @@ class Optimization:
                     "This scheduler needs a metric. Use `lightning.pytorch.cli.ReduceLROnPlateau(optimizer,"
                     ' monitor="reward", mode="max")`.'
                 )
-            config |= {"monitor": monitor, "interval": "epoch" if monitor.startswith("val/") else "step"}
+            # After a validation the module steps it, because Lightning can only count steps or epochs.
+            config |= {"monitor": monitor, "frequency": sys.maxsize if monitor.startswith("val/") else 1}
         return {"optimizer": optimizer, "lr_scheduler": config}
 
     def _build_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
@@ -102,7 +105,9 @@ def decay_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             owner = model.get_submodule(name.rpartition(".")[0])
-            is_spared = parameter.ndim < 2 or name.endswith("bias") or "norm" in type(owner).__name__.lower()
+            is_spared = (
+                len(whole_shape(parameter)) < 2 or name.endswith("bias") or "norm" in type(owner).__name__.lower()
+            )
             (spared if is_spared else decayed).append(parameter)
     groups = [{"params": decayed, "weight_decay": weight_decay}, {"params": spared, "weight_decay": 0.0}]
     return [group for group in groups if group["params"]]
@@ -137,15 +142,16 @@ class OptimizerSettings:
                 " optimizer, or start a new run from the exported model."
             )
 
-    def reapply_changes(self, saved: dict[str, Any], step: int) -> None:
+    def restore(self, saved: dict[str, Any], schedules: list[dict[str, Any]], step: int) -> None:
         self.check_can_restore(saved)
         current = self.describe()
         if current == saved:
+            for schedule in schedules:
+                self._scheduler.load_state_dict(schedule)
             return
         for group, fresh, before in zip(self._optimizer.param_groups, self._groups, saved["groups"], strict=True):
             group.update({key: value for key, value in fresh.items() if key == "lr" or repr(value) != before.get(key)})
         if self._scheduler:
-            self._scheduler.load_state_dict(self._schedule)
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", message="Detected call of `lr_scheduler.step")
                 for _ in range(0 if isinstance(self._scheduler, ReduceLROnPlateau) else step):

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import lightning as L
 import torch
-from peft import PeftConfig
+from peft import PeftConfig, PeftModel
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 from typing_extensions import override
@@ -62,6 +62,12 @@ class PolicyModule(L.LightningModule):
     def tokenizer(self) -> PreTrainedTokenizerBase:
         return self._source.tokenizer
 
+    @L.LightningModule.trainer.setter  # type: ignore[attr-defined, misc]
+    def trainer(self, trainer: L.Trainer | None) -> None:
+        vars(L.LightningModule)["trainer"].fset(self, trainer)
+        # Asked now, because Lightning is about to give a run with no length 1,000 epochs.
+        self._run_has_length = trainer is not None and (trainer.max_steps != -1 or trainer.max_epochs not in (None, -1))
+
     def _log(self, metrics: Mapping[str, float], sync_dist: bool = False) -> None:
         for name, value in metrics.items():
             self.log(name, float(value), prog_bar=name in SHOWN_METRICS, batch_size=1, sync_dist=sync_dist)
@@ -83,14 +89,14 @@ class PolicyModule(L.LightningModule):
     def _load_policy(self) -> None:
         if "model" not in self._modules:
             with zero.loading_partitioned(self._trainer):
-                model = load_policy(self._source, self._peft_config, self._adapter_seed)
-            self._policy = Policy(model, **self._policy_options)
-            self.model = model
+                self.model = load_policy(self._source, self._peft_config, self._adapter_seed)
+        if "_policy" not in vars(self) or self._policy.model is not self.model:
+            self._policy = Policy(self.model, **self._policy_options)
 
     @override
     def __getattr__(self, name: str) -> Any:
-        if name == "model":  # Loaded as late as possible, when the Trainer's precision and strategy are known.
-            self._load_policy()
+        if name == "model" and name not in self._modules:
+            self._load_policy()  # As late as possible, when the Trainer's precision and strategy are known.
         return super().__getattr__(name)
 
     @override
@@ -103,7 +109,7 @@ class PolicyModule(L.LightningModule):
     @override
     def setup(self, stage: str) -> None:
         self._saved_optimizer_settings = None
-        if stage == "fit" and self._optimization.has_built_in_schedule and preflight.total_steps(self.trainer) is None:
+        if stage == "fit" and self._optimization.has_built_in_schedule and not self._run_has_length:
             raise ValueError("A warm-up or decay needs the run's length. Set `max_steps` or `max_epochs`.")
 
     @override
@@ -124,18 +130,19 @@ class PolicyModule(L.LightningModule):
     @override
     def on_train_start(self) -> None:
         if self._saved_optimizer_settings:
-            self._optimizer_settings.reapply_changes(self._saved_optimizer_settings, self.global_step)
+            self._optimizer_settings.restore(self._saved_optimizer_settings, self._saved_schedules, self.global_step)
 
     @override
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         if window_is_open(self.trainer):  # Under DeepSpeed this hook runs after every batch.
             return
-        self._log({"learning_rate": optimizer.param_groups[0]["lr"]})
+        if (rate := optimizer.param_groups[0].get("lr")) is not None:  # Adafactor finds its own.
+            self._log({"learning_rate": rate})
         if zero.engine_of(self.trainer) is None:
             norm = gradient_norm(self.model)
             loss_is_scaled = getattr(self.trainer.precision_plugin, "scaler", None) is not None
             if not math.isfinite(norm) and not loss_is_scaled:
-                self.model.zero_grad()  # The step then does nothing.
+                self.model.zero_grad()  # The step then does nothing. A gradient scaler skips it by itself.
             self._observe_gradient(norm, self.global_step, loss_is_scaled)
 
     @override
@@ -146,10 +153,17 @@ class PolicyModule(L.LightningModule):
             norm = float(engine.get_global_grad_norm() or 0) if engine.was_step_applied() else math.inf
             self._observe_gradient(norm, self.global_step - 1, engine.fp16_enabled())
 
+    @override
+    def on_validation_end(self) -> None:
+        for config in (
+            self.trainer.lr_scheduler_configs if self._is_fitting and not self.trainer.sanity_checking else ()
+        ):
+            if config.monitor and config.monitor.startswith("val/"):
+                self.lr_scheduler_step(config.scheduler, self.trainer.callback_metrics[config.monitor])
+
     def _observe_gradient(self, norm: float, step: int, loss_is_scaled: bool) -> None:
         self._log({"grad_norm": norm})
-        if not loss_is_scaled:  # A gradient scaler overflows on purpose, and skips those steps itself.
-            self._gradient_guard.observe(norm, step)
+        self._gradient_guard.observe(norm, step, loss_is_scaled)
 
     # Saving and restoring.
 
@@ -175,6 +189,7 @@ class PolicyModule(L.LightningModule):
         checkpoint[state.KEY] = {
             "format_version": state.FORMAT_VERSION,
             "kind": strategies.checkpoint_kind(self.trainer),
+            "model": self._model_settings(),
             "frozen": sorted(state.frozen_weights(self.model) - state.base_weights(self.model)),
             "optimizer_settings": self._optimizer_settings.describe() if self.trainer.optimizers else None,
         }
@@ -182,9 +197,19 @@ class PolicyModule(L.LightningModule):
     @override
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved = state.own_state(checkpoint)
+        state.warn_of_changes(saved["model"], self._model_settings(), "the model that was saved")
         if self._is_fitting:
             strategies.check_can_continue(self.trainer, saved["kind"])
             self._saved_optimizer_settings = saved["optimizer_settings"]
+            # Restored in `on_train_start` instead, once it is known to be the same kind of scheduler.
+            self._saved_schedules, checkpoint["lr_schedulers"] = checkpoint.get("lr_schedulers", []), []
+
+    def _model_settings(self) -> dict[str, Any]:
+        """What changes the model's answers without changing the shape of any saved weight."""
+        if not isinstance(self.model, PeftModel):
+            return {}
+        adapter = {name: getattr(self.model.active_peft_config, name, None) for name in ("lora_alpha", "use_rslora")}
+        return {"model": self._source.location, "revision": self._source.init_kwargs.get("revision"), **adapter}
 
     @property
     def _is_fitting(self) -> bool:

@@ -15,8 +15,8 @@ def prompt_data(trainer: L.Trainer) -> PromptDataModule:
     data = getattr(trainer, "datamodule", None)
     if not isinstance(data, PromptDataModule):
         raise TypeError(
-            "GRPOModule cannot use a DataLoader, because a step's prompts must not depend on how it is cut into"
-            " batches. Pass `datamodule=PromptDataModule(train=your_prompts, prompts_per_step=4)` instead."
+            "GRPOModule needs a PromptDataModule, and cannot use a DataLoader: a step's prompts must not depend on"
+            " how it is cut into batches. Pass `datamodule=PromptDataModule(train=your_prompts, prompts_per_step=4)`."
         )
     return data
 

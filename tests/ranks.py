@@ -49,6 +49,7 @@ class Job:
 
     def _run(self, work, rank, count, backend):
         os.environ.update(LOOPBACK, LOCAL_RANK=str(rank), RANK=str(rank), WORLD_SIZE=str(count), MASTER_PORT="0")
+        torch.set_num_threads(1)  # Rebuilds torch's thread pool, for which the loader's threads would otherwise race.
         try:
             dist.init_process_group(backend, f"file://{self._folder.name}/store", rank=rank, world_size=count)
             outcome = {"result": work()}
@@ -56,7 +57,7 @@ class Job:
         except SystemExit as stop:
             outcome = {"result": stop}
         except BaseException:
-            outcome = {"error": f"Rank {rank}: {traceback.format_exc()}"}
+            outcome = {"error": f"Rank {rank}: {traceback.format_exc(limit=-6)}"}
         torch.save(outcome, f"{self._folder.name}/{rank}")
         os._exit(int("error" in outcome))
 
@@ -69,7 +70,7 @@ class Job:
             process.kill()
             process.join()
 
-    def results(self, timeout=120):
+    def results(self, timeout=90):
         """What each rank returned, or None for one that was killed."""
         deadline = time.monotonic() + timeout
         try:

@@ -153,3 +153,35 @@ def test_the_public_names_and_their_arguments():
 def test_a_step_without_some_metric_does_not_repeat_the_last_value():
     log = fit(grpo(objective=Objective(num_iterations=2)), max_steps=4).logger
     assert [row["step"] for row in log.rows if "sampling/sampling_logp_difference/mean" in row] == [0, 2]
+
+
+def test_a_model_or_sampling_assigned_between_fits_is_used():
+    module = grpo()
+    fit(module)
+    module.model, module.sampling = tiny.model(seed=3), Sampling(num_generations=2, max_completion_length=2)
+    assert max(fit(module).logger["completions/max_length"]) == 2
+    assert not torch.equal(module.model.lm_head.weight, tiny.model(seed=3).lm_head.weight)
+
+
+def test_a_model_that_runs_only_under_autocast():
+    module = grpo(tiny.model().bfloat16(), peft_config=tiny.lora(modules_to_save=["lm_head"]))
+    module.model.base_model.model.lm_head.modules_to_save.float()
+    assert len(fit(module, precision="bf16-mixed").logger["reward"]) == 2
+
+
+def test_an_adapter_remembers_its_bases_revision(model_folder):
+    module = grpo(model_folder, peft_config=tiny.lora(), model_init_kwargs={"revision": "v2"})
+    assert module.model.active_peft_config.revision == "v2"
+
+
+def test_a_model_that_an_earlier_module_adapted_is_refused():
+    model = tiny.model()
+    grpo(model, peft_config=tiny.lora())
+    with pytest.raises(ValueError, match="An adapter has been put into this model"):
+        grpo(model)
+
+
+def test_a_role_that_the_template_drops_is_refused():
+    template = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}<assistant>"
+    with pytest.raises(ValueError, match="drops the role 'human'"):
+        fit(grpo(tokenizer=tiny.tokenizer(chat_template=template)), prompts([[{"role": "human", "content": "1"}]]))

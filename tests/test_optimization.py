@@ -4,9 +4,11 @@ from functools import partial
 import pytest
 import torch
 from lightning.pytorch.cli import ReduceLROnPlateau
+from transformers import Adafactor
 
+from grpo_lightning.health import OVERFLOWS_BEFORE_STOPPING, GradientGuard
 from tests import tiny
-from tests.runs import fit, grpo, weights
+from tests.runs import fit, grpo, prompts, weights
 
 
 def rates(trainer_options, **options):
@@ -64,3 +66,28 @@ def test_the_trainers_clipping_applies():
     start = weights(tiny.model())
     moved = torch.cat([(weight - start[name]).flatten() for name, weight in weights(module.model).items()]).norm()
     assert moved == pytest.approx(0.2 * 0.01, rel=1e-3)
+
+
+def test_lightnings_stand_in_for_no_length_is_no_length():
+    with pytest.raises(ValueError, match="needs the run's length"):
+        fit(grpo(warmup_ratio=0.1), max_steps=-1)
+
+
+def test_an_optimizer_with_no_rate_of_its_own():
+    assert len(fit(grpo(optimizer=Adafactor)).logger["grad_norm"]) == 2
+
+
+def test_a_plateau_is_judged_once_per_validation():
+    def halving(optimizer):
+        return ReduceLROnPlateau(optimizer, "val/reward", "max", factor=0.5, patience=0, threshold=1e9)
+
+    module = grpo(lr_scheduler=halving, val_every_n_steps=4, optimizer=lambda weights: torch.optim.SGD(weights, 0.5))
+    assert fit(module, prompts(val=["1"]), max_steps=9).logger["learning_rate"] == [0.5] * 8 + [0.25]
+
+
+def test_a_loss_scale_cannot_hide_a_gradient_that_is_never_finite():
+    guard = GradientGuard()
+    for step in range(OVERFLOWS_BEFORE_STOPPING - 1):
+        guard.observe(torch.nan, step, loss_is_scaled=True)
+    with pytest.raises(FloatingPointError):
+        guard.observe(torch.nan, 40, loss_is_scaled=True)

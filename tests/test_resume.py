@@ -123,3 +123,18 @@ def test_a_checkpoint_from_elsewhere_or_from_the_future_is_refused():
     for name, message in (("future", "Upgrade grpo-lightning"), ("foreign", "did not write")):
         with pytest.raises(ValueError, match=message):
             fit(grpo(), ckpt_path=f"{name}.ckpt")
+
+
+def test_another_kind_of_scheduler_takes_over():
+    constant = {"lr_scheduler_type": "constant", "warmup_ratio": 0}
+    decaying = build(**constant, lr_scheduler=lambda optimizer: torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5))
+    fit(decaying[0]).save_checkpoint("stopped.ckpt")
+    log = fit(build(lr_scheduler_type="linear", warmup_ratio=0)[0], max_steps=4, ckpt_path="stopped.ckpt").logger
+    assert log["learning_rate"] == pytest.approx([0.005, 0.0025])
+
+
+def test_an_adapter_at_another_scale_gets_a_warning():
+    fit(build("fresh")[0]).save_checkpoint("stopped.ckpt")
+    rescaled, _ = build(peft_config=tiny.lora(lora_alpha=64))
+    with pytest.warns(UserWarning, match="lora_alpha 8 -> 64"):
+        trainer().validate(rescaled, datamodule=prompts(val=["1"]), ckpt_path="stopped.ckpt", verbose=False)

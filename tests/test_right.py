@@ -5,7 +5,18 @@ import pytest
 from grpo_lightning import Objective, Reward, Sampling
 from tests import tiny
 from tests.oracle import Oracle
-from tests.runs import LEARNING_RATE, TOLERANCE, Recorder, fit, grpo, hashed, prompts, update_error, weights
+from tests.runs import (
+    LEARNING_RATE,
+    TOLERANCE,
+    Recorder,
+    assert_identical,
+    fit,
+    grpo,
+    hashed,
+    prompts,
+    update_error,
+    weights,
+)
 
 OFF_POLICY = Objective(beta=0.1, num_iterations=2, epsilon=0.05, epsilon_high=0.1)
 
@@ -107,6 +118,16 @@ def test_a_head_in_many_chunks(monkeypatch):
     monkeypatch.setattr("grpo_lightning.policy.head.CPU_CHUNK_LOGITS", 4 * len(tiny.VOCABULARY))
     options = {"peft_config": tiny.lora(target_modules=["q_proj", "lm_head"]), "objective": OFF_POLICY}
     check_against_oracle(tiny.model("granite"), **options)
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_every_family_on_another_cut_with_its_base_frozen(family):
+    modules = [grpo(tiny.model(family), peft_config=tiny.lora(exclude_modules=["out_proj"])) for _ in range(3)]
+    start, *cuts = (module.model for module in modules)
+    for module, parts in zip(modules[1:], (1, 5), strict=False):
+        fit(module, accumulate_grad_batches=parts)
+        assert_identical(weights(module.model, trainable=False), weights(start, trainable=False))
+    assert update_error(*map(weights, (start, *cuts))) < TOLERANCE
 
 
 @pytest.mark.parametrize("accumulation", [2, 3, 5, 16])

@@ -27,7 +27,7 @@ FAST_FAMILIES = {
     "gemma3_text": LLAMA | WINDOW | {"final_logit_softcapping": 2.0},
     "granite": LLAMA | {"logits_scaling": 3.0, "embedding_multiplier": 2.0, "attention_multiplier": 0.5},
     "cohere": LLAMA | {"logit_scale": 0.5},
-    "mixtral": LLAMA | {"num_local_experts": 3, "router_jitter_noise": 0.2, "experts_implementation": "eager"},
+    "mixtral": LLAMA | {"num_local_experts": 4, "router_jitter_noise": 0.2, "experts_implementation": "eager"},
 }
 PLAIN_FAMILIES = {
     "bloom": SHAPE,  # ALiBi.

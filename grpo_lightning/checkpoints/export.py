@@ -38,7 +38,7 @@ def copy_for_export(model: Any, merge: bool, device: str) -> Any:
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
     needed = {id(parameter) for end in ends if end is not None for parameter in end.parameters()}
     for name, parameter in model.named_parameters():
-        if parameter.requires_grad or parameter.ndim == 1 or model.peft_config.keys() & set(name.split(".")):
+        if parameter.requires_grad or name.endswith("bias") or model.peft_config.keys() & set(name.split(".")):
             needed.add(id(parameter))
     return unsharded_copy(model, device, needs=lambda parameter: id(parameter) in needed)
 

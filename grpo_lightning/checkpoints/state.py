@@ -1,9 +1,9 @@
 """What GRPOModule changes in Lightning's checkpoints."""
 
-import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from lightning.pytorch.utilities import rank_zero_warn
 from peft import PeftModel
 from torch import nn
 
@@ -53,15 +53,13 @@ def check_fits(saved: Collection[str], model: nn.Module) -> None:
             )
 
 
-def warn_of_changes(saved: Mapping[str, Any], current: Mapping[str, Any]) -> bool:
+def warn_of_changes(saved: Mapping[str, Any], current: Mapping[str, Any], loss: str) -> bool:
     """Say which settings differ from the checkpoint's, and return whether any does."""
     changes = [
         f"{name} {saved[name]!r} -> {value!r}" for name, value in current.items() if saved.get(name, value) != value
     ]
     if changes:
-        warnings.warn(
-            f"Resuming with changed settings, so this is not an exact continuation: {'; '.join(changes)}.", stacklevel=2
-        )
+        rank_zero_warn(f"Settings differ from the checkpoint's, so this is not {loss}: {'; '.join(changes)}.")
     return bool(changes)
 
 

@@ -1,6 +1,8 @@
 """LightningCLI for GRPOModule."""
 
+import inspect
 import os
+import pkgutil
 import sys
 import warnings
 from collections.abc import Callable
@@ -73,21 +75,33 @@ class GRPOCommand(LightningCLI):
             )
 
     @override
+    def _prepare_subcommand_parser(self, *args: Any, **kwargs: Any) -> Any:
+        parser = super()._prepare_subcommand_parser(*args, **kwargs)
+        parser._option_string_actions[
+            "--ckpt_path"
+        ].help = "A checkpoint, or `last` for the newest in the run's folder."
+        return parser
+
+    @override
     def _parse_ckpt_path(self) -> None:
         """Lightning would let a checkpoint's hyperparameters override the command line."""
 
     @override
     def before_instantiate_classes(self) -> None:
         options = self.config[self.subcommand]
+        for reward in options.model.rewards:
+            if (path := getattr(reward, "class_path", None)) and inspect.isfunction(pkgutil.resolve_name(path)):
+                self.parser.error(
+                    f"The reward {path} is a function. Give it arguments as {{fn: {path}, kwargs: {{...}}}}."
+                )
         if options.trainer.default_root_dir is None:
-            name = Path(options.config[-1]).stem if options.config else "default"
-            options.trainer.default_root_dir = str(Path("runs") / name)
-        # Lightning users expect this flag to give another run.
-        options.model.seed = options.model.seed or int(options.seed_everything)
-
+            files = [config for config in options.config or () if config is not None]
+            options.trainer.default_root_dir = str(Path("runs") / (Path(files[0]).stem if files else "default"))
         reproducible = options.clone()
         reproducible.ckpt_path = None
         self._config_text = self._parser(self.subcommand).dump(reproducible, skip_unset=False)
+        # Lightning users expect this flag to give another run.
+        options.model.seed = options.model.seed or int(options.seed_everything)
 
     @override
     def instantiate_trainer(self, **kwargs: Any) -> L.Trainer:
@@ -127,6 +141,7 @@ class GRPOCommand(LightningCLI):
         checkpoint = checkpoint or self._folder.checkpoint_to_continue(self._config_text)
         if checkpoint is not None:
             check_can_continue(trainer, kind_of(checkpoint))
+            trainer.print(f"Continuing from {checkpoint}. To start afresh, use a new --trainer.default_root_dir.")
         validates = datamodule.val_prompts is not None and trainer.limit_val_batches != 0
 
         trainer.fit(model, datamodule=datamodule, ckpt_path=checkpoint, **kwargs)
@@ -141,6 +156,8 @@ class GRPOCommand(LightningCLI):
         trainer: Any = self.trainer
         held_out, steps = self._record.held_out, trainer.global_step
         lines = ["", f"Trained for {steps} steps."]
+        if self._record.restored_at == steps:
+            lines = ["", f"Nothing was trained: this run had already finished its {steps} steps."]
         if steps in held_out:
             before = f"{held_out[0]:.3f} before, " if 0 in held_out else ""
             lines.append(f"Held-out reward: {before}{held_out[steps]:.3f} after")

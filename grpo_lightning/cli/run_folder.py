@@ -64,14 +64,15 @@ class RunFolder:
     def checkpoint_to_continue(self, config: str) -> Path | None:
         """Where a `fit` with no `--ckpt_path` starts: the same configuration continues its run, and no other may."""
         newest = self.newest_checkpoint()
-        if newest is None:
+        if newest is None and not any(self.model.glob("*.safetensors")):
             return None
         saved = _flatten(yaml.safe_load(self.config.read_bytes())) if self.config.exists() else {}
         current = _flatten(yaml.safe_load(config))
         if changed := sorted(key for key in saved | current if saved.get(key) != current.get(key)):
+            resume = ", or `--ckpt_path last` to continue it with yours" if newest else ""
             raise FileExistsError(
-                f"{self.path} holds a run with other settings ({', '.join(changed[:5])}). Add `--ckpt_path last` to"
-                " continue it with yours, or `--trainer.default_root_dir NEW_FOLDER` to start a new one."
+                f"{self.path} holds a run with other settings ({', '.join(changed[:5])}). Add"
+                f" `--trainer.default_root_dir NEW_FOLDER` to start a new one{resume}."
             )
         return newest
 

@@ -16,12 +16,18 @@ class RunRecord(L.Callback):
 
     Attributes:
         held_out: The held-out reward, by the number of optimizer steps taken.
+        restored_at: The step of the checkpoint that the run continued from.
     """
 
     def __init__(self, folder: RunFolder, metrics: MetricsFile, config: str) -> None:
         self._folder, self._metrics, self._config = folder, metrics, config
         self._baseline: dict[str, float] = {}
         self.held_out: dict[int, float] = {}
+        self.restored_at: int | None = None
+
+    @override
+    def on_load_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
+        self.restored_at = checkpoint["global_step"]
 
     @override
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:

@@ -1,8 +1,9 @@
 """The prompts of a run, and how many of them make a step."""
 
 import math
-import os
+import warnings
 from functools import cached_property
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import datasets
@@ -14,7 +15,8 @@ from grpo_lightning.data.prompts import Prompts
 from grpo_lightning.data.schedule import Schedule, Tickets
 from grpo_lightning.data.tasks import Task
 
-Source: TypeAlias = Task | str | os.PathLike | list[Any] | datasets.Dataset
+# The command line reads this type. With os.PathLike it would turn anything into a string, and with Any "42" into 42.
+Source: TypeAlias = Task | str | Path | list[str | dict | list] | datasets.Dataset
 
 
 class PromptDataModule(L.LightningDataModule):
@@ -63,7 +65,10 @@ class PromptDataModule(L.LightningDataModule):
 
     @override
     def val_dataloader(self) -> list[Tickets]:
-        return [Tickets(math.ceil(len(self.val_prompts) / self.prompts_per_step))] if self.val_prompts else []
+        if self.val_prompts is None:
+            warnings.filterwarnings("ignore", message="Total length of `list` across ranks is zero")
+            return []
+        return [Tickets(math.ceil(len(self.val_prompts) / self.prompts_per_step))]
 
     @property
     def _attached_trainer(self) -> L.Trainer:

@@ -31,6 +31,11 @@ def ranks_sharing(model: nn.Module) -> Ranks:
     return Ranks(dist.get_rank(), dist.get_world_size()) if is_sharded(model) else Ranks()
 
 
+def whole_shape(parameter: Tensor) -> torch.Size:
+    """Under ZeRO-3 a parameter's own shape is [0]."""
+    return getattr(parameter, "ds_shape", parameter.shape)
+
+
 def shard_of(parameter: Any) -> Tensor:
     """The storage of this rank's part. Under FSDP2 it is a DTensor."""
     if not zero.is_partitioned(parameter):
@@ -88,8 +93,9 @@ def unsharded_copy(
 
     def copy_parameter(parameter: nn.Parameter | None) -> nn.Parameter | None:
         if parameter is not None and id(parameter) not in copies:
-            shape = getattr(parameter, "ds_shape", parameter.shape)
-            weight = gather(parameter, device) if needs(parameter) else torch.empty(shape, device="meta")
+            weight = (
+                gather(parameter, device) if needs(parameter) else torch.empty(whole_shape(parameter), device="meta")
+            )
             copies[id(parameter)] = nn.Parameter(weight.to(parameter.dtype), parameter.requires_grad)
         return copies.get(id(parameter))
 

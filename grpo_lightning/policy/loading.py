@@ -13,6 +13,7 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
+from grpo_lightning.arguments import require_choice
 from grpo_lightning.distributed.zero import partitioning_paused
 from grpo_lightning.policy.split import causal_lm
 
@@ -57,6 +58,8 @@ class ModelSource:
             )
         self._tokenizer = tokenizer
         self.init_kwargs = dict(init_kwargs)
+        if isinstance(dtype := init_kwargs.get("dtype"), str):
+            require_choice("dtype", dtype, ("float32", "bfloat16", "float16", "float64", "auto"))
         # Never None, at which transformers asks on the terminal.
         self._trust = {"trust_remote_code": bool(trust_remote_code or init_kwargs.get("trust_remote_code"))}
         self._hub_options = {name: init_kwargs[name] for name in HUB_OPTIONS if name in init_kwargs}
@@ -155,11 +158,16 @@ class ModelSource:
 
 def load_policy(source: ModelSource, peft_config: PeftConfig | None, adapter_seed: int) -> nn.Module:
     """The model to train, in train mode."""
+    if hasattr(source.built, "peft_config") and not isinstance(source.built, PeftModel):
+        raise ValueError(
+            "An adapter has been put into this model, perhaps by an earlier GRPOModule. Load the model again, or pass"
+            " the PeftModel that wraps it (that module's `model`)."
+        )
     if peft_config is not None and source.has_adapter:
         raise ValueError("The model already has an adapter. Drop `peft_config` to train it, or merge it first.")
     model = source.load()
     if peft_config is not None:
-        model = _add_adapter(model, peft_config, adapter_seed)
+        model = _add_adapter(model, peft_config, adapter_seed, source.init_kwargs.get("revision"))
     _check_trainable(model)
     return model.train()
 
@@ -173,12 +181,12 @@ def _without_dtype(options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name not in ("dtype", "torch_dtype")}
 
 
-def _add_adapter(model: Any, config: PeftConfig, seed: int) -> nn.Module:
+def _add_adapter(model: Any, config: PeftConfig, seed: int, revision: str | None) -> nn.Module:
     config = copy.deepcopy(config)
     config.task_type = config.task_type or "CAUSAL_LM"
     with torch.random.fork_rng(devices=[]), partitioning_paused():
         torch.default_generator.manual_seed(seed)
-        return get_peft_model(model, config)
+        return get_peft_model(model, config, revision=revision)
 
 
 def _check_trainable(model: nn.Module) -> None:

@@ -87,8 +87,8 @@ class PackedRow(Layout):
         """Attention of the last tokens of a sequence to all of it."""
         queries, keys = query.shape[2], key.shape[2]
         window = window if window is not None and window < keys else None
-        if query.is_cuda and (window is not None or query.dtype == torch.float32):
-            # Flash attention takes neither, and the other fused CUDA kernel needs a key head per query head.
+        if query.is_cuda and (window is not None or not _can_flash(query)):
+            # Flash attention takes no mask, and the other fused CUDA kernel needs a key head per query head.
             key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
 
         mask: Tensor | None
@@ -111,3 +111,8 @@ class PackedRow(Layout):
             hidden = (distance < 0) | (distance >= (window or keys))
             self._masks[queries, keys, window] = query.new_zeros(queries, keys).masked_fill_(hidden, -torch.inf)
         return self._masks[queries, keys, window]
+
+
+def _can_flash(query: Tensor) -> bool:
+    is_recent = torch.cuda.get_device_capability(query.device) >= (8, 0)
+    return query.dtype != torch.float32 and is_recent and torch.backends.cuda.is_flash_attention_available()

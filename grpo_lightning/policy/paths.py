@@ -3,6 +3,7 @@
 import logging
 import random
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -53,8 +54,8 @@ UNCACHED = Path(score_plain, decode_uncached)
 def choose_path(model: nn.Module, try_fast: bool = True) -> Path:
     """The fastest path that agrees with the model's forward. Logs one line if that is slower than was asked for."""
     language_model = causal_lm(model)
-    with evaluating(model), without_gradients(), torch.autocast(language_model.device.type, enabled=False):
-        groups = _probe_groups(model)
+    groups = _probe_groups(model)
+    with evaluating(model), without_gradients(), _widest_precision(model, groups):
         expected = score_plain(model, groups, 1.0).logprobs
         obstacle = _obstacle(FAST, model, groups, expected) if try_fast else None
         if try_fast and not obstacle:
@@ -68,6 +69,19 @@ def choose_path(model: nn.Module, try_fast: bool = True) -> Path:
     elif obstacle:
         warn("%s takes the slower plain path: %s.", name, obstacle)
     return UNCACHED if cache_obstacle else PLAIN
+
+
+def _widest_precision(model: nn.Module, groups: list[Group]) -> AbstractContextManager[Any]:
+    """No autocast, which makes the comparison sharper, unless the model needs it: flash attention on fp32 does."""
+    device = causal_lm(model).device.type
+    if torch.is_autocast_enabled(device):
+        try:
+            with torch.autocast(device, enabled=False):
+                score_plain(model, groups[-1:], 1.0)
+        except (RuntimeError, ValueError):
+            forget_aborted_forward(model)
+            return nullcontext()
+    return torch.autocast(device, enabled=False)
 
 
 def _obstacle(path: Path, model: nn.Module, groups: list[Group], expected: Tensor) -> str | None:
@@ -168,7 +182,8 @@ class _Replay:
 
 
 def _tolerance(model: nn.Module) -> float:
-    if any(parameter.element_size() < 4 for parameter in model.parameters()):
+    device = causal_lm(model).device.type
+    if torch.is_autocast_enabled(device) or any(parameter.element_size() < 4 for parameter in model.parameters()):
         return HALF_TOLERANCE
-    backend = torch.backends.cuda if causal_lm(model).device.type == "cuda" else torch.backends.mkldnn
+    backend = torch.backends.cuda if device == "cuda" else torch.backends.mkldnn
     return {"tf32": TF32_TOLERANCE, "bf16": HALF_TOLERANCE}.get(backend.matmul.fp32_precision, FP32_TOLERANCE)

@@ -13,7 +13,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from grpo_lightning.distributed.weights import is_sharded
 from grpo_lightning.modes import evaluating, replaced_forward
 from grpo_lightning.policy.attention import attention_implementation
 from grpo_lightning.policy.split import causal_lm
@@ -30,8 +29,6 @@ def repeated_layers(model: nn.Module) -> list[nn.Module]:
 def recomputing(model: nn.Module) -> Iterator[None]:
     """Forward passes in this context keep only each layer's inputs."""
     config = causal_lm(model).config.get_text_config()
-    # Stopping early aborts a module's forward, and ZeRO-3 then never releases its weights.
-    stops_early = not is_sharded(model)
 
     def checkpointed(layer: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         attention = config._attn_implementation
@@ -40,7 +37,7 @@ def recomputing(model: nn.Module) -> Iterator[None]:
             with evaluating(layer), attention_implementation(config, attention):
                 return forward(*inputs, **kwargs)
 
-        return checkpoint(run, *args, use_reentrant=False, early_stop=stops_early)
+        return checkpoint(run, *args, use_reentrant=False)
 
     with ExitStack() as stack:
         for layer in repeated_layers(model):

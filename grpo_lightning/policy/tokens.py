@@ -8,6 +8,7 @@ from torch import nn
 from grpo_lightning.policy.split import causal_lm
 
 Prompt = str | list[dict[str, Any]]
+USUAL_ROLES = ("system", "user", "assistant", "tool")
 
 
 def encode_prompt(tokenizer: Any, prompt: Prompt) -> list[int]:
@@ -20,6 +21,9 @@ def encode_prompt(tokenizer: Any, prompt: Prompt) -> list[int]:
             " `tokenizer.chat_template`, or give the prompts as plain strings"
         )
     text = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
+    for message in prompt:
+        if message["role"] not in USUAL_ROLES and str(message.get("content") or "").strip() not in text:
+            raise ValueError(f"the chat template drops the role {message['role']!r}. Use one of {USUAL_ROLES}")
     return tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
 

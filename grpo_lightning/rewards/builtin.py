@@ -6,7 +6,9 @@ from decimal import Decimal
 from typing import Any
 
 # A minus straight after a word or a bracket is a dash or a subtraction, not a sign.
-NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+)(?:\.[0-9]+)?")
+NUMBER = re.compile(
+    r"(?:(?<![\w)])-)?(?:(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+)(?:\.[0-9]+)?|(?<![\w.)])\.[0-9]+)"
+)
 
 
 def last_number(completions: Sequence[Any], answer: Sequence[Any]) -> list[float | None]:

@@ -2,10 +2,10 @@
 
 import copy
 import math
-import os
 import warnings
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -40,13 +40,13 @@ class RewardModel:
 
     def __init__(
         self,
-        model: str | os.PathLike | PreTrainedModel | PeftModel,
+        model: str | Path | PreTrainedModel | PeftModel,
         tokenizer: str | PreTrainedTokenizerBase | None = None,
         label: int | str | None = None,
         name: str | None = None,
         weight: float = 1.0,
         batch_size: int = 8,
-        model_init_kwargs: dict[str, Any] | None = None,
+        model_init_kwargs: dict | None = None,
         trust_remote_code: bool = False,
     ) -> None:
         kind = AutoModelForSequenceClassification

@@ -36,7 +36,7 @@ class Reward:
         fn: Callable[..., Any],
         name: str | None = None,
         weight: float = 1.0,
-        kwargs: dict[str, Any] | None = None,
+        kwargs: dict | None = None,  # Under dict[str, Any], the command line would turn "007" into 7.
     ) -> None:
         if isinstance(fn, str | torch.nn.Module):
             raise TypeError(f"A reward must be a function, not {fn!r:.60}. For a classifier, use `RewardModel(model)`.")

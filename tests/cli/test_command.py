@@ -192,3 +192,40 @@ def test_a_reward_model_in_yaml(classifier_folder):
     assert len(column("rewards/judge/mean")) == 3
     run("--trainer.default_root_dir", "again", config=FOLDER / "config.yaml")
     assert column("rewards/judge/mean", "again") == column("rewards/judge/mean")
+
+
+def test_text_in_yaml_stays_text():
+    Path("my_rewards.py").write_text(
+        OWN_REWARDS + "\ndef spy(prompts, **given):\n    spy.seen = prompts, given\n    return [0] * len(prompts)"
+    )
+    texts = {"marker": "#### ", "code": "007", "word": "no", "pattern": "[0-9]", "pair": "A: b"}
+    model = {"rewards": [{"fn": "my_rewards.spy", "kwargs": texts}]}
+    Path("more.yaml").write_text(yaml.safe_dump({"model": model, "data": {"train": ["42", "a: b"], "val": None}}))
+    run("--config", "more.yaml", "--model.model_init_kwargs.dtype", "float32")
+    prompts, given = sys.modules["my_rewards"].spy.seen
+    assert set(prompts) == {"42", "a: b"}
+    assert {name: given[name] for name in texts} == texts
+
+
+def test_a_finished_run_says_that_it_trained_nothing(capsys):
+    run()
+    run()
+    assert re.search(r"(?s)Continuing from .*Nothing was trained", capsys.readouterr().out)
+
+
+def test_a_run_without_checkpoints_is_not_overwritten_either():
+    run("--trainer.enable_checkpointing", "false")
+    with pytest.raises(FileExistsError, match=r"model\.learning_rate"):
+        run("--trainer.enable_checkpointing", "false", "--model.learning_rate", 0.5)
+
+
+def test_a_saved_config_takes_a_new_seed():
+    run("--seed_everything", 5)
+    run("--seed_everything", 7, "--trainer.default_root_dir", "seven", config=FOLDER / "config.yaml")
+    assert column("entropy") != column("entropy", "seven")
+
+
+def test_a_function_given_as_a_class_is_pointed_to_the_right_form(capsys):
+    with pytest.raises(SystemExit):
+        run("--model.rewards", json.dumps([{"class_path": "my_rewards.length", "init_args": {"scale": 2}}]))
+    assert "{fn: my_rewards.length, kwargs: {...}}" in capsys.readouterr().err

@@ -12,6 +12,8 @@ from grpo_lightning.rewards import last_number
         ("It is 7.0", "7", 1),
         ("$1,250", "so it is\n#### 1250", 1),
         ("1,2,3", 3, 1),
+        ("about .5", 0.5, 1),
+        ("so...5", 5, 1),
         ("-5", -5, 1),
         ("-5", 5, 0),
         ("pages 3-5", 5, 1),
