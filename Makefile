@@ -8,7 +8,7 @@ train: $(INSTALLED)
 	$(BIN)/python train.py fit --config configs/quickstart.yaml
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -15,8 +15,8 @@ from grpo_lightning.modes import forbid_inference_mode
 class Zero3Cleanup(L.Callback):
     """Leaves no ZeRO-3 parameter active or in flight between batches, or when a step method starts.
 
-    Under every ZeRO stage it also makes DeepSpeed step exactly when Lightning counts a step. Without DeepSpeed it does
-    nothing.
+    Under every ZeRO stage it also makes DeepSpeed step exactly when Lightning counts a step, which is when DDP would.
+    Without DeepSpeed it does nothing.
     """
 
     def __init__(self) -> None:
@@ -31,6 +31,9 @@ class Zero3Cleanup(L.Callback):
         forbid_inference_mode(trainer)
         self._remove_hook()
         zero.detach_old_engines(pl_module)
+        # Under DeepSpeed, Lightning never closes an epoch's short last window, and its gradients are lost.
+        loop = trainer.fit_loop.epoch_loop
+        loop._should_accumulate = lambda: not (loop._accumulated_batches_reached() or loop._num_ready_batches_reached())
 
     @override
     def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:

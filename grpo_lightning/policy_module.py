@@ -3,10 +3,12 @@
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
 import lightning as L
 import torch
+from lightning.pytorch.strategies import ModelParallelStrategy
 from peft import PeftConfig, PeftModel
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
@@ -14,7 +16,7 @@ from typing_extensions import override
 
 from grpo_lightning import preflight, strategies
 from grpo_lightning.checkpoints import state
-from grpo_lightning.distributed import zero
+from grpo_lightning.distributed import fsdp, zero
 from grpo_lightning.distributed.windows import window_is_open
 from grpo_lightning.health import GradientGuard, gradient_norm, warn_of_coarse_weights
 from grpo_lightning.modes import keeping_rotary_precision
@@ -69,8 +71,9 @@ class PolicyModule(L.LightningModule):
         self._run_has_length = trainer is not None and (trainer.max_steps != -1 or trainer.max_epochs not in (None, -1))
 
     def _log(self, metrics: Mapping[str, float], sync_dist: bool = False) -> None:
+        """Every rank has the same values. Where Lightning wants them reduced, the maximum leaves them exact."""
         for name, value in metrics.items():
-            self.log(name, float(value), prog_bar=name in SHOWN_METRICS, batch_size=1, sync_dist=sync_dist)
+            self.log(name, float(value), name in SHOWN_METRICS, batch_size=1, sync_dist=sync_dist, reduce_fx="max")
 
     # Loading.
 
@@ -129,6 +132,8 @@ class PolicyModule(L.LightningModule):
 
     @override
     def on_train_start(self) -> None:
+        if self._is_fsdp_before_first_step:
+            self.trainer.optimizers[0].state.clear()
         if self._saved_optimizer_settings:
             self._optimizer_settings.restore(self._saved_optimizer_settings, self._saved_schedules, self.global_step)
 
@@ -186,6 +191,9 @@ class PolicyModule(L.LightningModule):
 
     @override
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self._is_fsdp_before_first_step and "optimizer_states" in checkpoint:
+            blank = partial(fsdp.blank_optimizer_state, self.trainer.strategy)
+            checkpoint["optimizer_states"] = list(map(blank, self.trainer.optimizers))
         checkpoint[state.KEY] = {
             "format_version": state.FORMAT_VERSION,
             "kind": strategies.checkpoint_kind(self.trainer),
@@ -214,3 +222,7 @@ class PolicyModule(L.LightningModule):
     @property
     def _is_fitting(self) -> bool:
         return self._trainer is not None and self.trainer.state.fn == "fit"
+
+    @property
+    def _is_fsdp_before_first_step(self) -> bool:
+        return self.global_step == 0 and isinstance(self.trainer.strategy, ModelParallelStrategy)

@@ -12,15 +12,16 @@ from torch import nn
 from typing_extensions import override
 
 from grpo_lightning.checkpoints import files
+from grpo_lightning.checkpoints.reading import read_checkpoint
 from grpo_lightning.distributed import fsdp, zero
-from grpo_lightning.distributed.weights import is_sharded
+from grpo_lightning.distributed.weights import is_sharded, shard_like, shard_of, whole_shape
 from grpo_lightning.policy.recomputation import repeated_layers
 
 __all__ = ["DeepSpeedStrategy"]
 
 
 class DeepSpeedStrategy(strategies.DeepSpeedStrategy):
-    """Lightning's strategy, with the same arguments, which also runs on CPU ranks."""
+    """Lightning's strategy, with the same arguments, which also runs on CPU ranks and validates ZeRO-3 checkpoints."""
 
     @override
     def setup_environment(self) -> None:
@@ -38,9 +39,26 @@ class DeepSpeedStrategy(strategies.DeepSpeedStrategy):
 
     @override
     def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
-        if self.lightning_module and not self.load_full_weights:
-            check_can_continue(self.lightning_module.trainer, files.kind_of(Path(checkpoint_path)))
+        module = self.lightning_module
+        assert module is not None
+        if self.zero_stage_3 and module.trainer.state.fn != "fit":
+            return self._load_weights(module, read_checkpoint(checkpoint_path, self.global_rank))
+        if not self.load_full_weights:
+            check_can_continue(module.trainer, files.kind_of(Path(checkpoint_path)))
         return super().load_checkpoint(checkpoint_path, weights_only)
+
+    def _load_weights(self, module: nn.Module, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        """A ZeRO-3 engine with no optimizer cannot load a checkpoint."""
+        zero.release(self.model)
+        weights = checkpoint["state_dict"]
+        for name, parameter in module.named_parameters():
+            if name in weights and weights[name].shape == whole_shape(parameter):
+                shard_of(parameter).copy_(shard_like(weights[name], parameter))
+            elif parameter.requires_grad:
+                raise ValueError(f"The checkpoint does not fit this model: it has no `{name}` of this shape.")
+        for name, buffer in module.named_buffers():
+            buffer.copy_(weights.get(name, buffer))
+        return checkpoint
 
 
 def prepare_strategy(trainer: L.Trainer) -> None:
@@ -55,8 +73,8 @@ def prepare_strategy(trainer: L.Trainer) -> None:
 
 
 def _prepare_deepspeed(strategy: Any) -> None:
-    if isinstance(strategy.accelerator, CPUAccelerator) and not isinstance(strategy, DeepSpeedStrategy):
-        raise ValueError("Lightning's DeepSpeed needs GPUs. On CPUs use `grpo_lightning.strategies.DeepSpeedStrategy`.")
+    if type(strategy) is strategies.DeepSpeedStrategy:
+        strategy.__class__ = DeepSpeedStrategy  # Which differs only where Lightning's fails.
     if not strategy.config.get("zero_optimization", {}).get("stage"):
         raise ValueError('DeepSpeed needs ZeRO `stage` 1, 2 or 3. For no sharding, use `strategy="ddp"`.')
     if sections := sorted(strategy.config.keys() & {"optimizer", "scheduler"}):

@@ -1,5 +1,6 @@
 """Runs a function on real CPU ranks. They are forked from this process, so the imports are paid for once."""
 
+import gc
 import multiprocessing
 import os
 import tempfile
@@ -7,6 +8,7 @@ import time
 import traceback
 from pathlib import Path
 
+import cpuinfo
 import deepspeed
 import torch
 import torch._inductor.compile_fx
@@ -22,6 +24,9 @@ SHARDED = ["zero3", "fsdp2"]
 LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu"}
 # Lightning skips inference mode on the backend named "gloo". Under this name it behaves as it does on GPUs.
 GLOO_LIKE_NCCL = "cpu:gloo"
+
+# DeepSpeed asks for this in every new process, and it takes a second.
+cpuinfo.get_cpu_info = cpuinfo.get_cpu_info().copy
 
 
 class RankFailure(Exception):
@@ -50,6 +55,7 @@ class Job:
     def _run(self, work, rank, count, backend):
         os.environ.update(LOOPBACK, LOCAL_RANK=str(rank), RANK=str(rank), WORLD_SIZE=str(count), MASTER_PORT="0")
         torch.set_num_threads(1)  # Rebuilds torch's thread pool, for which the loader's threads would otherwise race.
+        gc.freeze()  # A collection would otherwise copy the parent's whole heap.
         try:
             dist.init_process_group(backend, f"file://{self._folder.name}/store", rank=rank, world_size=count)
             outcome = {"result": work()}

@@ -3,6 +3,7 @@
 import math
 import runpy
 import sys
+from operator import itemgetter
 
 import pytest
 import torch
@@ -30,8 +31,7 @@ class SeededDPO(DPO):
         super().__init__(folder, lora, beta=1.0)
 
     def train_dataloader(self):
-        """A list, so that every rank has the same batches."""
-        return list(super().train_dataloader())[:3]
+        return torch.utils.data.DataLoader(list(super().train_dataloader())[:3], collate_fn=itemgetter(0))
 
     val_dataloader = test_dataloader = lambda self: super().train_dataloader()
 
@@ -58,7 +58,7 @@ def test_dpo_after_validate_and_test(model_folder, lora, strategy, first):
             getattr(trainer(limit_val_batches=3, limit_test_batches=3, **earlier_layout()), stage)(
                 module, verbose=False
             )
-        run = trainer(max_steps=9, limit_val_batches=1, **layout())
+        run = trainer(max_steps=9, limit_val_batches=1, use_distributed_sampler=False, **layout())
         run.fit(module)
         return whole_weights(module.model), [row["loss"] for row in run.logger.rows if "loss" in row]
 
@@ -74,7 +74,7 @@ def test_dpo_after_validate_and_test(model_folder, lora, strategy, first):
 
 
 def test_the_reward_models_export_is_a_reward_for_grpo(model_folder):
-    run_example("reward_model", model_folder, "--trainer.max_epochs", "8")
+    run_example("reward_model", model_folder, "--trainer.max_epochs", "24", "--model.learning_rate", "0.003")
     classifier = AutoModelForSequenceClassification.from_pretrained("runs/reward_model")
 
     def score(text):

@@ -35,7 +35,7 @@ class Naive(L.LightningModule):
         return self.model(input_ids=batch, labels=batch).loss
 
     def train_dataloader(self):
-        return [TOKENS] * 5
+        return torch.utils.data.DataLoader(TOKENS.repeat(5 * self.trainer.world_size, 1))
 
     def configure_optimizers(self):
         return torch.optim.SGD([weight for weight in self.parameters() if weight.requires_grad], lr=0.1)
@@ -149,17 +149,17 @@ class Test4CannotFreeAZero3Parameter:
         trained, *_ = naive_fit(Naive(tiny.model(), gather), callbacks=[*callbacks, Zero3Cleanup()])
         assert update_error(weights(tiny.model()), trained, weights(alone.model)) < TOLERANCE
 
-    @pytest.mark.parametrize("strategy", ["zero2", "zero3"])
+    @pytest.mark.parametrize("strategy", ["zero1", "zero2", "zero3"])
     def test_a_short_last_window_parts_the_counters_unless_the_callback_is_there(self, strategy):
         epochs = {"max_steps": -1, "max_epochs": 2, "accumulate_grad_batches": 2}
         assert naive_fit(Naive(tiny.model()), strategy, **epochs)[1:] == (4, 5)
         trained, *steps = naive_fit(Naive(tiny.model()), strategy, callbacks=[Zero3Cleanup()], **epochs)
-        assert steps == [4, 4]
+        assert steps == [6, 6]
 
-        # The fifth batch joins the next window. Lightning and DeepSpeed each divide a batch's loss by 2.
+        # The fifth batch makes a step of its own. Lightning and DeepSpeed each divide a batch's loss by 2.
         expected = Naive(tiny.model())
         optimizer = expected.configure_optimizers()
-        for batches in (2, 2, 3, 2):
+        for batches in (2, 2, 1, 2, 2, 1):
             optimizer.zero_grad()
             (expected.training_step(TOKENS) * batches / 4).backward()
             optimizer.step()

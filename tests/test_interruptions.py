@@ -86,7 +86,7 @@ class TestSlurm:
         """The same call each time, as a requeued script makes it."""
         rank = str(dist.get_rank())
         job = {"SLURM_JOB_ID": "4711", "SLURM_JOB_NAME": "grpo", "SLURM_NTASKS": "2", "SLURM_NODELIST": "127.0.0.1"}
-        os.environ.update(job, SLURM_PROCID=rank, SLURM_LOCALID=rank, SLURM_NODEID="0")
+        os.environ.update(job, SLURM_PROCID=rank, SLURM_LOCALID=rank, SLURM_NODEID="0", SLURM_NTASKS_PER_NODE="2")
         assert SLURMEnvironment.detect()
         return train("zero3", *callbacks, default_root_dir="run")
 

@@ -221,6 +221,17 @@ def test_two_nodes(monkeypatch):
     assert update_error(weights(tiny.model()), on_ranks(train)[1], weights(alone.model)) < TOLERANCE
 
 
+def test_lightnings_own_deepspeed_strategy():
+    def train():
+        module = grpo(objective=OFF_POLICY)
+        fit(module, strategy=strategies.DeepSpeedStrategy(stage=3, reduce_bucket_size=100_000), devices=2)
+        return whole_weights(module.model)
+
+    alone = grpo(objective=OFF_POLICY)
+    fit(alone)
+    assert update_error(weights(tiny.model()), on_ranks(train)[0], weights(alone.model)) < TOLERANCE
+
+
 def test_a_sharded_module_is_refused_by_a_trainer_that_does_not_shard():
     def train_twice():
         module = grpo()
@@ -234,7 +245,6 @@ def test_a_sharded_module_is_refused_by_a_trainer_that_does_not_shard():
 @pytest.mark.parametrize(
     ("strategy", "message"),
     [
-        (lambda: "deepspeed_stage_3", "grpo_lightning.strategies.DeepSpeedStrategy"),
         (lambda: spread("zero0")["strategy"], "ZeRO `stage` 1, 2 or 3"),
         (lambda: strategies.ModelParallelStrategy(tensor_parallel_size=2), "Tensor parallelism"),
         (lambda: strategies.ModelParallelStrategy(save_distributed_checkpoint=False), "save_distributed_checkpoint"),

@@ -122,7 +122,9 @@ def test_a_head_in_many_chunks(monkeypatch):
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_every_family_on_another_cut_with_its_base_frozen(family):
-    modules = [grpo(tiny.model(family), peft_config=tiny.lora(exclude_modules=["out_proj"])) for _ in range(3)]
+    modules = [
+        grpo(tiny.model(family), peft_config=tiny.lora(exclude_modules=["out_proj"], lora_dropout=0)) for _ in range(3)
+    ]
     start, *cuts = (module.model for module in modules)
     for module, parts in zip(modules[1:], (1, 5), strict=False):
         fit(module, accumulate_grad_batches=parts)

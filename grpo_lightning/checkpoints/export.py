@@ -69,7 +69,10 @@ def write_export(model: Any, tokenizer: Any, folder: Path, merge: bool) -> None:
 
 def _merged(model: Any) -> nn.Module:
     """PEFT merges in place, so an adapter on one of two tied weights would change the other too."""
-    seen: set[int] = set()
+    base, seen = model.get_base_model(), set()
+    # PEFT may untie the config, which a copy shares with the model that is being trained.
+    base.config = copy.deepcopy(base.config)
+    was_tied = getattr(base.config, "tie_word_embeddings", False)
     for module in model.modules():
         for name, parameter in module.named_parameters(recurse=False):
             if id(parameter) in seen:
@@ -78,10 +81,9 @@ def _merged(model: Any) -> nn.Module:
     merged = model.merge_and_unload()
 
     head, embeddings = merged.get_output_embeddings(), merged.get_input_embeddings()
-    if head is not None and getattr(merged.config, "tie_word_embeddings", False):
-        if torch.equal(head.weight, embeddings.weight):
+    if head is not None and was_tied:
+        is_tied = torch.equal(head.weight, embeddings.weight)
+        merged.config.tie_word_embeddings = merged.config.get_text_config().tie_word_embeddings = is_tied
+        if is_tied:
             head.weight = embeddings.weight
-        else:
-            merged.config = copy.deepcopy(merged.config)
-            merged.config.tie_word_embeddings = merged.config.get_text_config().tie_word_embeddings = False
     return merged

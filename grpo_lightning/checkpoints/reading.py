@@ -13,14 +13,14 @@ from lightning.fabric.utilities.cloud_io import _is_local_file_protocol, _load
 from grpo_lightning.checkpoints import files
 
 
-def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The checkpoint, on the CPU, with whole weights in its `state_dict`."""
+def read_checkpoint(path: str | os.PathLike[str], rank: int = 0) -> dict[str, Any]:
+    """The checkpoint, on the CPU, with whole weights in its `state_dict`. ZeRO-3 has callback states per `rank`."""
     if not _is_local_file_protocol(os.fspath(path)):
         return _load(os.fspath(path), map_location="cpu", weights_only=True)
     path = Path(path).expanduser()
     kind = files.kind_of(path)
     if kind == files.DEEPSPEED:
-        return _read_deepspeed(path)
+        return _read_deepspeed(path, rank)
     if kind == files.FSDP:
         return _read_fsdp(path)
     if kind is None:
@@ -31,14 +31,14 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise ValueError(f"{path} is damaged, or is no checkpoint of GRPOModule. Use another one.") from error
 
 
-def _read_deepspeed(folder: Path) -> dict[str, Any]:
+def _read_deepspeed(folder: Path, rank: int) -> dict[str, Any]:
     try:
         from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
     except ImportError as error:
         raise ImportError(f"{folder} is a DeepSpeed checkpoint. To read it: pip install deepspeed") from error
 
-    first_rank = min(folder.glob("*/*model_states.pt"))
-    checkpoint = torch.load(first_rank, map_location="cpu", weights_only=False, mmap=True)
+    states = [*folder.glob(f"*/zero_pp_rank_{rank}_*model_states.pt"), min(folder.glob("*/*model_states.pt"))]
+    checkpoint = torch.load(states[0], map_location="cpu", weights_only=False, mmap=True)
     weights = get_fp32_state_dict_from_zero_checkpoint(str(folder), exclude_frozen_parameters=True)
     return checkpoint | {"state_dict": weights}
 

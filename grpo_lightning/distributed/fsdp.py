@@ -45,3 +45,17 @@ def as_one_pass(model: Any, work: Callable[[], T]) -> T:
         finally:
             if not torch.is_grad_enabled():
                 reshard(root)
+
+
+def blank_optimizer_state(strategy: Any, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """What to save for an optimizer that has not stepped. Loading needs every key, and whoever resumes must clear them.
+
+    torch makes them with a step of size 0, but only if there are no gradients, and leaves that step's count behind.
+    """
+    gradients = {parameter: parameter.grad for group in optimizer.param_groups for parameter in group["params"]}
+    optimizer.zero_grad()
+    state = strategy.optimizer_state(optimizer)
+    optimizer.state.clear()
+    for parameter, gradient in gradients.items():
+        parameter.grad = gradient
+    return state

@@ -34,7 +34,7 @@ class Line(L.LightningModule):
         self.log("score", float(self.batches))
 
     def train_dataloader(self):
-        return [torch.ones(1, 2)] * 7
+        return torch.utils.data.DataLoader(torch.ones(7 * self.trainer.world_size, 2))
 
     def val_dataloader(self):
         return torch.utils.data.DataLoader(torch.ones(2, 2))

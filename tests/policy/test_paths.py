@@ -75,7 +75,7 @@ def test_a_prompt_is_computed_once_and_the_head_sees_only_completions(monkeypatc
     model.lm_head.register_forward_hook(lambda _, inputs, __: head.append(inputs[0].shape[:2].numel()))
     policy.score([Group([7] * 20, [[8] * 2, [9] * 5]), Group([7] * 3, [[8] * 3])], 1.0)
     assert trunk == [20 + 1 + 4 + 3 + 2]
-    assert head == [4, 4, 2]
+    assert head == [4, 3, 3]
 
 
 def test_the_model_is_left_as_it_was():
