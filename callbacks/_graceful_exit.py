@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import warnings
+import weakref
 from enum import IntEnum
 from pathlib import Path
 from types import FrameType
@@ -16,9 +17,10 @@ from typing import Any
 import lightning as L
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.strategies import DeepSpeedStrategy, ModelParallelStrategy
 from typing_extensions import override
 
-from grpo_lightning.checkpoints.files import save_atomically
+from grpo_lightning.checkpoints.files import check_shared, save_atomically
 from grpo_lightning.distributed.ranks import Ranks
 from grpo_lightning.distributed.windows import window_is_open
 
@@ -61,9 +63,27 @@ class GracefulExit(L.Callback):
             saver.save_on_exception = True
         self._request, self._held_back = Request.NONE, []
         self._is_listening = self._is_updating = False
+        if trainer.world_size > 1 and isinstance(trainer.strategy, DeepSpeedStrategy | ModelParallelStrategy):
+            for folder in [str(saver.dirpath) for saver in _savers(trainer)]:
+                if "://" not in folder:
+                    check_shared(Path(folder), Ranks.of(trainer))
 
     @override
-    def on_train_start(self, trainer: Any, pl_module: L.LightningModule) -> None:
+    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if len(steps := set(Ranks.of(trainer).gather(trainer.global_step))) > 1:
+            raise ValueError(f"The ranks resumed at steps {sorted(steps)}. Put checkpoints on a shared file system.")
+        self.on_sanity_check_start(trainer, pl_module)
+
+    @override
+    def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        """Under SLURM, Lightning would load a requeue's checkpoint into any later `validate` or `test`."""
+        for path in Path(trainer.default_root_dir).glob("hpc_ckpt_*.ckpt") if trainer.is_global_zero else ():
+            if path.is_symlink():
+                path.unlink()
+        trainer.strategy.barrier()
+
+    @override
+    def on_sanity_check_start(self, trainer: Any, pl_module: L.LightningModule) -> None:
         """Lightning has just installed its handlers, and puts the original ones back when the run ends."""
         if self._is_listening or threading.current_thread() is not threading.main_thread():
             return
@@ -79,10 +99,16 @@ class GracefulExit(L.Callback):
             if callable(handler := users_handlers.get(number)):
                 handler(number, frame)
 
+        def leave_children_killable() -> None:
+            for number in requests:
+                if signal.getsignal(number) is listener():
+                    signal.signal(number, signal.SIG_DFL)
+
         for number in requests:
             signal.signal(number, take_note)
-
-    on_sanity_check_start = on_train_start
+        listener = weakref.ref(take_note)
+        if hasattr(os, "register_at_fork"):  # A reward may fork a checker, and terminate it.
+            os.register_at_fork(after_in_child=leave_children_killable)
 
     @override
     def on_before_optimizer_step(self, *_: Any) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from grpo_lightning.callbacks._graceful_exit import add_graceful_exit
+from grpo_lightning.callbacks.zero3_cleanup import Zero3Cleanup
 from grpo_lightning.checkpoints import files
 from grpo_lightning.distributed.windows import window_is_open
 
@@ -25,10 +26,14 @@ class AlignedCheckpoint(ModelCheckpoint):
     _is_due = False
 
     @override
-    def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
+    def setup(self, trainer: Any, pl_module: L.LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         self._is_due = False
         add_graceful_exit(trainer)
+        # Without it, DeepSpeed's windows are not the ones that Lightning counts.
+        has_cleanup = any(isinstance(callback, Zero3Cleanup) for callback in trainer.callbacks)
+        if not has_cleanup:
+            Zero3Cleanup().setup(trainer, pl_module, stage)
 
     @override
     def on_train_batch_end(self, trainer: L.Trainer, *args: Any, **kwargs: Any) -> None:

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import lightning as L
+from lightning.pytorch.utilities import rank_zero_warn
 from typing_extensions import override
 
 from grpo_lightning.arguments import require_integer
@@ -48,6 +49,10 @@ class HFExport(L.Callback):
             raise TypeError(
                 f"`{self.model_attr}` is not a Hugging Face model. Point `model_attr` at the one inside it."
             )
+        tokenizer = getattr(pl_module, "tokenizer", None)
+        self._tokenizer = tokenizer if hasattr(tokenizer, "save_pretrained") else None
+        if self._tokenizer is not tokenizer:
+            rank_zero_warn("The module's `tokenizer` has no `save_pretrained`, so the export will not include it.")
         check_can_export(model, self.dirpath, self.merge)
         if trainer.is_global_zero and not trainer.fast_dev_run:
             self.dirpath.mkdir(parents=True, exist_ok=True)
@@ -73,5 +78,4 @@ class HFExport(L.Callback):
         zero.release(zero.engine_of(trainer))
         writes = trainer.is_global_zero
         model = copy_for_export(model_at(pl_module, self.model_attr), self.merge, "cpu" if writes else "meta")
-        tokenizer = getattr(pl_module, "tokenizer", None)
-        Ranks.of(trainer).attempt(lambda: write_export(model, tokenizer, folder, self.merge) if writes else None)
+        Ranks.of(trainer).attempt(lambda: write_export(model, self._tokenizer, folder, self.merge) if writes else None)

@@ -46,6 +46,8 @@ class ReferencePolicy(L.Callback):
         self._trainable: set[str] = set()
         self._twin: nn.Module | None = None
         self._deepspeed: Any = None
+        # Until training has begun, the model may still be given other weights to start from.
+        self._is_settled = False
         self._restore_hook: RemovableHandle | None = None
 
     @contextmanager
@@ -79,6 +81,8 @@ class ReferencePolicy(L.Callback):
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
         forbid_inference_mode(trainer)
         self._release()
+        if not self._is_settled:
+            self._model = None
         # The model may not exist yet, and no Lightning hook runs between its creation and a checkpoint's restore.
         self._restore_hook = pl_module.register_load_state_dict_pre_hook(self._remember)
 
@@ -86,6 +90,7 @@ class ReferencePolicy(L.Callback):
     def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule, *_: Any) -> None:
         self._deepspeed = zero.engine_of(trainer)
         self._remember(pl_module)
+        self._is_settled |= trainer.state.fn == "fit"
 
     on_validation_start = on_test_start = on_predict_start = on_load_checkpoint = on_fit_start
 
@@ -106,7 +111,7 @@ class ReferencePolicy(L.Callback):
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._snapshot, self._twin = dict(state_dict["snapshot"]), None
+        self._snapshot, self._twin, self._is_settled = dict(state_dict["snapshot"]), None, True
 
     def _remember(self, pl_module: L.LightningModule, *_: Any) -> None:
         model = model_at(pl_module, self.model_attr)
@@ -128,8 +133,10 @@ class ReferencePolicy(L.Callback):
         def load(weights: dict[str, Tensor]) -> None:
             zero.release(self._deepspeed)  # Whatever is gathered now is of the other weights.
             fsdp.reshard(model)
+            _wait_for_device(model)
             for name, weight in weights.items():
                 shard_of(parameters[name]).copy_(weight)
+            _wait_for_device(model)
 
         fsdp.reshard(model)
         parameters = dict(model.named_parameters())
@@ -150,6 +157,12 @@ class ReferencePolicy(L.Callback):
             self._snapshot |= {
                 name: part.cpu() for name, part in self._snapshot.items() if not isinstance(part, DTensor)
             }
+
+
+def _wait_for_device(model: nn.Module) -> None:
+    """Gathers run on a stream of their own, which would read shards that are half written."""
+    if (device := next(model.parameters()).device).type != "cpu":
+        torch.accelerator.synchronize(device)
 
 
 def _trainable(model: nn.Module) -> dict[str, nn.Parameter]:

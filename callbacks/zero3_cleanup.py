@@ -26,11 +26,14 @@ class Zero3Cleanup(L.Callback):
     def setup(self, trainer: Any, pl_module: L.LightningModule, stage: str) -> None:
         if not isinstance(trainer.strategy, DeepSpeedStrategy):
             return
-        # First, so that the other callbacks find things clean. A new list, because Lightning is looping over this one.
+        # It puts itself first, so that the other callbacks find things clean. In a new list: Lightning is using this one.
         trainer.callbacks = [self, *(callback for callback in trainer.callbacks if callback is not self)]
         forbid_inference_mode(trainer)
         self._remove_hook()
         zero.detach_old_engines(pl_module)
+        zero.place(pl_module, trainer.strategy.root_device)
+        if trainer.strategy.config is not None:  # Lightning's `validate` fails without this key.
+            trainer.strategy.config.setdefault("zero_allow_untested_optimizer", True)
         # Under DeepSpeed, Lightning never closes an epoch's short last window, and its gradients are lost.
         loop = trainer.fit_loop.epoch_loop
         loop._should_accumulate = lambda: not (loop._accumulated_batches_reached() or loop._num_ready_batches_reached())
@@ -38,6 +41,7 @@ class Zero3Cleanup(L.Callback):
     @override
     def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         if zero.is_stage_3(trainer) and self._prefetch_hook is None:
+            zero.place(pl_module, trainer.strategy.root_device)
             # DeepSpeed starts to prefetch in a hook of its own, just before `training_step` or its like.
             self._prefetch_hook = pl_module.register_forward_pre_hook(zero.finish_prefetch)
         self._clean(trainer, pl_module)

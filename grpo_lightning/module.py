@@ -286,9 +286,7 @@ class GRPOModule(PolicyModule):
             raise TypeError("A checkpoint holds no code. Pass `rewards=[...]` to `load_from_checkpoint` again.")
         kwargs.pop("weights_only", None)  # Lightning's flag. An unsharded checkpoint is always read that way.
         checkpoint = read_checkpoint(checkpoint_path)
-        frozen = set(state.own_state(checkpoint)["frozen"])
+        saved = state.own_state(checkpoint)
         module = cls(**arguments.restore(checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY], kwargs))
-        for name, parameter in module.model.named_parameters(prefix="model"):
-            parameter.requires_grad_(parameter.requires_grad and name not in frozen)
-        module.load_state_dict(checkpoint["state_dict"], strict is not False)
+        module._restore_weights(checkpoint["state_dict"], saved, strict is not False)
         return module if map_location is None else module.to(map_location)

@@ -9,6 +9,7 @@ from typing import Any, Self
 import lightning as L
 import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.utilities import rank_zero_warn
 from peft import PeftConfig, PeftModel
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
@@ -189,6 +190,14 @@ class PolicyModule(L.LightningModule):
         result = super().load_state_dict(state_dict, strict=False, assign=assign)
         return result._replace(missing_keys=state.missing_weights(state_dict.keys(), self.model))
 
+    def _restore_weights(self, weights: Mapping[str, Any], saved: Mapping[str, Any], strict: bool) -> None:
+        """Into a module that was built from the checkpoint's own arguments."""
+        if strict and state.is_other_base(saved["base_fingerprint"], state.base_fingerprint(self.model)):
+            raise ValueError(state.OTHER_BASE)
+        for name, parameter in self.model.named_parameters(prefix="model"):
+            parameter.requires_grad_(parameter.requires_grad and name not in saved["frozen"])
+        self.load_state_dict(weights, strict)
+
     @override
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self._is_fsdp_before_first_step and "optimizer_states" in checkpoint:
@@ -198,6 +207,7 @@ class PolicyModule(L.LightningModule):
             "format_version": state.FORMAT_VERSION,
             "kind": strategies.checkpoint_kind(self.trainer),
             "model": self._model_settings(),
+            "base_fingerprint": state.base_fingerprint(self.model),
             "frozen": sorted(state.frozen_weights(self.model) - state.base_weights(self.model)),
             "optimizer_settings": self._optimizer_settings.describe() if self.trainer.optimizers else None,
         }
@@ -206,6 +216,8 @@ class PolicyModule(L.LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved = state.own_state(checkpoint)
         state.warn_of_changes(saved["model"], self._model_settings(), "the model that was saved")
+        if state.is_other_base(saved["base_fingerprint"], state.base_fingerprint(self.model)):
+            rank_zero_warn(state.OTHER_BASE)
         if self._is_fitting:
             strategies.check_can_continue(self.trainer, saved["kind"])
             self._saved_optimizer_settings = saved["optimizer_settings"]

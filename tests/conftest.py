@@ -1,11 +1,13 @@
 import logging
+import os
 
 import pytest
 import torch
 
 from tests import tiny
 
-# Tiny models run faster on one thread.
+# Tiny models run faster on one thread. Without the variable, Lightning's launchers would undo this.
+os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
 

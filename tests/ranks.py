@@ -38,7 +38,7 @@ def spread(name, devices=2, **zero_options):
     if name.startswith("zero"):
         sizes = {"stage3_param_persistence_threshold": 0, "reduce_bucket_size": 100_000}
         zero = {"stage": int(name[-1])} | sizes | zero_options
-        name = DeepSpeedStrategy(config={"zero_allow_untested_optimizer": True, "zero_optimization": zero})
+        name = DeepSpeedStrategy(config={"zero_optimization": zero})
     return {"strategy": ModelParallelStrategy() if name == "fsdp2" else name, "devices": devices}
 
 

@@ -44,6 +44,7 @@ class Naive(L.LightningModule):
 def naive_fit(module, strategy="zero3", **options):
     def train():
         run = trainer(**{"max_steps": 4} | options | spread(strategy))
+        run.strategy.config["zero_allow_untested_optimizer"] = True
         run.fit(module)
         return whole_weights(module.model), run.global_step, getattr(run.strategy.model, "global_steps", None)
 

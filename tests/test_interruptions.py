@@ -1,6 +1,7 @@
 """Real signals and real failures: the run is never lost, and no rank is left waiting."""
 
 import json
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -74,6 +75,19 @@ def test_sigkill(strategy):
     check_continues(strategy, 2, lambda: train(strategy, saver(), ckpt_path="last"))
 
 
+def test_a_process_that_a_reward_forks_can_be_terminated():
+    def with_a_checker(completion_ids):
+        checker = multiprocessing.get_context("fork").Process(target=time.sleep, args=(20,))
+        checker.start()
+        time.sleep(0.3)
+        checker.terminate()
+        checker.join()
+        assert checker.exitcode == -signal.SIGTERM
+        return hashed(completion_ids)
+
+    assert fit(grpo(rewards=[with_a_checker]), max_steps=1).global_step == 1
+
+
 class TestSlurm:
     @pytest.fixture(autouse=True)
     def _cluster(self, monkeypatch):
@@ -97,6 +111,7 @@ class TestSlurm:
         assert all(isinstance(outcome, SystemExit) for outcome in exits)
         assert Path("scontrol.log").read_text() == "requeue 4711\n"
         check_continues("zero3", 3, lambda: self.job(*savers))
+        assert not any(path.is_symlink() for path in Path("run").iterdir())
 
     def test_a_job_that_cannot_be_requeued_trains_on(self, monkeypatch):
         monkeypatch.setenv("SCONTROL_STATUS", "1")

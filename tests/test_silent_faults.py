@@ -46,9 +46,9 @@ class TestTokens:
     def test_the_sampled_ids_reach_the_loss_though_their_text_loses_some(self, monkeypatch):
         trained, score = [], Policy.score
 
-        def spy(self, groups, temperature):
+        def spy(self, groups, *options):
             trained.extend(completion for group in groups for completion in group.completions)
-            return score(self, groups, temperature)
+            return score(self, groups, *options)
 
         monkeypatch.setattr(Policy, "score", spy)
         sampled = completions_of(sampling=WIDE)

@@ -23,6 +23,12 @@ def check_can_export(model: nn.Module, folder: Path, merge: bool) -> None:
         raise FileExistsError(
             f"{folder} holds {found}, which loaders would mix up with {new}. Export to another folder."
         )
+    if (
+        isinstance(model, PeftModel)
+        and (base := model.get_base_model().name_or_path)
+        and Path(base).resolve() == folder.resolve()
+    ):
+        raise FileExistsError(f"{folder} holds the base that this run's checkpoints need. Export to another folder.")
     if merge and isinstance(model, PeftModel) and getattr(model.get_base_model(), "is_quantized", False):
         raise ValueError(
             "Merging into quantized weights would round the adapter away. Export the adapter, and merge it into the"

@@ -2,8 +2,12 @@
 
 import os
 import shutil
+import time
+import uuid
+import zipfile
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import lightning as L
 from lightning.fabric.utilities.cloud_io import _is_local_file_protocol
@@ -15,6 +19,8 @@ from grpo_lightning.distributed.ranks import Ranks
 UNSHARDED, DEEPSPEED, FSDP = "no sharding", "DeepSpeed", "FSDP2"
 # A sharded one is a folder, in which its writer creates this file last.
 SEALS = {DEEPSPEED: "latest", FSDP: "meta.pt"}
+# How long a network file system may take to show one node's new file to another.
+NETWORK_DELAY_SECONDS = 65
 
 
 def save_atomically(trainer: L.Trainer, path: str | os.PathLike[str], weights_only: bool = False) -> None:
@@ -51,13 +57,46 @@ def kind_of(path: Path) -> str | None:
     return next((kind for kind, seal in SEALS.items() if (path / seal).is_file()), None)
 
 
-def checkpoints_in(folder: Path) -> list[Path]:
-    return [path for path in folder.glob("[!.]*.ckpt") if kind_of(path)]
+def checkpoints_in(*folders: Path) -> list[Path]:
+    """Those that a run can continue from or, if there are none, those that hold only weights."""
+    found = [path for folder in folders for path in folder.glob("[!.]*.ckpt") if kind_of(path)]
+    return list(filter(_has_training_state, found)) or found
 
 
 def newest(folders: Iterable[Path]) -> Path | None:
-    found = [path for folder in folders for path in checkpoints_in(folder)]
-    return max(found, key=lambda path: path.stat().st_mtime_ns, default=None)
+    return max(checkpoints_in(*folders), key=lambda path: path.stat().st_mtime_ns, default=None)
+
+
+def check_shared(folder: Path, ranks: Ranks) -> None:
+    """Every rank writes its own part of a sharded checkpoint, so all must see one folder."""
+
+    def leave_mark() -> Path:
+        folder.mkdir(parents=True, exist_ok=True)
+        mark = folder / f".{uuid.uuid4().hex}"
+        mark.touch()
+        return mark
+
+    mark: Any = ranks.attempt(lambda: None if ranks.rank else leave_mark())[0]
+    deadline = time.monotonic() + NETWORK_DELAY_SECONDS
+    while not mark.exists() and time.monotonic() < deadline:
+        time.sleep(0.1)
+    seen = ranks.gather(mark.exists())
+    if not ranks.rank:
+        mark.unlink()
+    if not all(seen):
+        raise ValueError(f"Rank {seen.index(False)} does not share {folder}. Put checkpoints on a shared file system.")
+
+
+def _has_training_state(path: Path) -> bool:
+    """Looks for a key in the pickle's bytes, so that no tensor is read and nothing is unpickled."""
+    index = path if path.is_file() else min([*path.glob(SEALS[FSDP]), *path.glob("*/*model_states.pt")], default=path)
+    try:
+        with zipfile.ZipFile(index) as archive:
+            return any(
+                b"lr_schedulers" in archive.read(name) for name in archive.namelist() if name.endswith("data.pkl")
+            )
+    except (OSError, zipfile.BadZipFile):
+        return False
 
 
 def _commit(draft: Path, final: Path) -> None:

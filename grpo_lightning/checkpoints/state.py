@@ -3,12 +3,20 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from peft import PeftModel
 from torch import nn
 
+from grpo_lightning.distributed import fsdp
+from grpo_lightning.distributed.weights import local, ranks_sharing
+
 KEY = "grpo_lightning"
 FORMAT_VERSION = 1
+OTHER_BASE = (
+    "The checkpoint's adapter was trained on other base weights than this model has. If the run's base was merged or"
+    " changed in memory, give that same model as `model`."
+)
 
 
 def own_state(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
@@ -32,6 +40,25 @@ def frozen_weights(model: nn.Module) -> set[str]:
 def base_weights(model: nn.Module) -> set[str]:
     """The frozen weights under an adapter, which no checkpoint holds."""
     return frozen_weights(model) if isinstance(model, PeftModel) else set()
+
+
+def base_fingerprint(model: nn.Module) -> int | None:
+    """The same number for the same base under an adapter, in fp32 or bf16 and however it is sharded. None if unknown."""
+    if not isinstance(model, PeftModel) or isinstance(
+        getattr(model.active_peft_config, "init_lora_weights", True), str
+    ):
+        return None  # PiSSA and its like change the base, and not to the last bit alike on every machine.
+    fsdp.reshard(model)
+    frozen = [parameter for parameter in model.parameters() if not parameter.requires_grad]
+    if any(p.dtype not in (torch.float32, torch.bfloat16) or getattr(p, "nvme_swapper", None) for p in frozen):
+        return None
+    shards = (local(getattr(parameter, "ds_tensor", parameter)).detach() for parameter in frozen)
+    bits = sum(int(shard.bfloat16().view(torch.int16).sum(dtype=torch.int64)) for shard in shards)
+    return sum(ranks_sharing(model).gather(bits))
+
+
+def is_other_base(saved: int | None, current: int | None) -> bool:
+    return saved is not None and current is not None and saved != current
 
 
 def missing_weights(saved: Collection[str], model: nn.Module) -> list[str]:

@@ -98,7 +98,7 @@ class GRPOCommand(LightningCLI):
             files = [config for config in options.config or () if config is not None]
             options.trainer.default_root_dir = str(Path("runs") / (Path(files[0]).stem if files else "default"))
         reproducible = options.clone()
-        reproducible.ckpt_path = None
+        reproducible.ckpt_path = None if options.ckpt_path == "last" else options.ckpt_path
         self._config_text = self._parser(self.subcommand).dump(reproducible, skip_unset=False)
         # Lightning users expect this flag to give another run.
         options.model.seed = options.model.seed or int(options.seed_everything)
@@ -134,11 +134,11 @@ class GRPOCommand(LightningCLI):
 
     def fit(self, model: GRPOModule, datamodule: PromptDataModule, ckpt_path: str | None, **kwargs: Any) -> None:
         trainer: Any = self.trainer
-        checkpoint = self._folder.find_checkpoint(ckpt_path) if ckpt_path else None
         if trainer.fast_dev_run:
+            checkpoint = self._folder.find_checkpoint(ckpt_path) if ckpt_path else None
             trainer.fit(model, datamodule=datamodule, ckpt_path=checkpoint, **kwargs)
             return
-        checkpoint = checkpoint or self._folder.checkpoint_to_continue(self._config_text)
+        checkpoint = self._folder.starting_point(self._config_text, ckpt_path)
         if checkpoint is not None:
             check_can_continue(trainer, kind_of(checkpoint))
             trainer.print(f"Continuing from {checkpoint}. To start afresh, use a new --trainer.default_root_dir.")

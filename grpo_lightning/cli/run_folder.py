@@ -44,7 +44,9 @@ class RunFolder:
 
     def save_config(self, text: str) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
-        self.config.write_bytes((CONFIG_HEADER + text).encode())
+        content = (CONFIG_HEADER + text).encode()
+        if not self.config.exists() or self.config.read_bytes() != content:  # Its date says when this command began.
+            self.config.write_bytes(content)
 
     def newest_checkpoint(self) -> Path | None:
         return newest([self.checkpoints, *self.extra_checkpoint_folders])
@@ -61,20 +63,26 @@ class RunFolder:
             raise FileNotFoundError(f"There is no checkpoint at {found}. --ckpt_path takes a file, or `last`.")
         return found
 
-    def checkpoint_to_continue(self, config: str) -> Path | None:
-        """Where a `fit` with no `--ckpt_path` starts: the same configuration continues its run, and no other may."""
-        newest = self.newest_checkpoint()
-        if newest is None and not any(self.model.glob("*.safetensors")):
-            return None
+    def starting_point(self, config: str, ckpt_path: str | None) -> Path | None:
+        """Where a `fit` starts. The same command continues its run, and no other may overwrite that run."""
+        given, newest = self.find_checkpoint(ckpt_path) if ckpt_path else None, self.newest_checkpoint()
+        if ckpt_path == "last" or (newest is None and not any(self.model.glob("*.safetensors"))):
+            return given
         saved = _flatten(yaml.safe_load(self.config.read_bytes())) if self.config.exists() else {}
         current = _flatten(yaml.safe_load(config))
-        if changed := sorted(key for key in saved | current if saved.get(key) != current.get(key)):
-            resume = ", or `--ckpt_path last` to continue it with yours" if newest else ""
-            raise FileExistsError(
-                f"{self.path} holds a run with other settings ({', '.join(changed[:5])}). Add"
-                f" `--trainer.default_root_dir NEW_FOLDER` to start a new one{resume}."
-            )
-        return newest
+        compared = (saved | current).keys() - (set() if given else {"ckpt_path"})
+        changed = sorted(key for key in compared if saved.get(key) != current.get(key))
+        if not changed:
+            has_progress = newest is not None and newest.stat().st_mtime_ns > self.config.stat().st_mtime_ns
+            return newest if has_progress or not given else given
+        own_folders = [folder.resolve() for folder in (self.checkpoints, *self.extra_checkpoint_folders)]
+        if given and given.parent.resolve() in own_folders:
+            return given
+        resume = ", or `--ckpt_path last` to continue it with yours" if newest else ""
+        raise FileExistsError(
+            f"{self.path} holds a run with other settings ({', '.join(changed[:5])}). Add"
+            f" `--trainer.default_root_dir NEW_FOLDER` to start a new one{resume}."
+        )
 
 
 def _flatten(config: Any, prefix: str = "") -> dict[str, Any]:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import lightning as L
+import torch
 from lightning.pytorch.strategies import DeepSpeedStrategy
 from torch import Tensor, nn
 
@@ -50,6 +51,13 @@ def forget_aborted_forward(model: nn.Module) -> None:
     """A forward pass that raised never told its parameters that it had ended."""
     for parameter in filter(is_partitioned, model.parameters()):
         vars(parameter)["ds_active_sub_modules"].clear()
+
+
+def place(root: nn.Module, device: torch.device) -> None:
+    """Nothing else moves a partitioned model to its device: its buffers, or all of it after Lightning's teardown."""
+    for tensor in (*filter(is_partitioned, root.parameters()), *root.buffers()):
+        if tensor.device.type != device.type:
+            tensor.data = tensor.data.to(device)
 
 
 def detach_old_engines(root: nn.Module) -> None:

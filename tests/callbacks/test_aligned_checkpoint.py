@@ -75,8 +75,13 @@ def test_a_deferred_save_is_made_if_training_ends_first():
     assert saves(AlignedCheckpoint("saved"), val_check_interval=4, callbacks=[Stop()]) == [4]
 
 
-def test_an_epoch_that_deepspeed_ends_inside_a_window():
-    assert on_ranks(lambda: saves(AlignedCheckpoint("saved"), max_epochs=2, **spread("zero2")))[0] == [10, 14]
+def test_an_epochs_short_last_window_is_applied_before_deepspeed_saves():
+    class Counting(Line):
+        def on_save_checkpoint(self, checkpoint):
+            self.saved_after.append((self.batches, self.global_step, self.trainer.strategy.model.global_steps))
+
+    saved = on_ranks(lambda: saves(AlignedCheckpoint("saved"), Counting(), max_epochs=2, **spread("zero2")))[0]
+    assert saved == [(7, 3, 3), (14, 6, 6)]
 
 
 def test_an_exception_saves_unless_it_interrupts_an_update():

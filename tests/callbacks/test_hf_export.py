@@ -99,6 +99,7 @@ def test_an_earlier_export_is_replaced_and_other_files_stay():
     assert Path("out/notes.txt").read_text() == "mine"
 
 
-def test_an_adapter_is_never_written_over_its_base(tied):
-    with pytest.raises(FileExistsError, match="holds a whole model"):
-        fit(grpo(tied, peft_config=tiny.lora()), callbacks=[HFExport(tied)])
+@pytest.mark.parametrize("merge", [False, True])
+def test_an_adapters_base_is_never_written_over(tied, merge):
+    with pytest.raises(FileExistsError, match="Export to another folder"):
+        fit(grpo(tied, peft_config=tiny.lora()), callbacks=[HFExport(tied, merge=merge)])

@@ -97,3 +97,16 @@ def test_misuse_is_explained():
     model.requires_grad_(True)
     with pytest.raises(RuntimeError, match="unfrozen after the reference was taken"), reference.use():
         pass
+
+
+def test_weights_loaded_between_validate_and_fit_are_the_start():
+    class Validating(FineTuning):
+        def validation_step(self, batch):
+            pass
+
+    module, reference = Validating(tiny.model()), ReferencePolicy("network")
+    trainer(callbacks=[reference]).validate(module, module.train_dataloader(), verbose=False)
+    module.network.load_state_dict(tiny.model(seed=1).state_dict())
+    trainer(max_steps=1, limit_val_batches=0, callbacks=[reference]).fit(module)
+    with reference.use() as frozen:
+        assert torch.equal(logits(frozen), logits(tiny.model(seed=1).eval()))

@@ -11,6 +11,7 @@ import pytest
 
 from grpo_lightning.callbacks import AlignedCheckpoint
 from grpo_lightning.checkpoints import files
+from grpo_lightning.distributed.ranks import Ranks
 from tests.ranks import RankFailure, on_ranks, spread, whole_weights
 from tests.runs import assert_identical, fit, grpo
 
@@ -83,3 +84,22 @@ def test_a_save_that_fails_half_way(strategy, fault):
     assert steps == [1, 2]
     assert_identical(resumed, unbroken)
     assert [path.name for path in Path("saved").iterdir()] == ["last.ckpt"]
+
+
+def test_last_passes_over_a_checkpoint_of_weights_alone():
+    run = fit(grpo())
+    run.save_checkpoint("saved/whole.ckpt", weights_only=False)
+    run.save_checkpoint("saved/weights.ckpt", weights_only=True)
+    assert files.newest([Path("saved")]).name == "whole.ckpt"
+
+
+def test_ranks_that_do_not_share_the_folder_are_refused(monkeypatch):
+    monkeypatch.setattr(files, "NETWORK_DELAY_SECONDS", 0)
+
+    def on_its_own_disk():
+        Path(os.environ["RANK"]).mkdir()
+        os.chdir(os.environ["RANK"])
+        files.check_shared(Path("saved"), Ranks(int(os.environ["RANK"]), 2))
+
+    with pytest.raises(RankFailure, match="Rank 1 does not share saved"):
+        on_ranks(on_its_own_disk)

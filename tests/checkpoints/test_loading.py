@@ -72,3 +72,12 @@ def test_what_is_missing_or_wrong_is_named():
     Path("stopped.ckpt").unlink()
     with pytest.raises(FileNotFoundError, match="no checkpoint at"):
         load()
+
+
+def test_an_adapter_is_never_put_on_another_base_unnoticed(model_folder):
+    merged = tiny.trained_adapter(grpo(model_folder).model).merge_and_unload()
+    fit(grpo(merged, peft_config=tiny.lora())).save_checkpoint("stopped.ckpt")
+    with pytest.raises(ValueError, match="other base weights"):
+        load()
+    with pytest.warns(UserWarning, match="other base weights"):
+        fit(grpo(model_folder, peft_config=tiny.lora()), ckpt_path="stopped.ckpt")

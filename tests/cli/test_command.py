@@ -229,3 +229,13 @@ def test_a_function_given_as_a_class_is_pointed_to_the_right_form(capsys):
     with pytest.raises(SystemExit):
         run("--model.rewards", json.dumps([{"class_path": "my_rewards.length", "init_args": {"scale": 2}}]))
     assert "{fn: my_rewards.length, kwargs: {...}}" in capsys.readouterr().err
+
+
+def test_the_same_command_with_a_starting_checkpoint_keeps_its_progress(capsys):
+    run()
+    command = ["--ckpt_path", FOLDER / "checkpoints/last.ckpt", "--trainer.default_root_dir", "longer"]
+    run(*command, "--trainer.max_steps", 4)
+    run(*command, "--trainer.max_steps", 4)
+    assert "Continuing from longer/checkpoints/last.ckpt" in capsys.readouterr().out
+    with pytest.raises(FileExistsError, match="holds a run with other settings"):
+        run(*command, "--trainer.max_steps", 5)
