@@ -3,6 +3,7 @@
 from grpo_lightning.callbacks.aligned_checkpoint import AlignedCheckpoint
 from grpo_lightning.callbacks.hf_export import HFExport
 from grpo_lightning.callbacks.reference_policy import ReferencePolicy
+from grpo_lightning.callbacks.vllm_weight_sync import VLLMWeightSync
 from grpo_lightning.callbacks.zero3_cleanup import Zero3Cleanup
 
-__all__ = ["AlignedCheckpoint", "HFExport", "ReferencePolicy", "Zero3Cleanup"]
+__all__ = ["AlignedCheckpoint", "HFExport", "ReferencePolicy", "VLLMWeightSync", "Zero3Cleanup"]

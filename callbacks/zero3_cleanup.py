@@ -26,7 +26,7 @@ class Zero3Cleanup(L.Callback):
     def setup(self, trainer: Any, pl_module: L.LightningModule, stage: str) -> None:
         if not isinstance(trainer.strategy, DeepSpeedStrategy):
             return
-        # It puts itself first, so that the other callbacks find things clean. In a new list: Lightning is using this one.
+        # It puts itself first, so that the other callbacks find things clean. A new list: Lightning is using this one.
         trainer.callbacks = [self, *(callback for callback in trainer.callbacks if callback is not self)]
         forbid_inference_mode(trainer)
         self._remove_hook()

@@ -30,6 +30,7 @@ def check_logprob_gap(metrics: Mapping[str, float], limit: float | None) -> None
             f"The sampler's log-probs differ from the trainer's by {gap:.3g} a token, and `max_logprob_gap` is {limit}."
             " This step was not applied. The likely cause is an engine with stale or other weights, another"
             " temperature, or a precision too coarse for this model. With TorchEngine, try fp32 or `fast_path=False`."
+            " With vLLM, check that it serves this model; with `overlap`, lower the learning rate or raise the limit."
         )
 
 

@@ -1,5 +1,6 @@
 """What is logged, under TRL's names. Each figure is over a whole step or validation, however it was cut."""
 
+from itertools import product
 from typing import Any
 
 import torch
@@ -10,10 +11,12 @@ from typing_extensions import override
 
 from grpo_lightning.micro_batches import MicroBatch
 from grpo_lightning.objective.advantages import nanstd, tied
+from grpo_lightning.objective.correction import Correction
 from grpo_lightning.objective.loss import Loss
 from grpo_lightning.rollout import Rollout
 
 LOGPROB_GAP = "sampling/sampling_logp_difference"
+STATISTICS = ("mean", "min", "max")
 
 
 def forget_logged_values(trainer: Any) -> None:
@@ -63,7 +66,7 @@ class RolloutMetrics(_Table):
         values = {"reward": rewards.nanmean(), "reward_std": nanstd(rewards), "frac_reward_zero_std": ties.mean()}
         for name, score in zip(self._names, scores, strict=True):
             values |= {f"rewards/{name}/mean": score.nanmean(), f"rewards/{name}/std": nanstd(score)}
-        for statistic in ("mean", "min", "max"):
+        for statistic in STATISTICS:
             values[f"completions/{statistic}_length"] = getattr(lengths, statistic)()
             values[f"completions/{statistic}_terminated_length"] = getattr(terminated, statistic)()
         return values | {"completions/clipped_ratio": truncated.mean()}
@@ -78,9 +81,7 @@ class LossMetrics(_Table):
         lengths = torch.tensor(batch.lengths, device=entropy.device)
 
         def per_completion(values: Tensor | None, reduce: str = "sum") -> Tensor:
-            if values is None:
-                return torch.zeros_like(lengths)
-            return torch.stack([getattr(own, reduce)() for own in values.split(batch.lengths)])
+            return torch.zeros_like(lengths) if values is None else _per_completion(values, batch, reduce)
 
         self._append(
             # A filler adds a row too, of length 0: a rank with no rows could not join the others.
@@ -112,3 +113,31 @@ class LossMetrics(_Table):
         if has_gap.all():
             values |= {f"{LOGPROB_GAP}/mean": gap.sum() / tokens, f"{LOGPROB_GAP}/max": largest_gap.max()}
         return values
+
+
+class CorrectionMetrics(_Table):
+    """The importance ratios, before and after their bounds. A row is a completion."""
+
+    @override
+    def update(self, batch: MicroBatch, correction: Correction, by_sequence: bool) -> None:
+        lengths = torch.tensor(batch.lengths, device=correction.raw.device)
+        counts = (torch.ones_like(lengths) if by_sequence else lengths) * (not batch.is_filler)
+        changed = _per_completion((correction.raw != correction.weights).float(), batch, "mean")
+        ratios = (_per_completion(values, batch, name) for values in correction for name in STATISTICS)
+        self._append(counts, changed, *ratios)
+
+    @override
+    def compute(self) -> dict[str, Tensor]:
+        columns = self._columns()
+        counts, changed, *ratios = columns[:, columns[0] > 0]
+        if not len(counts):
+            return {}
+        values = {"sampling/frac_modified_importance_sampling_ratio": (changed * counts).sum() / counts.sum()}
+        for (kind, name), column in zip(product(("raw_", ""), STATISTICS), ratios, strict=True):
+            value = (column * counts).sum() / counts.sum() if name == "mean" else getattr(column, name)()
+            values[f"sampling/{kind}importance_sampling_ratio/{name}"] = value
+        return values
+
+
+def _per_completion(values: Tensor, batch: MicroBatch, reduce: str) -> Tensor:
+    return torch.stack([getattr(own, reduce)() for own in values.split(batch.lengths)])

@@ -38,26 +38,28 @@ class MicroBatch:
     def lengths(self) -> list[int]:
         return [len(sample.token_ids) for sample in self.samples]
 
-    def set_old_logprobs(self, logprobs: Tensor) -> None:
-        for sample, own in zip(self.samples, logprobs.detach().split(self.lengths), strict=True):
-            sample.old_logprobs = own
+    def record(self, **values: Tensor) -> None:
+        """Keep per-token values with the samples, for every step on them."""
+        for name, per_token in values.items():
+            for sample, own in zip(self.samples, per_token.detach().split(self.lengths), strict=True):
+                sample.recorded[name] = own
 
-    def set_reference_logprobs(self, logprobs: Tensor) -> None:
-        for sample, own in zip(self.samples, logprobs.split(self.lengths), strict=True):
-            sample.reference_logprobs = own
+    def recorded(self, name: str, device: torch.device) -> Tensor | None:
+        if name not in self.samples[0].recorded:
+            return None
+        return torch.cat([sample.recorded[name] for sample in self.samples]).to(device)
 
     def sampler_logprobs(self, device: torch.device) -> Tensor:
         values = [value for sample in self.samples for value in sample.sampler_logprobs]
         return torch.tensor(values, dtype=torch.float32, device=device)
 
-    def loss_inputs(self, logprobs: Tensor) -> LossInputs:
-        lengths = torch.tensor(self.lengths)
-        old = [sample.old_logprobs for sample in self.samples if sample.old_logprobs is not None]
-        reference = [sample.reference_logprobs for sample in self.samples if sample.reference_logprobs is not None]
+    def loss_inputs(self, logprobs: Tensor, corrections: Tensor | None) -> LossInputs:
+        lengths, old = torch.tensor(self.lengths), self.recorded("old", logprobs.device)
         return LossInputs(
             logprobs=logprobs,
-            old_logprobs=torch.cat(old).to(logprobs.device) if old else logprobs.detach(),
-            reference_logprobs=torch.cat(reference).to(logprobs.device) if reference else None,
+            old_logprobs=logprobs.detach() if old is None else old,
+            reference_logprobs=self.recorded("reference", logprobs.device),
+            corrections=corrections,
             advantages=self.advantages.repeat_interleave(lengths).to(logprobs.device),
             weights=self.weights.repeat_interleave(lengths).to(logprobs.device),
         )

@@ -23,10 +23,12 @@ from grpo_lightning.distributed.ranks import Ranks
 from grpo_lightning.distributed.windows import window_is_open
 from grpo_lightning.engines import Sampling, TorchEngine
 from grpo_lightning.engines.protocol import Engine
+from grpo_lightning.engines.sampler import candidates_log_mass
 from grpo_lightning.health import Health, check_logprob_gap
-from grpo_lightning.metrics import LossMetrics, RolloutMetrics, forget_logged_values
+from grpo_lightning.metrics import CorrectionMetrics, LossMetrics, RolloutMetrics, forget_logged_values
 from grpo_lightning.micro_batches import MicroBatch, plan_step
 from grpo_lightning.objective import Objective
+from grpo_lightning.objective.correction import importance_correction
 from grpo_lightning.objective.loss import clipped_loss
 from grpo_lightning.optimization import Decay, Optimization
 from grpo_lightning.policy.loading import ModelSource
@@ -47,7 +49,7 @@ class GRPOModule(PolicyModule):
         peft_config: Train a new LoRA adapter, not the model's weights.
         objective: What is optimised.
         sampling: How completions are drawn.
-        engine: Who generates. Defaults to `TorchEngine()`.
+        engine: Who generates: `TorchEngine()`, the default, `VLLMEngine(...)` or `VLLMServerEngine(url)`.
         optimizer: Builds the optimizer from the trainable parameters. Defaults to AdamW.
         lr_scheduler: Builds a scheduler from the optimizer. It advances once per optimizer step.
         learning_rate: The default optimizer's rate: 1e-6 if unset. LoRA needs 10 to 100 times that.
@@ -98,6 +100,8 @@ class GRPOModule(PolicyModule):
             require_number("max_logprob_gap", max_logprob_gap, above=0)
         engine = engine or TorchEngine()
         require_instance("engine", engine, Engine)
+        if engine.overlap and not objective.vllm_importance_sampling_correction:
+            raise ValueError("`overlap` trains on stale samples, so it needs `vllm_importance_sampling_correction`.")
         source = ModelSource(model, tokenizer, model_init_kwargs or {}, trust_remote_code)
         reward_set = RewardSet(rewards)
         rates: dict[str, Any] = {"learning_rate": learning_rate, "weight_decay": weight_decay}
@@ -119,7 +123,9 @@ class GRPOModule(PolicyModule):
         self._reference = ReferencePolicy()
         self._health = Health()
         self._rollout_metrics, self._val_metrics, self._loss_metrics = RolloutMetrics(), RolloutMetrics(), LossMetrics()
+        self._correction_metrics = CorrectionMetrics()
         self._rollout: Rollout | None = None
+        self._next_rollout: Callable[[], Rollout] | None = None
         self._micro_batches: list[MicroBatch] = []
         self._num_tokens = 0
 
@@ -133,12 +139,15 @@ class GRPOModule(PolicyModule):
         assert self._rollout is not None
         batch = self._micro_batches[place]
 
-        logprobs, entropy = self._policy.score(batch.groups, self.sampling.temperature)
+        # vLLM's log-probs are over the tokens that top-k and the like left, so ours are compared over those too.
+        log_mass = candidates_log_mass(self.sampling) if self.engine.renormalises and self._rollout.is_new else None
+        logprobs, entropy, candidates = self._policy.score(batch.groups, self.sampling.temperature, log_mass)
         sampler_gap = None
         if self._rollout.is_new:
-            batch.set_old_logprobs(logprobs)
-            sampler_gap = (logprobs.detach() - batch.sampler_logprobs(logprobs.device)).abs()
-        loss = clipped_loss(batch.loss_inputs(logprobs), self.objective)
+            mismatch = logprobs.detach() - candidates - batch.sampler_logprobs(logprobs.device)
+            batch.record(old=logprobs, mismatch=mismatch)
+            sampler_gap = mismatch.abs()
+        loss = clipped_loss(batch.loss_inputs(logprobs, self._corrections(batch, logprobs)), self.objective)
 
         self._loss_metrics.update(batch, loss, entropy, sampler_gap)
         if batch is self._micro_batches[-1]:
@@ -148,12 +157,16 @@ class GRPOModule(PolicyModule):
     def _begin_step(self) -> None:
         self._step_started = time.perf_counter()
         forget_logged_values(self.trainer)
-        ranks = self._ranks
-        if self._rollout is None or self.global_step % self.objective.num_iterations == 0:
-            rows = [self._data.train_prompts[index] for index in self._data.schedule.prompt_indices(self.global_step)]
-            seeds = [self._seeds(Stream.TRAINING, self.global_step, place) for place in range(len(rows))]
-            self._rollout = self._collector.collect(rows, seeds, ranks)
+        ranks, step, iterations = self._ranks, self.global_step, self.objective.num_iterations
+        finish, self._next_rollout = self._next_rollout, None
+        if finish is None and (self._rollout is None or step % iterations == 0):
+            finish = self._submit_rollout(step)
+        if self.engine.overlap and (step + 1) % iterations == 0 and step + 1 != preflight.total_steps(self.trainer):
+            self._next_rollout = self._submit_rollout(step + 1)
+        if finish is not None:
+            self._rollout = finish()
             self._health.observe(self._rollout, self.objective.mask_truncated_completions)
+        assert self._rollout is not None
         parts = self.trainer.accumulate_grad_batches * ranks.size
         plan = plan_step(self._rollout, self.objective, self.sampling.max_completion_length, parts)
         self._micro_batches = plan[ranks.rank :: ranks.size]
@@ -162,15 +175,32 @@ class GRPOModule(PolicyModule):
             with self._reference.use() as reference:
                 for batch in self._micro_batches:
                     scores = self._policy.score_with(reference, batch.groups, self.sampling.temperature)
-                    batch.set_reference_logprobs(scores.logprobs)
+                    batch.record(reference=scores.logprobs)
+
+    def _submit_rollout(self, step: int) -> Callable[[], Rollout]:
+        rows = [self._data.train_prompts[index] for index in self._data.schedule.prompt_indices(step)]
+        seeds = [self._seeds(Stream.TRAINING, step, place) for place in range(len(rows))]
+        return self._collector.submit(rows, seeds, self._ranks)
+
+    def _corrections(self, batch: MicroBatch, logprobs: Tensor) -> Tensor | None:
+        if self.engine.is_the_policy or not self.objective.vllm_importance_sampling_correction:
+            return None
+        mismatch = batch.recorded("mismatch", logprobs.device)
+        correction = importance_correction(
+            0 * logprobs.detach() if mismatch is None else mismatch, batch.lengths, self.objective
+        )
+        self._correction_metrics.update(batch, correction, "sequence" in self.objective.vllm_importance_sampling_mode)
+        return correction.weights
 
     def _finish_step(self, rollout: Rollout) -> None:
         self._rollout_metrics.update(rollout)
-        metrics = self._rollout_metrics.drain() | self._loss_metrics.drain(across_ranks=self._ranks.size > 1)
+        metrics = self._rollout_metrics.drain()
+        for table in (self._loss_metrics, self._correction_metrics):
+            metrics |= table.drain(across_ranks=self._ranks.size > 1)
         check_logprob_gap(metrics, self.max_logprob_gap)
         if rollout.is_new:
             if self.objective.num_iterations > 1:
-                rollout.share_logprobs(self._ranks)
+                rollout.share_records(self._ranks)
             rollout.is_new = False
             self._num_tokens += rollout.num_tokens
         self._log(metrics | {"num_tokens": self._num_tokens})
@@ -191,13 +221,11 @@ class GRPOModule(PolicyModule):
         assert prompts is not None
         # The same seeds every time, so that two validations differ by the weights alone.
         seeds = [self._seeds(Stream.VALIDATION, index) for index in indices]
-        self._val_metrics.update(self._collector.collect([prompts[index] for index in indices], seeds, self._ranks))
+        self._val_metrics.update(self._collector.submit([prompts[index] for index in indices], seeds, self._ranks)())
 
     @override
     def on_validation_epoch_end(self) -> None:
-        self._log(
-            {f"val/{name}": value for name, value in self._val_metrics.drain().items()}, sync_dist=self._ranks.size > 1
-        )
+        self._log({f"val/{name}": value for name, value in self._val_metrics.drain().items()}, sync_dist=True)
 
     def _seeds(self, stream: Stream, *position: int) -> list[int]:
         return [derive_seed(self.seed, stream, *position, index) for index in range(self.sampling.num_generations)]
@@ -222,23 +250,28 @@ class GRPOModule(PolicyModule):
         strategies.prepare_strategy(self.trainer)
         preflight.set_validation_interval(self.trainer, self.val_every_n_steps)
         needs_reference = self.objective.beta > 0 and self._is_fitting
-        self._reference = wiring.add_callbacks(self.trainer, self._reference, needs_reference)
+        self._reference = wiring.add_callbacks(self.trainer, self._reference, needs_reference, self.engine)
         return []
 
     @override
     def setup(self, stage: str) -> None:
         if stage == "validate" and self._data.val_prompts is None:
             raise ValueError("There is nothing to validate on. Give PromptDataModule held-out prompts as `val`.")
+        longest = 0
         for prompts in (self._data.train_prompts if stage == "fit" else None, self._data.val_prompts):
             if prompts is not None:
                 self._rewards.check_columns(prompts.columns)
-                preflight.check_prompts(prompts, self._source, self.sampling.max_completion_length)
+                longest = max(
+                    longest, preflight.check_prompts(prompts, self._source, self.sampling.max_completion_length)
+                )
+        self.engine.expect(self.sampling, longest)
         if stage == "fit":
             preflight.align_trainer(self.trainer, self._data, self.val_every_n_steps)
         super().setup(stage)
         # An interrupted run can have left half a step or half a validation behind.
-        self._loss_metrics.reset()
-        self._val_metrics.reset()
+        for table in (self._loss_metrics, self._correction_metrics, self._val_metrics):
+            table.reset()
+        self._next_rollout = None
 
     @override
     def configure_model(self) -> None:

@@ -21,9 +21,9 @@ def prompt_data(trainer: L.Trainer) -> PromptDataModule:
     return data
 
 
-def check_prompts(prompts: Prompts, source: ModelSource, max_completion_length: int) -> None:
-    """Every prompt must render, and leave room for a whole completion."""
-    limit, tokenizer = context_length(source.config), source.tokenizer
+def check_prompts(prompts: Prompts, source: ModelSource, max_completion_length: int) -> int:
+    """Every prompt must render, and leave room for a whole completion. Returns the most tokens that the two take."""
+    limit, tokenizer, longest = context_length(source.config), source.tokenizer, 0
     for index, row in enumerate(prompts):
         try:
             length = len(encode_prompt(tokenizer, row["prompt"]))
@@ -40,6 +40,8 @@ def check_prompts(prompts: Prompts, source: ModelSource, max_completion_length: 
                 f" `max_completion_length` {max_completion_length} exceed the model's {limit} positions. Shorten or"
                 " remove the prompt, or lower `max_completion_length`."
             )
+        longest = max(longest, length)
+    return longest + max_completion_length
 
 
 def align_trainer(trainer: Any, data: PromptDataModule, val_every_n_steps: int | None) -> None:

@@ -1,7 +1,7 @@
 """A rollout, the scored completions of some prompts, and the collector that makes one."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
@@ -19,14 +19,18 @@ from grpo_lightning.rewards.reward_set import RewardSet
 
 @dataclass
 class Sample:
-    """One completion of the prompt numbered `group`. The first step that trains on it fills in the last two fields."""
+    """One completion of the prompt numbered `group`.
+
+    Attributes:
+        recorded: Per-token values that the first step on it computes, and later steps reuse: "old" and "reference"
+            log-probs, and the "mismatch" of the old ones with the sampler's.
+    """
 
     group: int
     token_ids: list[int]
     sampler_logprobs: list[float]
     truncated: bool
-    old_logprobs: Tensor | None = None
-    reference_logprobs: Tensor | None = None
+    recorded: dict[str, Tensor] = field(default_factory=dict)
 
 
 @dataclass
@@ -50,19 +54,14 @@ class Rollout:
         """All tokens, with a prompt counted once per completion."""
         return sum(len(self.prompts[sample.group]) + len(sample.token_ids) for sample in self.samples)
 
-    def share_logprobs(self, ranks: Ranks) -> None:
-        """Give every rank what the others filled in, so that a checkpoint can continue on any layout."""
-
-        def portable(values: Tensor | None) -> Tensor | None:
-            return None if values is None else values.to("cpu", copy=True)
-
-        filled = [
-            (index, portable(sample.old_logprobs), portable(sample.reference_logprobs))
+    def share_records(self, ranks: Ranks) -> None:
+        """Give every rank what the others recorded, so that a checkpoint can continue on any layout."""
+        own = [
+            (index, {name: values.to("cpu", copy=True) for name, values in sample.recorded.items()})
             for index, sample in enumerate(self.samples)
-            if sample.old_logprobs is not None
         ]
-        for index, old, reference in ranks.join(filled):
-            self.samples[index].old_logprobs, self.samples[index].reference_logprobs = old, reference
+        for index, recorded in ranks.join(own):
+            self.samples[index].recorded |= recorded
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -82,22 +81,25 @@ class Collector:
     sampling: Sampling
     rewards: RewardSet
 
-    def collect(self, rows: Sequence[Mapping[str, Any]], seeds: Sequence[list[int]], ranks: Ranks) -> Rollout:
-        """A completion of each row's prompt for each of that row's `seeds`."""
+    def submit(
+        self, rows: Sequence[Mapping[str, Any]], seeds: Sequence[list[int]], ranks: Ranks
+    ) -> Callable[[], Rollout]:
+        """Start a completion of each row's prompt for each of its `seeds`. The result waits for them and scores."""
         prompts = [encode_prompt(self.tokenizer, row["prompt"]) for row in rows]
         stop_ids = stop_token_ids(self.policy.model, self.tokenizer, chat=not isinstance(rows[0]["prompt"], str))
         wanted = [(group, seed) for group, group_seeds in enumerate(seeds) for seed in group_seeds]
         own = groupby((wanted[index] for index in ranks.share(len(wanted))), key=itemgetter(0))
         requests = [Request(prompts[group], [seed for _, seed in members]) for group, members in own]
-        completions = ranks.join(self.engine.generate(requests, self.sampling, stop_ids))
+        own_completions = self.engine.submit(requests, self.sampling, stop_ids)
 
-        samples = [
-            Sample(group, completion.token_ids, completion.logprobs, completion.truncated)
-            for (group, _), completion in zip(wanted, completions, strict=True)
-        ]
-        texts = [
-            decode_completion(self.tokenizer, rows[sample.group]["prompt"], sample.token_ids) for sample in samples
-        ]
-        scores = self.rewards.score(rows, texts, [sample.token_ids for sample in samples], ranks)
-        by_name = dict(zip(self.rewards.names, scores.unbind(-1), strict=True))
-        return Rollout(prompts, samples, by_name, total_rewards(scores, self.rewards.weights))
+        def finish() -> Rollout:
+            samples = [
+                Sample(group, completion.token_ids, completion.logprobs, completion.truncated)
+                for (group, _), completion in zip(wanted, ranks.join(own_completions()), strict=True)
+            ]
+            texts = [decode_completion(self.tokenizer, rows[one.group]["prompt"], one.token_ids) for one in samples]
+            scores = self.rewards.score(rows, texts, [sample.token_ids for sample in samples], ranks)
+            by_name = dict(zip(self.rewards.names, scores.unbind(-1), strict=True))
+            return Rollout(prompts, samples, by_name, total_rewards(scores, self.rewards.weights))
+
+        return finish

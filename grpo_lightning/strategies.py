@@ -52,8 +52,8 @@ class DeepSpeedStrategy(strategies.DeepSpeedStrategy):
         ranks, is_stage_3 = len(list(folder.glob("*/*optim_states.pt"))), any(folder.glob("*/zero_pp*model_states.pt"))
         if ranks and (is_stage_3 != self.zero_stage_3 or (is_fitting and ranks != self.world_size)):
             raise ValueError(
-                f"The checkpoint is of ZeRO-{3 if is_stage_3 else '1 or 2'} on {ranks} ranks, and DeepSpeed continues only"
-                " the same. Use that, or `grpo-lightning export` it and start a new run from that model."
+                f"The checkpoint is of ZeRO-{3 if is_stage_3 else '1 or 2'} on {ranks} ranks, and DeepSpeed"
+                " continues only the same. Use that, or `grpo-lightning export` it and start a new run from that model."
             )
 
     @torch.no_grad()

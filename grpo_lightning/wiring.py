@@ -5,12 +5,13 @@ from typing import Any
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import DeepSpeedStrategy
 
-from grpo_lightning.callbacks import AlignedCheckpoint, ReferencePolicy, Zero3Cleanup
+from grpo_lightning.callbacks import AlignedCheckpoint, ReferencePolicy, VLLMWeightSync, Zero3Cleanup
 from grpo_lightning.callbacks._graceful_exit import add_graceful_exit
 from grpo_lightning.progress_bar import with_step_progress_bar
+from grpo_lightning.transfer.receiver import WeightReceiver
 
 
-def add_callbacks(trainer: Any, reference: ReferencePolicy, needs_reference: bool) -> ReferencePolicy:
+def add_callbacks(trainer: Any, reference: ReferencePolicy, needs_reference: bool, engine: object) -> ReferencePolicy:
     """Return the ReferencePolicy to use.
 
     The list is edited in place: Lightning would remove the user's callbacks of every type that a module returns.
@@ -23,6 +24,9 @@ def add_callbacks(trainer: Any, reference: ReferencePolicy, needs_reference: boo
             reference, needs_reference = callback, False
     if needs_reference:
         trainer.callbacks.insert(0, reference)
+    synced = [callback.engine for callback in trainer.callbacks if isinstance(callback, VLLMWeightSync)]
+    if isinstance(engine, WeightReceiver) and engine not in synced:
+        trainer.callbacks.insert(0, VLLMWeightSync(engine))
     has_cleanup = any(isinstance(callback, Zero3Cleanup) for callback in trainer.callbacks)
     if isinstance(trainer.strategy, DeepSpeedStrategy) and not has_cleanup:
         trainer.callbacks.insert(0, Zero3Cleanup())

@@ -37,14 +37,28 @@ class Oracle:
         self.optimizer = torch.optim.SGD([p for p in self.policy.parameters() if p.requires_grad], learning_rate)
         self.history = []
 
-    def train(self, prompts, completions, rewards):
+    def train(self, prompts, completions, rewards, sampler_logprobs=None):
         """All of the steps on one rollout. Each argument has an entry per completion."""
         pairs = list(zip(prompts, completions, strict=True))
         gains = advantages(rewards, self.sampling.num_generations, self.objective.scale_rewards)
         with torch.no_grad():
             old = [logprobs(self.policy, *pair, self.sampling.temperature) for pair in pairs]
+        if sampler_logprobs is not None:
+            # A weight is positive, so weighing the clipped term is the same as weighing its advantage.
+            gains = [
+                gain * self._weight(own - torch.tensor(other))
+                for gain, own, other in zip(gains, old, sampler_logprobs, strict=True)
+            ]
         for _ in range(self.objective.num_iterations):
             self._step(pairs, gains, old)
+
+    def _weight(self, mismatch):
+        options = self.objective
+        low, high = options.vllm_importance_sampling_clip_min or 0, options.vllm_importance_sampling_clip_max
+        ratio = (mismatch.sum() if options.vllm_importance_sampling_mode.startswith("sequence") else mismatch).exp()
+        if options.vllm_importance_sampling_mode.endswith("truncate"):
+            return ratio.clamp(low, high)
+        return ratio * ((low <= ratio) & (ratio <= high))
 
     def _step(self, pairs, gains, old):
         options, temperature = self.objective, self.sampling.temperature

@@ -144,7 +144,8 @@ def test_the_public_names_and_their_arguments():
         " gradient_checkpointing fast_path max_logprob_gap val_every_n_steps seed",
         "RewardModel": "model tokenizer label name weight batch_size model_init_kwargs trust_remote_code",
         "Objective": "loss_type beta epsilon epsilon_high scale_rewards mask_truncated_completions num_iterations"
-        " use_bias_correction_kl",
+        " use_bias_correction_kl vllm_importance_sampling_correction vllm_importance_sampling_mode"
+        " vllm_importance_sampling_clip_max vllm_importance_sampling_clip_min",
         "PromptDataModule": "train val prompts_per_step shuffle",
         "Reward": "fn name weight kwargs",
         "Sampling": "num_generations max_completion_length temperature top_p top_k min_p",

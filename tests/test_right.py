@@ -1,8 +1,12 @@
 """The update equals the oracle's, in size as well as direction, however a step is cut."""
 
+import math
+from dataclasses import replace
+
 import pytest
 
 from grpo_lightning import Objective, Reward, Sampling
+from grpo_lightning.engines import TorchEngine
 from tests import tiny
 from tests.oracle import Oracle
 from tests.runs import (
@@ -149,3 +153,44 @@ def test_accumulation_only_cuts_the_step(accumulation):
     assert log["step"] == list(range(12))
     for name in expected_log.rows[0].keys() - {"step_time"}:
         assert log[name] == pytest.approx(expected_log[name], abs=1e-4), name
+
+
+class NoisyEngine(TorchEngine):
+    """Reports log-probs that are a little off, as another engine's are."""
+
+    is_the_policy = False
+
+    def __init__(self):
+        super().__init__()
+        self.reported = []
+
+    def generate(self, requests, sampling, stop_ids):
+        completions = [
+            replace(
+                one,
+                logprobs=[
+                    value + 0.2 * math.sin(token * 7) for value, token in zip(one.logprobs, one.token_ids, strict=True)
+                ],
+            )
+            for one in super().generate(requests, sampling, stop_ids)
+        ]
+        self.reported.append([one.logprobs for one in completions])
+        return completions
+
+
+@pytest.mark.parametrize("mode", ["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"])
+def test_the_importance_sampling_modes(mode):
+    bounds = {"vllm_importance_sampling_clip_min": 0.85, "vllm_importance_sampling_clip_max": 1.15}
+    recorder, engine = Recorder(), NoisyEngine()
+    module = grpo(
+        rewards=[recorder], engine=engine, objective=replace(OFF_POLICY, vllm_importance_sampling_mode=mode, **bounds)
+    )
+    oracle, start = Oracle(module.model, module.objective, module.sampling, LEARNING_RATE), weights(module.model)
+    log = fit(module, max_steps=4, accumulate_grad_batches=11).logger
+    for rollout, reported in zip(recorder.rollouts, engine.reported, strict=True):
+        oracle.train(*rollout, reported)
+    assert update_error(start, weights(module.model), weights(oracle.policy)) < TOLERANCE
+    assert 0.1 < log["sampling/frac_modified_importance_sampling_ratio"][0] < 0.9
+    assert (
+        log["sampling/importance_sampling_ratio/max"][0] <= 1.15 < log["sampling/raw_importance_sampling_ratio/max"][0]
+    )

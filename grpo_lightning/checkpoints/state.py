@@ -43,7 +43,7 @@ def base_weights(model: nn.Module) -> set[str]:
 
 
 def base_fingerprint(model: nn.Module) -> int | None:
-    """The same number for the same base under an adapter, in fp32 or bf16 and however it is sharded. None if unknown."""
+    """The same number for the same base under an adapter, in fp32 or bf16, however it is sharded. None if unknown."""
     if not isinstance(model, PeftModel) or isinstance(
         getattr(model.active_peft_config, "init_lora_weights", True), str
     ):

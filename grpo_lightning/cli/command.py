@@ -23,6 +23,7 @@ from grpo_lightning.cli.export import export
 from grpo_lightning.cli.metrics_file import MetricsFile
 from grpo_lightning.cli.run_folder import RunFolder
 from grpo_lightning.cli.run_record import RunRecord
+from grpo_lightning.cli.serve import serve
 from grpo_lightning.cli.shipped_configs import with_shipped_configs
 from grpo_lightning.data import PromptDataModule
 from grpo_lightning.module import GRPOModule
@@ -45,7 +46,10 @@ def main() -> None:
     if (name := next(iter(sys.argv[1:]), None)) in TOOLS:
         auto_cli(TOOLS[name], sys.argv[2:], as_positional=False, prog=f"grpo-lightning {name}")
         return
-    GRPOCommand(
+    is_serving = name == "serve"
+    if is_serving:
+        sys.argv[1] = "fit"  # It reads the same options.
+    (ServeCommand if is_serving else GRPOCommand)(
         GRPOModule,
         PromptDataModule,
         parser_kwargs={"description": "Train a language model with GRPO."},
@@ -69,7 +73,7 @@ class GRPOCommand(LightningCLI):
     @override
     def _add_subcommands(self, parser: Any, **kwargs: Any) -> None:
         super()._add_subcommands(parser, **kwargs)
-        for name, tool in TOOLS.items():  # Only to list them in --help.
+        for name, tool in (TOOLS | {"serve": serve}).items():  # Only to list them in --help.
             parser._subcommands_action.add_subcommand(
                 name, ArgumentParser(), help=(tool.__doc__ or "").partition("\n")[0]
             )
@@ -167,6 +171,15 @@ class GRPOCommand(LightningCLI):
         if trainer.checkpoint_callbacks:
             lines.append(f"Checkpoint: {self._folder.newest_checkpoint()}")
         trainer.print("\n".join(lines))
+
+
+class ServeCommand(GRPOCommand):
+    """Builds only the module, so that the Trainer's devices and the data need not be on this machine."""
+
+    @override
+    def instantiate_classes(self) -> None:
+        module = self.parser.instantiate(self.config).fit.model
+        serve(module, self.config.fit.trainer.precision)
 
 
 def _as_list(value: Any, kind: type) -> list[Any]:

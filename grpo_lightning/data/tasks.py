@@ -1,16 +1,17 @@
-"""Tasks that make their own prompts, for trying the trainer with no data at hand."""
+"""Ready-made prompts, for trying the trainer with no data at hand."""
 
 import random
 from abc import ABC, abstractmethod
 from typing import Any, Literal
 
+import datasets
 from typing_extensions import override
 
 from grpo_lightning.arguments import require_choice
 
 
 class Task(ABC):
-    """Generated prompts."""
+    """Prompts that need no file."""
 
     @abstractmethod
     def rows(self) -> list[dict[str, Any]]:
@@ -41,4 +42,28 @@ class Addition(Task):
             }
             for first, second in pairs
             if ((first, second) in held_out) == (self.split == "val")
+        ]
+
+
+class GSM8K(Task):
+    """OpenAI's grade-school maths problems (MIT licence) from the hub, as chat prompts with a worked `answer`.
+
+    Args:
+        split: "train" has 7,473 problems, and "test" has 1,319.
+    """
+
+    def __init__(self, split: Literal["train", "test"] = "train") -> None:
+        require_choice("split", split, ("train", "test"))
+        self.split = split
+
+    @override
+    def rows(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "prompt": [
+                    {"role": "user", "content": f"{problem['question']}\nEnd with the number that answers this."}
+                ],
+                "answer": problem["answer"],
+            }
+            for problem in datasets.load_dataset("openai/gsm8k", "main", split=self.split)
         ]

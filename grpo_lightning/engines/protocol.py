@@ -1,7 +1,7 @@
 """What every engine does: token ids in, token ids out."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from grpo_lightning.engines.sampling import Sampling
@@ -21,7 +21,8 @@ class Completion:
     """The sampled tokens, with the stop token if one came.
 
     Attributes:
-        logprobs: Each token's log-prob at the sampling temperature, before top-k, top-p or min-p narrow the choice.
+        logprobs: Each token's log-prob at the sampling temperature, over the whole vocabulary or, if the engine
+            `renormalises`, over the tokens that top-k, top-p and min-p left.
         truncated: Whether the length limit ended it.
     """
 
@@ -31,12 +32,31 @@ class Completion:
 
 
 class Engine(ABC):
-    """Generates completions from the policy's current weights."""
+    """Generates completions from the policy's current weights.
 
-    @abstractmethod
-    def connect(self, policy: Policy) -> None:
-        """Learn which policy to follow. Called before the first `generate`."""
+    Attributes:
+        is_the_policy: Whether it runs the trainer's own model. If not, the loss corrects for the difference.
+        renormalises: See `Completion.logprobs`.
+        overlap: Whether the next rollout should be submitted before this one is trained on.
+    """
+
+    is_the_policy = True
+    renormalises = False
+    overlap = False
+
+    def connect(self, policy: Policy) -> None:  # noqa: B027 (optional)
+        """Learn which policy to run. Called before the first `generate`."""
+
+    def expect(self, sampling: Sampling, longest_sequence: int) -> None:  # noqa: B027 (optional)
+        """Learn what the run will ask for, in order to size itself or to refuse early."""
 
     @abstractmethod
     def generate(self, requests: Sequence[Request], sampling: Sampling, stop_ids: frozenset[int]) -> list[Completion]:
         """One completion per seed, in the order of the requests. Every rank calls this, each with its own or none."""
+
+    def submit(
+        self, requests: Sequence[Request], sampling: Sampling, stop_ids: frozenset[int]
+    ) -> Callable[[], list[Completion]]:
+        """Start `generate` with the weights as they are now, and return what waits for its result."""
+        completions = self.generate(requests, sampling, stop_ids)
+        return lambda: completions

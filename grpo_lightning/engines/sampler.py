@@ -1,6 +1,6 @@
 """Draws tokens, each completion from a random stream of its own."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -58,7 +58,9 @@ class Sampler:
 
 
 def candidates(probabilities: Tensor, sampling: Sampling) -> Tensor:
-    """`probabilities` with zeros for what top-k, then top-p, then min-p exclude. Ties at a boundary stay in."""
+    """`probabilities` with zeros for what min-p, top-k and top-p exclude, in vLLM's order. Ties at a boundary stay."""
+    if sampling.min_p:
+        probabilities = probabilities * (probabilities >= sampling.min_p * probabilities.amax(-1, keepdim=True))
     if 0 < sampling.top_k < probabilities.shape[-1]:
         probabilities = probabilities * (probabilities >= probabilities.topk(sampling.top_k).values[:, -1:])
     if sampling.top_p < 1:
@@ -66,6 +68,11 @@ def candidates(probabilities: Tensor, sampling: Sampling) -> Tensor:
         cumulative = ranked.cumsum(-1)
         last_needed = (cumulative < sampling.top_p * cumulative[:, -1:]).sum(-1, keepdim=True)
         probabilities = probabilities * (probabilities >= ranked.gather(1, last_needed))
-    if sampling.min_p:
-        probabilities = probabilities * (probabilities >= sampling.min_p * probabilities.amax(-1, keepdim=True))
     return probabilities
+
+
+def candidates_log_mass(sampling: Sampling) -> Callable[[Tensor], Tensor] | None:
+    """What takes log-probs to the log of the probability that `sampling` leaves, or None if it leaves all."""
+    if sampling.top_p == 1 and not sampling.top_k and not sampling.min_p:
+        return None
+    return lambda logprobs: candidates(logprobs.exp(), sampling).sum(-1).log()

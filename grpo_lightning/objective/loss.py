@@ -23,6 +23,7 @@ class LossInputs:
     reference_logprobs: Tensor | None
     advantages: Tensor
     weights: Tensor
+    corrections: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,8 @@ def clipped_loss(inputs: LossInputs, objective: Objective) -> Loss:
     clipped_low = (ratio < low) & (inputs.advantages < 0)
     clipped_high = (ratio > high) & (inputs.advantages > 0)
     per_token = -torch.where(clipped_low | clipped_high, ratio.clamp(low, high), ratio) * inputs.advantages
+    if inputs.corrections is not None:
+        per_token = per_token * inputs.corrections
 
     kl = None
     if inputs.reference_logprobs is not None:

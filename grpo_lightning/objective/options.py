@@ -7,6 +7,7 @@ from grpo_lightning.arguments import require_choice, require_instance, require_i
 
 LossType = Literal["grpo", "dr_grpo", "dapo"]
 RewardScaling = Literal["group", "batch", "none"]
+ImportanceSampling = Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +25,11 @@ class Objective:
         mask_truncated_completions: Leave completions that hit the length limit out of the loss.
         num_iterations: Optimizer steps taken on each rollout.
         use_bias_correction_kl: Multiply the KL estimate by the probability ratio, which makes its gradient unbiased.
+        vllm_importance_sampling_correction: With vLLM, weigh the policy term by the ratio of trainer to sampler.
+        vllm_importance_sampling_mode: Whether that ratio is a token's or a whole completion's, and whether one outside
+            the bounds is moved to them ("truncate") or set to 0 ("mask").
+        vllm_importance_sampling_clip_max: Its upper bound.
+        vllm_importance_sampling_clip_min: Its lower bound.
     """
 
     loss_type: LossType = "dapo"
@@ -34,6 +40,10 @@ class Objective:
     mask_truncated_completions: bool = False
     num_iterations: int = 1
     use_bias_correction_kl: bool = True
+    vllm_importance_sampling_correction: bool = True
+    vllm_importance_sampling_mode: ImportanceSampling = "sequence_mask"
+    vllm_importance_sampling_clip_max: float | None = 3.0
+    vllm_importance_sampling_clip_min: float | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.scale_rewards, bool):
@@ -47,6 +57,17 @@ class Objective:
         require_integer("num_iterations", self.num_iterations, minimum=1)
         require_instance("mask_truncated_completions", self.mask_truncated_completions, bool)
         require_instance("use_bias_correction_kl", self.use_bias_correction_kl, bool)
+        require_instance("vllm_importance_sampling_correction", self.vllm_importance_sampling_correction, bool)
+        require_choice(
+            "vllm_importance_sampling_mode", self.vllm_importance_sampling_mode, get_args(ImportanceSampling)
+        )
+        # A ratio of 1 means that sampler and trainer agree, so it has to lie within the bounds.
+        if self.vllm_importance_sampling_clip_max is not None:
+            require_number("vllm_importance_sampling_clip_max", self.vllm_importance_sampling_clip_max, minimum=1)
+        if self.vllm_importance_sampling_clip_min is not None:
+            require_number(
+                "vllm_importance_sampling_clip_min", self.vllm_importance_sampling_clip_min, minimum=0, maximum=1
+            )
 
     @property
     def clip_range(self) -> tuple[float, float]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from grpo_lightning.distributed.ranks import Ranks
-from grpo_lightning.policy.types import TokenScores
+from grpo_lightning.policy.types import Summarise, TokenScores
 
 # Logits held at once. A GPU needs more rows than a CPU to keep its matrix units busy.
 CPU_CHUNK_LOGITS = 2**24
@@ -27,6 +27,7 @@ def score_in_chunks(
     targets: Tensor,
     temperature: float,
     vocabulary_size: int,
+    summarise: Summarise,
     ranks: Ranks = Ranks(),
 ) -> TokenScores:
     """Score `targets` [tokens] under `to_logits(states)`, a few rows at a time. Backward recomputes each chunk.
@@ -34,9 +35,10 @@ def score_in_chunks(
     All `ranks` run equally many chunks, as a head that is sharded over them needs.
     """
 
-    def score(chunk: Tensor, chunk_targets: Tensor) -> tuple[Tensor, Tensor]:
+    def score(chunk: Tensor, chunk_targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         logprobs = tempered_logprobs(to_logits(chunk), temperature)
-        return logprobs.gather(-1, chunk_targets[:, None])[:, 0], _entropy(logprobs.detach())
+        chosen, logprobs = logprobs.gather(-1, chunk_targets[:, None])[:, 0], logprobs.detach()
+        return chosen, _entropy(logprobs), summarise(logprobs) if summarise else torch.zeros_like(chosen)
 
     rows = max(1, (CPU_CHUNK_LOGITS if states.is_cpu else GPU_CHUNK_LOGITS) // vocabulary_size)
     tokens, count = len(targets), ranks.maximum(math.ceil(len(targets) / rows))

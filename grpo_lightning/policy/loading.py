@@ -61,7 +61,8 @@ class ModelSource:
         if isinstance(dtype := init_kwargs.get("dtype"), str):
             require_choice("dtype", dtype, ("float32", "bfloat16", "float16", "float64", "auto"))
         # Never None, at which transformers asks on the terminal.
-        self._trust = {"trust_remote_code": bool(trust_remote_code or init_kwargs.get("trust_remote_code"))}
+        self.trusts_remote_code = bool(trust_remote_code or init_kwargs.get("trust_remote_code"))
+        self._trust = {"trust_remote_code": self.trusts_remote_code}
         self._hub_options = {name: init_kwargs[name] for name in HUB_OPTIONS if name in init_kwargs}
 
     @property
@@ -78,7 +79,7 @@ class ModelSource:
 
     @property
     def has_adapter(self) -> bool:
-        return isinstance(self.built, PeftModel) or self._saved_adapter is not None
+        return isinstance(self.built, PeftModel) or self.saved_adapter is not None
 
     @cached_property
     def config(self) -> PreTrainedConfig:
@@ -108,7 +109,7 @@ class ModelSource:
             # checkpoint's, which is mostly bf16 and too coarse to train.
             options.setdefault("dtype", torch.get_default_dtype())
         model, report = self._auto_class.from_pretrained(name, output_loading_info=True, **options)
-        if self._saved_adapter:
+        if self.saved_adapter:
             with partitioning_paused():
                 return PeftModel.from_pretrained(model, self.name, is_trainable=self._is_policy, **self._hub_options)
         if report["missing_keys"] and not self._is_policy:
@@ -120,11 +121,11 @@ class ModelSource:
 
     def _loading_options(self) -> tuple[str, dict[str, Any]]:
         # An adapter brings a classifier's head, but does not record its size.
-        head = {"num_labels": 1} if self._saved_adapter and not self._is_policy else {}
+        head = {"num_labels": 1} if self.saved_adapter and not self._is_policy else {}
         return self._base(head | self.init_kwargs | self._trust)
 
     @cached_property
-    def _saved_adapter(self) -> PeftConfig | None:
+    def saved_adapter(self) -> PeftConfig | None:
         if self.built is not None:
             return None
         if self._has_file("adapter_config.json"):
@@ -133,15 +134,15 @@ class ModelSource:
 
     def _base(self, options: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
         """The name of the base weights, and `options` as they apply to them."""
-        if not self._saved_adapter:
+        if not self.saved_adapter:
             return self.name, dict(options)
-        if not self._saved_adapter.base_model_name_or_path:
+        if not self.saved_adapter.base_model_name_or_path:
             raise ValueError(
                 f"The adapter in {self.name!r} does not name its base model. Load it with"
                 " `PeftModel.from_pretrained(base, folder, is_trainable=True)` and pass that as `model`."
             )
-        located = {"revision": self._saved_adapter.revision, "subfolder": ""}
-        return self._saved_adapter.base_model_name_or_path, {**options, **located}
+        located = {"revision": self.saved_adapter.revision, "subfolder": ""}
+        return self.saved_adapter.base_model_name_or_path, {**options, **located}
 
     def _has_file(self, filename: str) -> bool:
         if Path(self.name).is_file() or (self.name.startswith((".", "/")) and not Path(self.name).is_dir()):

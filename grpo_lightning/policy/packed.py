@@ -18,10 +18,12 @@ from grpo_lightning.modes import evaluating
 from grpo_lightning.policy.attention import Layout
 from grpo_lightning.policy.head import score_in_chunks
 from grpo_lightning.policy.split import SplitModel, causal_lm, vocabulary_size
-from grpo_lightning.policy.types import Group, TokenScores
+from grpo_lightning.policy.types import Group, Summarise, TokenScores
 
 
-def score_packed(model: nn.Module, groups: Sequence[Group], temperature: float) -> TokenScores:
+def score_packed(
+    model: nn.Module, groups: Sequence[Group], temperature: float, summarise: Summarise = None
+) -> TokenScores:
     split = SplitModel(model)
     row = PackedRow(groups, causal_lm(model).device)
     states = split.states(row.token_ids, row.positions, row)[row.predictors]
@@ -30,7 +32,9 @@ def score_packed(model: nn.Module, groups: Sequence[Group], temperature: float) 
         with evaluating(model):  # Backward calls this again, after the caller has restored the mode.
             return split.logits(chunk)
 
-    return score_in_chunks(to_logits, states, row.targets, temperature, vocabulary_size(model), ranks_sharing(model))
+    return score_in_chunks(
+        to_logits, states, row.targets, temperature, vocabulary_size(model), summarise, ranks_sharing(model)
+    )
 
 
 class PackedRow(Layout):

@@ -21,7 +21,7 @@ from grpo_lightning.policy.loading import context_length
 from grpo_lightning.policy.packed import PackedRow, score_packed
 from grpo_lightning.policy.plain import decode_plain, decode_uncached, score_plain
 from grpo_lightning.policy.split import SplitModel, causal_lm, vocabulary_size
-from grpo_lightning.policy.types import Chooser, Group, TokenScores
+from grpo_lightning.policy.types import Chooser, Group, Summarise, TokenScores
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ PROBE_COMPLETION_LENGTH = 6
 LONGEST_PROBED_WINDOW = 256
 
 
-Scorer = Callable[[nn.Module, Sequence[Group], float], TokenScores]
+Scorer = Callable[[nn.Module, Sequence[Group], float, Summarise], TokenScores]
 Decoder = Callable[[nn.Module, Sequence[list[int]], Sequence[int], Chooser], None]
 
 
@@ -90,7 +90,7 @@ def _obstacle(path: Path, model: nn.Module, groups: list[Group], expected: Tenso
     try:
         if path is FAST:
             _check_windows(model)
-            results["packed"] = path.score(model, groups, 1.0).logprobs
+            results["packed"] = path.score(model, groups, 1.0, None).logprobs
         results["decoded"] = _replay(path.decode, model, groups)
     except torch.OutOfMemoryError:
         raise

@@ -11,10 +11,12 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 
 from grpo_lightning.policy.head import score_in_chunks
 from grpo_lightning.policy.split import causal_lm
-from grpo_lightning.policy.types import Chooser, Group, TokenScores
+from grpo_lightning.policy.types import Chooser, Group, Summarise, TokenScores
 
 
-def score_plain(model: nn.Module, groups: Sequence[Group], temperature: float) -> TokenScores:
+def score_plain(
+    model: nn.Module, groups: Sequence[Group], temperature: float, summarise: Summarise = None
+) -> TokenScores:
     """One row per completion, padded on the right, where padding can move no position and enter no state."""
     language_model = causal_lm(model)
     pairs = [(group.prompt, completion) for group in groups for completion in group.completions]
@@ -30,7 +32,9 @@ def score_plain(model: nn.Module, groups: Sequence[Group], temperature: float) -
         for offset, token in enumerate(completion)
     ]
     row_numbers, columns, targets = torch.tensor(places, device=logits.device).T
-    return score_in_chunks(lambda chunk: chunk, logits[row_numbers, columns], targets, temperature, logits.shape[-1])
+    return score_in_chunks(
+        lambda chunk: chunk, logits[row_numbers, columns], targets, temperature, logits.shape[-1], summarise
+    )
 
 
 def decode_plain(model: nn.Module, prompts: Sequence[list[int]], counts: Sequence[int], chooser: Chooser) -> None:

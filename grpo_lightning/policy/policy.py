@@ -12,7 +12,7 @@ from grpo_lightning.modes import evaluating, without_gradients
 from grpo_lightning.policy.paths import Path, choose_path
 from grpo_lightning.policy.recomputation import recomputing, repeated_layers
 from grpo_lightning.policy.split import causal_lm
-from grpo_lightning.policy.types import Chooser, Group, TokenScores
+from grpo_lightning.policy.types import Chooser, Group, Summarise, TokenScores
 
 
 class Policy:
@@ -43,17 +43,17 @@ class Policy:
         whole.path = path
         return whole
 
-    def score(self, groups: Sequence[Group], temperature: float) -> TokenScores:
+    def score(self, groups: Sequence[Group], temperature: float, summarise: Summarise = None) -> TokenScores:
         """The log-prob of every completion token, with gradients."""
         score = self.path.score
         with evaluating(self.model), recomputing(self.model) if self._recomputes else nullcontext():
-            return as_one_pass(self.model, lambda: score(self.model, groups, temperature))
+            return as_one_pass(self.model, lambda: score(self.model, groups, temperature, summarise))
 
     def score_with(self, reference: nn.Module, groups: Sequence[Group], temperature: float) -> TokenScores:
         """The same, without gradients, under another model of this architecture."""
         score = self.path.score
         with evaluating(reference), without_gradients():
-            return as_one_pass(reference, lambda: score(reference, groups, temperature))
+            return as_one_pass(reference, lambda: score(reference, groups, temperature, None))
 
     def decode(self, prompts: Sequence[list[int]], counts: Sequence[int], chooser: Chooser) -> None:
         """Run `counts[i]` completions of each `prompts[i]`, whose tokens `chooser` picks."""

@@ -1,9 +1,13 @@
 """What the fast and the plain path both take and give."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
+
+# Takes whole distributions, [tokens, vocabulary] log-probs, to one number a token. With none, that number is 0.
+Summarise = Callable[[Tensor], Tensor] | None
 
 
 @dataclass(frozen=True)
@@ -15,10 +19,11 @@ class Group:
 
 
 class TokenScores(NamedTuple):
-    """One fp32 entry per completion token, in the order of the groups. The entropy has no gradient."""
+    """One fp32 entry per completion token, in the order of the groups. Only `logprobs` has a gradient."""
 
     logprobs: Tensor
     entropy: Tensor
+    summary: Tensor
 
 
 class Chooser(Protocol):

@@ -36,7 +36,7 @@ def test_top_k_top_p_and_min_p_keep_what_transformers_keeps(seed):
     logits = 2 * torch.randn(8, 50, generator=generator)
     top_k, top_p, min_p = 1 + 3 * seed, 0.3 + seed / 30, 0.01 * (seed % 5)
     expected = logits
-    for warper in (TopKLogitsWarper(top_k), TopPLogitsWarper(top_p), MinPLogitsWarper(min_p)):
+    for warper in (MinPLogitsWarper(min_p), TopKLogitsWarper(top_k), TopPLogitsWarper(top_p)):
         expected = warper(None, expected)
     actual = candidates(logits.softmax(-1), Sampling(top_k=top_k, top_p=top_p, min_p=min_p))
     assert torch.equal(actual > 0, expected.isfinite())

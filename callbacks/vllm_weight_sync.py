@@ -1,0 +1,115 @@
+"""Keeps vLLM's weights those of the model that is being trained."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import lightning as L
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+from typing_extensions import override
+
+from grpo_lightning.arguments import require_number
+from grpo_lightning.callbacks._model import model_at
+from grpo_lightning.distributed import zero
+from grpo_lightning.distributed.ranks import Ranks
+from grpo_lightning.modes import forbid_inference_mode
+from grpo_lightning.transfer.adapter import Adapter
+from grpo_lightning.transfer.buckets import Bucket, check_finite, stream
+from grpo_lightning.transfer.receiver import WeightReceiver
+
+AUTOCAST_DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+
+
+class VLLMWeightSync(L.Callback):
+    """Pushes the model's weights to `engine` just before it generates, if they have changed since the last push.
+
+    The start of a Trainer's run, a restored checkpoint and an applied optimizer step count as changes.
+
+    Args:
+        engine: A `VLLMEngine` or `VLLMServerEngine`.
+        model_attr: Where the LightningModule keeps its model.
+        bucket_megabytes: Whole weights travel in buckets of this size, which bounds the memory that a push takes.
+
+    Attributes:
+        pushes: How many have been made.
+    """
+
+    def __init__(self, engine: WeightReceiver, model_attr: str = "model", bucket_megabytes: float = 256) -> None:
+        if not isinstance(engine, WeightReceiver):
+            raise TypeError(f"`engine` must be a VLLMEngine or a VLLMServerEngine, not {engine!r}.")
+        require_number("bucket_megabytes", bucket_megabytes, above=0)
+        self.engine = engine
+        self.model_attr = model_attr
+        self.bucket_megabytes = bucket_megabytes
+        self.pushes = 0
+        self._model: nn.Module | None = None
+        self._deepspeed: Any = None
+        self._deepspeed_steps = 0
+        self._hooks: list[RemovableHandle] = []
+
+    @override
+    def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
+        forbid_inference_mode(trainer)
+
+    @override
+    def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if self._model is not None:
+            return
+        model = self._model = model_at(pl_module, self.model_attr)
+        self._deepspeed = zero.engine_of(trainer)
+        if self._deepspeed is None:
+            self._hooks = [optimizer.register_step_post_hook(self._after_step) for optimizer in trainer.optimizers]
+        self._hooks.append(model.register_load_state_dict_post_hook(self._mark_stale))
+        dtype = AUTOCAST_DTYPES.get(trainer.precision, next(model.parameters()).dtype)
+        self.engine.start(model, dtype, Ranks.of(trainer))
+        self.engine.subscribe(self._push_if_stale)
+        self._mark_stale()
+
+    on_validation_start = on_test_start = on_predict_start = on_fit_start
+
+    @override
+    def teardown(self, trainer: L.Trainer, pl_module: L.LightningModule, *_: Any, **__: Any) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        self._model, self._deepspeed, self._hooks = None, None, []
+        self.engine.subscribe(None)
+        self.engine.stop()
+
+    on_exception = teardown
+
+    def _after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if any(parameter.grad is not None for group in optimizer.param_groups for parameter in group["params"]):
+            self._mark_stale()
+
+    def _mark_stale(self, *_: Any) -> None:
+        self.engine.is_stale = True
+
+    def _push_if_stale(self) -> None:
+        if self._deepspeed is not None:
+            # Lightning's optimizer hooks fire after every batch here, and ZeRO skips steps by itself.
+            steps = self._deepspeed.global_steps - self._deepspeed.skipped_steps
+            self.engine.is_stale |= steps != self._deepspeed_steps
+            self._deepspeed_steps = steps
+        if self.engine.is_stale:
+            self._push()
+
+    def _push(self) -> None:
+        engine, model = self.engine, self._model
+        assert model is not None
+
+        def buckets(merge: bool) -> Iterator[Bucket]:
+            limit = int(self.bucket_megabytes * 1e6)
+            return stream(model, merge=merge, with_head=not engine.ties_head, dtype=engine.dtype, limit=limit)
+
+        zero.release(self._deepspeed)
+        check_finite(model, engine.dtype)
+        if not engine.takes_adapter:
+            engine.load_weights(buckets(merge=True), is_base=False)
+        else:
+            if not engine.has_base:
+                engine.load_weights(buckets(merge=False), is_base=True)
+            engine.load_adapter(Adapter.of(model, engine.dtype))
+        engine.reset_prefix_cache()
+        engine.is_stale = False
+        self.pushes += 1

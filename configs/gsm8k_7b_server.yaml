@@ -1,0 +1,40 @@
+# Qwen2.5-7B-Instruct on GSM8K, all weights, on a node of eight 80 GB GPUs. Seven train with ZeRO-3, and one generates.
+#   grpo-lightning serve --config gsm8k_7b_server
+#   grpo-lightning fit --config gsm8k_7b_server
+# Not yet run on GPUs.
+model:
+  model: Qwen/Qwen2.5-7B-Instruct
+  rewards:
+    - grpo_lightning.rewards.last_number
+  sampling:
+    num_generations: 8
+    max_completion_length: 768
+  engine:
+    class_path: grpo_lightning.engines.VLLMServerEngine
+    init_args:
+      url: http://127.0.0.1:8000
+      overlap: true
+      devices: [7]
+      gpu_memory_utilization: 0.85
+      max_model_len: 1280
+  learning_rate: 1.0e-6
+  warmup_ratio: 0.03
+  gradient_checkpointing: true
+  val_every_n_steps: 50
+data:
+  train:
+    class_path: grpo_lightning.data.GSM8K
+    init_args: {split: train}
+  val:
+    class_path: grpo_lightning.data.GSM8K
+    init_args: {split: test}
+  prompts_per_step: 56
+trainer:
+  devices: 7
+  precision: bf16-mixed
+  strategy:
+    class_path: grpo_lightning.strategies.DeepSpeedStrategy
+    init_args: {stage: 3}
+  max_epochs: 2
+  accumulate_grad_batches: 4
+  gradient_clip_val: 1.0

@@ -1,0 +1,1 @@
+"""Generating on a `vllm serve` in another process."""

@@ -1,0 +1,108 @@
+"""The two ways in which whole weights reach a server."""
+
+import socket
+import tempfile
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Protocol
+from urllib.parse import urlsplit
+
+import torch
+from safetensors.torch import save_file
+
+from grpo_lightning.engines.server.background import in_background
+from grpo_lightning.engines.server.client import Client, ServerError, ServerUnavailable
+from grpo_lightning.engines.server.groups import TIMEOUT, GlooGroup, Group, NCCLGroup
+from grpo_lightning.transfer.buckets import Bucket
+
+
+class Channel(Protocol):
+    def send(self, buckets: Iterable[Bucket]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class BroadcastChannel:
+    """vLLM's native transfer: HTTP announces each bucket, and a process group carries it.
+
+    Both must be under way at once. The group's half runs in the background, because only HTTP reports a failure.
+    """
+
+    def __init__(self, client: Client, backend: str, device: torch.device, port: int) -> None:
+        self._client = client
+        host, port = _address_facing(client.url, port)
+        size = client.get("/get_world_size")["world_size"] + 1
+
+        def join() -> Group:
+            return GlooGroup(host, port, 0, size) if backend == "gloo" else NCCLGroup(host, port, size, device)
+
+        joining = in_background(join)
+        rendezvous = {"master_address": host, "master_port": port, "rank_offset": 1, "world_size": size}
+        client.post("/init_weight_transfer_engine", {"init_info": rendezvous})
+        self._group = joining.result(TIMEOUT.total_seconds())
+
+    def send(self, buckets: Iterable[Bucket]) -> None:
+        # A trainer that crashed may have left an update open. An invalid request is the only thing that aborts one.
+        try:
+            self._client.post("/start_weight_update")
+        except ServerError:
+            with suppress(ServerError):
+                self._client.post("/update_weights", {"update_info": {"abort": True}})
+            self._client.post("/start_weight_update")
+        for bucket in buckets:
+            self._send_bucket(bucket)
+        self._client.post("/finish_weight_update")
+
+    def _send_bucket(self, bucket: Bucket) -> None:
+        manifest = {
+            "names": [name for name, _ in bucket],
+            "dtype_names": [str(weight.dtype).removeprefix("torch.") for _, weight in bucket],
+            "shapes": [list(weight.shape) for _, weight in bucket],
+        }
+
+        def broadcast() -> None:
+            for _, weight in bucket:
+                self._group.broadcast(weight)
+
+        sending = in_background(broadcast)
+        self._client.post("/update_weights", {"update_info": manifest})
+        try:
+            sending.result(TIMEOUT.total_seconds())
+        except (RuntimeError, TimeoutError) as error:
+            raise ServerUnavailable(f"The transfer of weights to {self._client.url} broke off: {error}.") from error
+
+    def close(self) -> None:
+        self._group.close()
+
+
+class FolderChannel:
+    """A file per bucket, in a folder that the server can read."""
+
+    def __init__(self, client: Client, folder: Path) -> None:
+        self._client, self._folder = client, folder
+
+    def send(self, buckets: Iterable[Bucket]) -> None:
+        with tempfile.TemporaryDirectory(dir=self._folder) as folder:
+            Path(folder).chmod(self._folder.stat().st_mode)
+            for number, bucket in enumerate(buckets):
+                # safetensors refuses views that share their storage, as the weights under ZeRO-1 and 2 do.
+                weights = {
+                    name: weight.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, weight in bucket
+                }
+                save_file(weights, Path(folder, f"model-{number}.safetensors"))
+                del weights
+            self._client.post("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": folder}})
+
+    def close(self) -> None:
+        """Nothing stays open."""
+
+
+def _address_facing(url: str, port: int) -> tuple[str, int]:
+    """This machine's address as the server sees it, and `port` or, for 0, a free one."""
+    parts = urlsplit(url)
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as route:
+        route.connect((parts.hostname, parts.port or 80))  # Only looks the route up: nothing is sent.
+        host = route.getsockname()[0]
+    with socket.create_server((host, port)) as listener:
+        return host, listener.getsockname()[1]

@@ -1,0 +1,100 @@
+"""HTTP to a vLLM server, with failures sorted into those that may pass and those that will not."""
+
+import asyncio
+import json
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import aiohttp
+
+from grpo_lightning.engines.server.background import in_background
+
+# Below the usual limit of 1,024 open files.
+MOST_CONNECTIONS = 512
+HEALTH_SECONDS = 5
+
+
+class ServerError(RuntimeError):
+    """The server cannot be used as it is."""
+
+
+class ServerUnavailable(ServerError):
+    """The server is absent, slow or restarting, so trying again may help."""
+
+
+class Client:
+    def __init__(self, url: str, api_key: str | None, request_timeout: float) -> None:
+        self.url = url
+        self._api_key, self._request_timeout = api_key, request_timeout
+
+    def get(self, route: str, timeout: float | None = None) -> Any:
+        return self._run("GET", route, [None], timeout)[0]
+
+    def post(self, route: str, body: dict[str, Any] | None = None) -> Any:
+        return self._run("POST", route, [body])[0]
+
+    def post_all(self, route: str, bodies: Sequence[dict[str, Any]]) -> list[Any]:
+        """All at once, so that the server can batch them."""
+        return self._run("POST", route, bodies)
+
+    def wait_until_up(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not self._is_healthy():
+            if time.monotonic() > deadline:
+                raise ServerError(f"No vLLM server answered at {self.url} within {seconds:g} s.")
+            time.sleep(0.5)
+
+    def _is_healthy(self) -> bool:
+        try:
+            self.get("/health", HEALTH_SECONDS)
+        except ServerUnavailable:
+            return False
+        return True
+
+    def _run(self, method: str, route: str, bodies: Sequence[Any], timeout: float | None = None) -> list[Any]:
+        seconds = timeout or self._request_timeout
+        try:
+            # On a thread of its own, because a notebook's already has an event loop.
+            answers = in_background(lambda: asyncio.run(self._send(method, route, bodies, seconds))).result()
+        except TimeoutError:
+            raise ServerUnavailable(
+                f"{self.url}{route} did not answer within {seconds:g} s. If it is only slow, raise `request_timeout`."
+            ) from None
+        except aiohttp.ClientError as error:
+            raise ServerUnavailable(f"{self.url}{route} could not be reached: {self._redacted(str(error))}.") from None
+        return [self._read(route, status, text) for status, text in answers]
+
+    async def _send(self, method: str, route: str, bodies: Sequence[Any], seconds: float) -> list[tuple[int, str]]:
+        async with aiohttp.ClientSession(
+            headers={"Authorization": f"Bearer {self._api_key}"} if self._api_key else None,
+            timeout=aiohttp.ClientTimeout(total=seconds),
+            connector=aiohttp.TCPConnector(limit=MOST_CONNECTIONS, force_close=True),
+        ) as session:
+
+            async def send(body: Any) -> tuple[int, str]:
+                async with session.request(method, self.url + route, json=body, allow_redirects=False) as response:
+                    return response.status, await response.text(errors="replace")
+
+            return await asyncio.gather(*map(send, bodies))
+
+    def _read(self, route: str, status: int, text: str) -> Any:
+        if status == 200:
+            try:
+                return json.loads(text)
+            except ValueError:
+                return text
+        problem = f"{self.url}{route} answered {status}: {self._redacted(text)[:400]!r}."
+        if status in (401, 403):
+            raise ServerError(f"{self.url} refused the API key. Set VLLM_API_KEY, or `api_key`, to the server's.")
+        if status == 404 and not route.startswith("/v1/completions"):
+            raise ServerError(
+                f"{self.url} has no {route}, so it is no vLLM server with the routes that update weights."
+            )
+        # A server whose engine has died answers 500 until it exits. One that has restarted has no adapter: 404.
+        if status in (404, 429, 502, 503, 504) or (status == 500 and (route == "/health" or not self._is_healthy())):
+            raise ServerUnavailable(problem)
+        raise ServerError(problem)
+
+    def _redacted(self, text: str) -> str:
+        return text.replace(self._api_key, "***") if self._api_key else text

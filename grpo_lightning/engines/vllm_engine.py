@@ -1,0 +1,238 @@
+"""vLLM in the trainer's own process."""
+
+import copy
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+from typing_extensions import override
+
+from grpo_lightning.arguments import require_integer, require_number
+from grpo_lightning.distributed.ranks import Ranks
+from grpo_lightning.engines import vllm_rules as rules
+from grpo_lightning.engines.protocol import Completion, Engine, Request
+from grpo_lightning.engines.sampling import Sampling
+from grpo_lightning.policy.split import causal_lm
+from grpo_lightning.transfer.adapter import Adapter, adapter_rank_limit
+from grpo_lightning.transfer.buckets import Bucket, keeps_head_tied
+from grpo_lightning.transfer.receiver import WeightReceiver
+
+# Generation is only right with these, so they are not the user's to set.
+FIXED_OPTIONS = ("logprobs_mode", "generation_config", "distributed_executor_backend", "pipeline_parallel_size")
+
+
+class VLLMEngine(Engine, WeightReceiver):
+    """Generates with vLLM on the GPUs that train: one engine per rank, or per tensor-parallel group of ranks.
+
+    Args:
+        model: A hub id or folder for vLLM to start from. By default it is built from the policy's config and weights.
+        gpu_memory_utilization: The share of each GPU that vLLM takes.
+        tensor_parallel_size: How many consecutive ranks share one engine.
+        max_model_len: The most tokens in a prompt and its completion. By default, what the run needs.
+        enable_sleep_mode: Give the GPU memory back between generations. The weights wait in CPU memory.
+        llm_options: Passed to `vllm.LLM`. In YAML they go under `dict_kwargs`.
+
+    Attributes:
+        llm: The `vllm.LLM`, once a Trainer has started.
+    """
+
+    is_the_policy = False
+    renormalises = True
+
+    def __init__(
+        self,
+        model: str | None = None,
+        gpu_memory_utilization: float = 0.3,
+        tensor_parallel_size: int = 1,
+        max_model_len: int | None = None,
+        enable_sleep_mode: bool = False,
+        **llm_options: Any,
+    ) -> None:
+        require_number("gpu_memory_utilization", gpu_memory_utilization, above=0, maximum=1)
+        require_integer("tensor_parallel_size", tensor_parallel_size, minimum=1)
+        if fixed := [name for name in FIXED_OPTIONS if name in llm_options]:
+            raise ValueError(f"VLLMEngine sets {fixed} itself, so that it samples from the policy. Leave them out.")
+        self._name, self._group_size, self._sleeps = model, tensor_parallel_size, enable_sleep_mode
+        self._max_model_len, self._memory_share = max_model_len, gpu_memory_utilization
+        self._llm_options = dict(llm_options)
+        self._needed_length: int | None = None
+        self._asleep: set[str] = set()
+        self._adapter: Any = None
+        self.llm: Any = None
+
+    @override
+    def expect(self, sampling: Sampling, longest_sequence: int) -> None:
+        self._needed_length = longest_sequence
+        rules.check_length(longest_sequence, self._max_model_len or longest_sequence)
+
+    @override
+    def generate(self, requests: Sequence[Request], sampling: Sampling, stop_ids: frozenset[int]) -> list[Completion]:
+        self.refresh()
+        # The ranks of a group run one engine in lockstep, so each submits all of the group's requests.
+        place = self._ranks.rank % self._group_size
+        first = self._ranks.rank - place
+        shares = self._ranks.gather(list(requests))[first:][: self._group_size] if self._group_size > 1 else [requests]
+        completions = self._complete([request for share in shares for request in share], sampling, stop_ids)
+        if self._sleeps:
+            self.llm.sleep(level=1)
+            self._asleep = {"weights", "kv_cache"}
+        counts = [sum(len(request.seeds) for request in share) for share in shares]
+        return list(islice(completions, sum(counts[:place]), sum(counts[: place + 1])))
+
+    def _complete(self, requests: Sequence[Request], sampling: Sampling, stop_ids: frozenset[int]) -> list[Completion]:
+        from vllm import SamplingParams
+
+        if not requests:
+            return []
+        rules.check_length(rules.longest(requests, sampling), self.llm.model_config.max_model_len)
+        pairs = [(request.prompt, seed) for request in requests for seed in request.seeds]
+        prompts = [{"prompt_token_ids": prompt} for prompt, _ in pairs]
+        options = [
+            SamplingParams(**rules.sampling_parameters(sampling, stop_ids, seed), detokenize=False) for _, seed in pairs
+        ]
+        with self._awake("weights", "kv_cache"):
+            answers = self.llm.generate(prompts, options, lora_request=self._adapter, use_tqdm=False)
+
+        completions = []
+        for (output,) in (answer.outputs for answer in answers):
+            logprobs = [scored[token].logprob for token, scored in zip(output.token_ids, output.logprobs, strict=True)]
+            completions.append(rules.completion(list(output.token_ids), logprobs, sampling, stop_ids))
+        return completions
+
+    @override
+    def start(self, model: nn.Module, dtype: torch.dtype, ranks: Ranks) -> None:
+        if self.llm is not None:
+            if model is not self._model or ranks != self._ranks:
+                raise ValueError("This VLLMEngine was started for another model or other ranks. Make a new one.")
+            return
+        if ranks.size % self._group_size:
+            raise ValueError(f"`tensor_parallel_size` {self._group_size} must divide the {ranks.size} ranks.")
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # The engine must be in this process to be handed tensors.
+        try:
+            from vllm import LLM
+        except ImportError as error:
+            raise ImportError("VLLMEngine needs vLLM. Install it with `pip install vllm`.") from error
+
+        self._model, self._ranks, self._device = model, ranks, causal_lm(model).device
+        self._folder = tempfile.TemporaryDirectory(prefix="grpo-lightning-")
+        options = self._options(model, dtype)
+        if ranks.size > 1:
+            os.environ.update(RANK=str(ranks.rank), WORLD_SIZE=str(ranks.size))
+            os.environ.setdefault("LOCAL_RANK", str(self._device.index or 0))
+        torch.cuda.empty_cache()
+        with isolate_rng():  # vLLM seeds every global generator.
+            self.llm = LLM(**options)
+        config = self.llm.model_config
+        self.dtype, self.ties_head = config.dtype, getattr(config.hf_config, "tie_word_embeddings", False)
+        self.takes_adapter = options["enable_lora"] and adapter_rank_limit(model) is not None
+        self.has_base = options.get("load_format") != "dummy"
+
+    def _options(self, model: nn.Module, dtype: torch.dtype) -> dict[str, Any]:
+        base, rank_limit = causal_lm(model), adapter_rank_limit(model)
+        options: dict[str, Any] = {
+            "dtype": dtype,
+            "gpu_memory_utilization": self._memory_share,
+            "tensor_parallel_size": self._group_size,
+            "max_model_len": self._max_model_len or self._needed_length,
+            "enable_sleep_mode": self._sleeps,
+            "enable_lora": rank_limit is not None,
+            "max_lora_rank": rank_limit or 16,
+            "skip_tokenizer_init": True,
+            "logprobs_mode": "processed_logprobs",
+            "generation_config": "vllm",
+            "distributed_executor_backend": "external_launcher" if self._ranks.size > 1 else "uni",
+        }
+        if self._name is None and not hasattr(base.config, "auto_map"):
+            # The first push fills it, so it is the policy even if that was built or changed in memory.
+            config = copy.deepcopy(base.config)
+            config.architectures = [next(kind for kind in type(base).__mro__ if "FSDP" not in kind.__name__).__name__]
+            config.tie_word_embeddings = keeps_head_tied(model)
+            config.save_pretrained(self._folder.name)
+            return options | {"model": self._folder.name, "load_format": "dummy"} | self._llm_options
+        if not keeps_head_tied(model) and getattr(base.config, "tie_word_embeddings", False):
+            options |= {"hf_overrides": {"tie_word_embeddings": False}, "load_format": "dummy"}
+        return options | {"model": self._name or base.name_or_path} | self._llm_options
+
+    @override
+    def load_weights(self, buckets: Iterator[Bucket], is_base: bool) -> None:
+        unread: set[str] = set()
+        weights = (_Watched.pair(name, weight, unread) for bucket in buckets for name, weight in bucket)
+        with self._awake("weights"):
+            self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
+        # With experts in parallel, each rank reads only its own.
+        if ignored := set.intersection(*self._ranks.gather(unread | {name for name, _ in weights})):
+            raise RuntimeError(
+                f"vLLM ignored {len(ignored)} of the policy's weights, such as `{min(ignored)}`, so it would sample"
+                " from another model. Leave `model` out of VLLMEngine, or use TorchEngine for this architecture."
+            )
+        self.has_base = is_base
+
+    @override
+    def load_adapter(self, adapter: Adapter) -> None:
+        if self._adapter is None:
+            without = self._complete([rules.PROBE], rules.PROBE_SAMPLING, frozenset())
+            self._swap_adapter(adapter.exaggerated())
+            rules.check_adapter_applied(without, self._complete([rules.PROBE], rules.PROBE_SAMPLING, frozenset()))
+        self._swap_adapter(adapter)
+
+    def _swap_adapter(self, adapter: Adapter) -> None:
+        """Under a new id: given one that it knows, vLLM keeps the old weights."""
+        from vllm.lora.request import LoRARequest
+
+        previous = self._adapter
+        number = previous.lora_int_id + 1 if previous else 1
+        folder = Path(self._folder.name, f"adapter-{number}")
+        adapter.save(folder)
+        self._adapter = LoRARequest(f"{rules.ADAPTER_NAME}-{number}", number, str(folder))
+        with self._awake("weights"):
+            self.llm.llm_engine.add_lora(self._adapter)
+        if previous:
+            shutil.rmtree(previous.lora_path)
+
+    @override
+    def reset_prefix_cache(self) -> None:
+        if not self.llm.reset_prefix_cache():
+            raise RuntimeError(
+                "vLLM could not clear its prefix cache. Let other requests to `engine.llm` finish first."
+            )
+
+    @contextmanager
+    def _awake(self, *parts: str) -> Iterator[None]:
+        """Also out of the trainer's autocast, which would change vLLM's own dtypes."""
+        if tags := sorted(self._asleep.intersection(parts)):
+            torch.cuda.empty_cache()
+            self.llm.wake_up(tags=tags)
+            self._asleep -= set(tags)
+        with torch.autocast(self._device.type, enabled=False):
+            yield
+
+
+class _Watched(Tensor):
+    """Strikes its name off a list when anything reads it."""
+
+    _name: str
+    _unread: set[str]
+
+    @classmethod
+    def pair(cls, name: str, weight: Tensor, unread: set[str]) -> tuple[str, Tensor]:
+        watched = weight.as_subclass(cls)
+        watched._name, watched._unread = name, unread
+        unread.add(name)
+        return name, watched
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for value in tree_leaves((args, kwargs)):
+            if isinstance(value, cls):
+                value._unread.discard(value._name)
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs or {})

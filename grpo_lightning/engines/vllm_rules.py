@@ -1,0 +1,61 @@
+"""What both vLLM engines ask for and check, so that they sample as TorchEngine does."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from grpo_lightning.engines.protocol import Completion, Request
+from grpo_lightning.engines.sampling import Sampling
+
+ADAPTER_NAME = "grpo-lightning"
+# Scored with and without an adapter, to see that vLLM applies it.
+PROBE = Request(prompt=[1, 2, 3, 4], seeds=[0])
+PROBE_SAMPLING = Sampling(max_completion_length=2)
+
+
+def sampling_parameters(sampling: Sampling, stop_ids: frozenset[int], seed: int) -> dict[str, Any]:
+    """All are spelled out, because vLLM fills the gaps from the checkpoint's generation config."""
+    return {
+        "seed": seed,
+        "max_tokens": sampling.max_completion_length,
+        "temperature": sampling.temperature,
+        "top_p": sampling.top_p,
+        "top_k": sampling.top_k,
+        "min_p": sampling.min_p or 0.0,
+        "repetition_penalty": 1.0,
+        "presence_penalty": 0.0,
+        "frequency_penalty": 0.0,
+        "ignore_eos": True,
+        "stop_token_ids": sorted(stop_ids),
+        "logprobs": 0,
+    }
+
+
+def check_length(needed: int, limit: int) -> None:
+    if needed > limit:
+        raise ValueError(
+            f"A prompt and a whole completion take {needed} tokens, and vLLM's `max_model_len` is {limit}. Raise it, or"
+            " lower `max_completion_length`."
+        )
+
+
+def longest(requests: Sequence[Request], sampling: Sampling) -> int:
+    return max((len(request.prompt) for request in requests), default=0) + sampling.max_completion_length
+
+
+def completion(token_ids: list[int], logprobs: list[float], sampling: Sampling, stop_ids: frozenset[int]) -> Completion:
+    truncated = not token_ids or token_ids[-1] not in stop_ids
+    if truncated and len(token_ids) < sampling.max_completion_length:
+        raise RuntimeError(
+            f"vLLM ended a completion after {len(token_ids)} tokens with no stop token. It is probably following the"
+            " checkpoint's generation config. Start it with `--generation-config vllm`."
+        )
+    return Completion(token_ids, logprobs, truncated)
+
+
+def check_adapter_applied(without: Sequence[Completion], with_adapter: Sequence[Completion]) -> None:
+    """vLLM skips adapter weights whose names match none of its modules, and says nothing."""
+    if list(without) == list(with_adapter):
+        raise RuntimeError(
+            "vLLM ignores this adapter: its names match none of vLLM's modules. Send merged weights instead, with"
+            " `enable_lora=False` for VLLMEngine, or a server without `--enable-lora`."
+        )

@@ -1,0 +1,28 @@
+"""Importance sampling, for completions from an engine whose log-probs are not quite the trainer's."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from grpo_lightning.objective.loss import MAX_EXPONENT
+from grpo_lightning.objective.options import Objective
+
+
+class Correction(NamedTuple):
+    """One entry per token. At the sequence level, a completion's tokens all have the same."""
+
+    raw: Tensor
+    weights: Tensor
+
+
+def importance_correction(mismatch: Tensor, lengths: list[int], objective: Objective) -> Correction:
+    """From each token's `mismatch`: its log-prob under the policy before this rollout's steps, minus the sampler's."""
+    level, _, treatment = objective.vllm_importance_sampling_mode.partition("_")
+    if level == "sequence":
+        mismatch = torch.cat([own.sum().expand_as(own) for own in mismatch.split(lengths)])
+    raw = mismatch.clamp(max=MAX_EXPONENT).exp()
+    low, high = objective.vllm_importance_sampling_clip_min, objective.vllm_importance_sampling_clip_max
+    clipped = raw.clamp(low or 0.0, math.inf if high is None else high)
+    return Correction(raw, clipped if treatment == "truncate" else torch.where(clipped == raw, raw, 0.0))

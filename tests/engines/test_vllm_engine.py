@@ -1,0 +1,196 @@
+"""VLLMEngine on real vLLM. Each case has a process of its own, because vLLM leaves global state behind."""
+
+import os
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+
+from examples.sft_with_vllm import SFT
+from grpo_lightning import Objective, Sampling
+from grpo_lightning.callbacks import HFExport, VLLMWeightSync
+from grpo_lightning.engines import Request, VLLMEngine
+from grpo_lightning.transfer.adapter import Adapter
+from tests import real_vllm, tiny
+from tests.oracle import logprobs
+from tests.ranks import RankFailure, on_ranks, spread
+from tests.real_vllm import GAP, LONG_PROMPTS, SMALL, assert_agrees, needs_vllm, train
+from tests.runs import fit, grpo, prompts, trainer
+from tests.test_resume import saving
+
+pytestmark = needs_vllm
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _import_once():
+    os.environ.update(real_vllm.ON_CPU)
+    import vllm.model_executor.models.llama
+    import vllm.v1.worker.cpu_worker  # noqa: F401
+    from vllm import LLM  # noqa: F401
+
+
+def alone(work):
+    return on_ranks(work, 1)[0]
+
+
+@pytest.mark.parametrize(
+    ("tied", "lora", "takes_adapter"),
+    [
+        (False, None, False),
+        (True, None, False),
+        (True, {"rank_pattern": {"v_proj": 12}, "use_rslora": True}, True),
+        (True, {"use_dora": True, "modules_to_save": ["lm_head"]}, False),
+    ],
+    ids=["full", "tied", "adapter", "merged"],
+)
+@pytest.mark.parametrize("strategy", [None, "zero3"])
+def test_every_kind_of_push(tied, lora, takes_adapter, strategy):
+    folder = tiny.saved(real_vllm.model(tie_word_embeddings=tied), "base")
+
+    def run():
+        engine, options = VLLMEngine(**SMALL), {"peft_config": lora and tiny.lora(**lora)}
+        return *train(folder, engine, options, **spread(strategy) if strategy else {}), engine.takes_adapter
+
+    for *outcome, adapter_only in on_ranks(run, 2 if strategy else 1):
+        assert_agrees(*outcome)
+        assert adapter_only == takes_adapter
+
+
+@pytest.mark.parametrize(("strategy", "group_size"), [("fsdp2", 1), ("ddp", 2)])
+def test_other_layouts(strategy, group_size):
+    def run():
+        return train(real_vllm.model(), VLLMEngine(tensor_parallel_size=group_size, **SMALL), **spread(strategy))
+
+    assert_agrees(*on_ranks(run)[0])
+
+
+def test_experts_that_transformers_has_fused():
+    assert_agrees(*alone(lambda: train(real_vllm.model("mixtral", intermediate_size=64), VLLMEngine(**SMALL))))
+
+
+def test_a_resume_with_sleep_and_narrowed_sampling():
+    """Sleep frees nothing on a CPU, so this shows only that the calls are right."""
+    folder = tiny.saved(real_vllm.model(), "base")
+    sampling = Sampling(num_generations=4, max_completion_length=6, temperature=0.7, top_p=0.9, top_k=12, min_p=0.02)
+
+    def run(**options):
+        engine = VLLMEngine(folder, enable_sleep_mode=True, **SMALL)
+        return train(folder, engine, {"peft_config": tiny.lora(), "sampling": sampling}, **options)
+
+    unbroken = alone(lambda: run(**saving(every_n_train_steps=2)))
+    resumed = alone(lambda: run(ckpt_path="saved/2.ckpt"))
+    assert_agrees(*unbroken)
+    assert_agrees(*resumed, expected_pushes=1)
+    assert resumed[0]["reward"] == unbroken[0]["reward"][2:]
+
+
+@pytest.mark.parametrize("strategy", [None, "zero2"])
+def test_one_push_before_each_generation_that_follows_a_change(strategy):
+    """Rollouts at steps 0, 2 and 4. Validations of two batches at 0, 3 and 6. Step 2 is skipped."""
+
+    class Poison(L.Callback):
+        def on_before_backward(self, trainer, module, loss):
+            if trainer.global_step == 2:
+                loss.register_hook(lambda gradient: gradient * torch.nan)
+
+    def run():
+        module = {"objective": Objective(num_iterations=2), "val_every_n_steps": 3}
+        data = prompts(LONG_PROMPTS, val=["1", "2", "3"], prompts_per_step=2)
+        options = {"max_steps": 6, "num_sanity_val_steps": -1, "callbacks": [Poison()]}
+        return train(
+            real_vllm.model(), VLLMEngine(**SMALL), module, data, **options, **spread(strategy) if strategy else {}
+        )
+
+    assert_agrees(*on_ranks(run, 2 if strategy else 1)[0], expected_pushes=len([0, 2, 4, 6]))
+
+
+@pytest.mark.parametrize("skipped", ["load_weights", "reset_prefix_cache"])
+def test_the_checks_here_would_notice_a_push_that_was_left_out(skipped):
+    def run():
+        engine = VLLMEngine(tiny.saved(real_vllm.model(), "base"), **SMALL)
+        setattr(engine, skipped, lambda *args, **kwargs: None)
+        return train("base", engine, {"max_logprob_gap": 0.3 if skipped == "load_weights" else None})[0]
+
+    if skipped == "load_weights":
+        with pytest.raises(RankFailure, match="SamplerMismatchError"):
+            alone(run)
+    else:
+        assert max(alone(run)[GAP]) > 0.05
+
+
+def test_names_that_vllm_ignores_are_noticed(monkeypatch):
+    model = real_vllm.model()
+    model.model.norm.bias = torch.nn.Parameter(torch.zeros(64))
+    with pytest.raises(RankFailure, match=r"ignored 1 of the policy's weights, such as `model\.norm\.bias`"):
+        alone(lambda: train(model, VLLMEngine(**SMALL)))
+
+    def renamed(self, folder, save=Adapter.save):
+        save(Adapter(self.config, {name.replace("layers", "blocks"): w for name, w in self.weights.items()}), folder)
+
+    monkeypatch.setattr(Adapter, "save", renamed)
+    with pytest.raises(RankFailure, match="vLLM ignores this adapter"):
+        alone(lambda: train(real_vllm.model(), VLLMEngine(**SMALL), {"peft_config": tiny.lora()}))
+
+
+def test_seeds_stop_rules_and_a_foreign_modules_pushes():
+    folder = tiny.saved(real_vllm.model(), "base")
+
+    class Probing(SFT):
+        def on_validation_end(self):
+            sampling = Sampling(max_completion_length=9)
+            requests = [Request([1, 7], list(range(20))), Request([1, 7], [3])]
+            self.completions = self.engine.generate(requests, sampling, frozenset({8, 9}))
+
+    def run():
+        module = Probing(folder, VLLMEngine(max_model_len=64, **SMALL))
+        fitted = trainer(max_steps=6, val_check_interval=3)
+        fitted.fit(module)
+        [sync] = [callback for callback in fitted.callbacks if isinstance(callback, VLLMWeightSync)]
+        with pytest.raises(RuntimeError, match="would generate from stale weights"):
+            module.on_validation_end()
+        return module.completions, sync.pushes, fitted.logger["accuracy"]
+
+    completions, pushes, accuracies = alone(run)
+    assert (pushes, len(accuracies)) == (2, 2)
+    assert completions[-1].token_ids == completions[3].token_ids
+    assert len({tuple(completion.token_ids) for completion in completions}) > 15
+    for completion in completions:
+        assert not {8, 9} & set(completion.token_ids[:-1])
+        assert completion.truncated == (completion.token_ids[-1] not in (8, 9))
+        assert len(completion.token_ids) == 9 or not completion.truncated
+    assert any(tiny.EOS in completion.token_ids[:-1] for completion in completions)
+
+
+def test_vllm_loads_the_exports():
+    def run():
+        from vllm import LLM, SamplingParams
+        from vllm.lora.request import LoRARequest
+
+        module = grpo(tiny.saved(real_vllm.model(), "base"), peft_config=tiny.lora())
+        fit(module, callbacks=[HFExport("adapter"), HFExport("merged", merge=True)])
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        gaps = []
+        for name, adapter in (("merged", None), ("base", LoRARequest("trained", 1, str(Path("adapter").resolve())))):
+            llm = LLM(name, dtype="float32", enable_lora=bool(adapter), **SMALL)
+            output = llm.generate("1+2", SamplingParams(max_tokens=4, logprobs=0, seed=0), lora_request=adapter)[0]
+            tokens, scores = list(output.outputs[0].token_ids), output.outputs[0].logprobs
+            expected = logprobs(module.model.eval(), list(output.prompt_token_ids), tokens).tolist()
+            gaps += [
+                abs(scored[token].logprob - own) for token, scored, own in zip(tokens, scores, expected, strict=True)
+            ]
+        return gaps
+
+    assert max(alone(run)) < 1e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="Needs a GPU.")
+@pytest.mark.parametrize("lora", [False, True])
+def test_pushed_weights_survive_sleep_on_a_gpu(lora, monkeypatch):
+    monkeypatch.delenv("VLLM_TARGET_DEVICE")
+    engine = VLLMEngine(enable_sleep_mode=True, enforce_eager=True, gpu_memory_utilization=0.1)
+    options = {"peft_config": tiny.lora() if lora else None, "val_every_n_steps": 1}
+    data = prompts(LONG_PROMPTS, val=["1"], prompts_per_step=2)
+    log, _ = train(real_vllm.model(), engine, options, data, accelerator="gpu", devices=1, precision="bf16-mixed")
+    assert max(log["sampling/sampling_logp_difference/mean"]) < 0.1
