@@ -169,7 +169,7 @@ class NoisyEngine(TorchEngine):
             replace(
                 one,
                 logprobs=[
-                    value + 0.2 * math.sin(token * 7) for value, token in zip(one.logprobs, one.token_ids, strict=True)
+                    value + 0.2 * math.sin(token * 2) for value, token in zip(one.logprobs, one.token_ids, strict=True)
                 ],
             )
             for one in super().generate(requests, sampling, stop_ids)

@@ -1,6 +1,8 @@
 """vLLM in the trainer's own process."""
 
 import copy
+import gc
+import logging
 import os
 import shutil
 import tempfile
@@ -9,6 +11,7 @@ from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from lightning.pytorch.utilities.seed import isolate_rng
@@ -28,6 +31,13 @@ from grpo_lightning.transfer.receiver import WeightReceiver
 
 # Generation is only right with these, so they are not the user's to set.
 FIXED_OPTIONS = ("logprobs_mode", "generation_config", "distributed_executor_backend", "pipeline_parallel_size")
+# vLLM keeps its process groups in globals, so a process can run only one engine.
+_RUNNING: "WeakSet[VLLMEngine]" = WeakSet()
+# Warnings that are normal when only token ids go in and a model's buffers are not reloaded.
+HARMLESS = {
+    "vllm.renderers.base": "Chat template warmup failed",
+    "vllm.model_executor.model_loader.reload.layerwise": "RotaryEmbedding: Failed to load weights",
+}
 
 
 class VLLMEngine(Engine, WeightReceiver):
@@ -116,25 +126,26 @@ class VLLMEngine(Engine, WeightReceiver):
             return
         if ranks.size % self._group_size:
             raise ValueError(f"`tensor_parallel_size` {self._group_size} must divide the {ranks.size} ranks.")
-        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # The engine must be in this process to be handed tensors.
-        try:
-            from vllm import LLM
-        except ImportError as error:
-            raise ImportError("VLLMEngine needs vLLM. Install it with `pip install vllm`.") from error
-
+        for other in _RUNNING:
+            other._shut_down()
         self._model, self._ranks, self._device = model, ranks, causal_lm(model).device
         self._folder = tempfile.TemporaryDirectory(prefix="grpo-lightning-")
         options = self._options(model, dtype)
         if ranks.size > 1:
             os.environ.update(RANK=str(ranks.rank), WORLD_SIZE=str(ranks.size))
             os.environ.setdefault("LOCAL_RANK", str(self._device.index or 0))
-        torch.cuda.empty_cache()
-        with isolate_rng():  # vLLM seeds every global generator.
-            self.llm = LLM(**options)
+        self.llm = _launch(options)
+        _RUNNING.add(self)
         config = self.llm.model_config
         self.dtype, self.ties_head = config.dtype, getattr(config.hf_config, "tie_word_embeddings", False)
         self.takes_adapter = options["enable_lora"] and adapter_rank_limit(model) is not None
         self.has_base = options.get("load_format") != "dummy"
+
+    def _shut_down(self) -> None:
+        """Make room for another engine, as when a notebook's cell runs again. This one starts anew if it is used."""
+        if self.llm is not None:
+            self.llm.llm_engine.model_executor.shutdown()
+        self.llm, self._adapter, self._asleep = None, None, set()
 
     def _options(self, model: nn.Module, dtype: torch.dtype) -> dict[str, Any]:
         base, rank_limit = causal_lm(model), adapter_rank_limit(model)
@@ -143,7 +154,7 @@ class VLLMEngine(Engine, WeightReceiver):
             "gpu_memory_utilization": self._memory_share,
             "tensor_parallel_size": self._group_size,
             "max_model_len": self._max_model_len or self._needed_length,
-            "enable_sleep_mode": self._sleeps,
+            "enable_sleep_mode": self._sleeps and self._device.type != "cpu",  # There, vLLM only logs each sleep.
             "enable_lora": rank_limit is not None,
             "max_lora_rank": rank_limit or 16,
             "skip_tokenizer_init": True,
@@ -214,6 +225,28 @@ class VLLMEngine(Engine, WeightReceiver):
             self._asleep -= set(tags)
         with torch.autocast(self._device.type, enabled=False):
             yield
+
+
+def _launch(options: dict[str, Any]) -> Any:
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # The engine must be in this process to be handed tensors.
+    try:
+        from vllm import LLM
+    except ImportError as error:
+        raise ImportError("VLLMEngine needs vLLM. Install it with `pip install vllm`.") from error
+    for name in HARMLESS:
+        logging.getLogger(name).addFilter(_is_worth_logging)
+    gc.collect()
+    torch.cuda.empty_cache()
+    with isolate_rng():  # vLLM seeds every global generator.
+        llm = LLM(**options)
+    # When it is collected, it would destroy every process group: the trainer's, and a later engine's.
+    llm.llm_engine.engine_core._finalizer.detach()
+    gc.unfreeze()  # It has exempted all of the trainer's objects from collection.
+    return llm
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    return HARMLESS[record.name] not in record.getMessage()
 
 
 class _Watched(Tensor):

@@ -65,8 +65,17 @@ def test_other_layouts(strategy, group_size):
     assert_agrees(*on_ranks(run)[0])
 
 
-def test_experts_that_transformers_has_fused():
-    assert_agrees(*alone(lambda: train(real_vllm.model("mixtral", intermediate_size=64), VLLMEngine(**SMALL))))
+def test_fused_experts_arrive_as_they_would_from_a_checkpoint():
+    """vLLM's own CPU kernel for experts is off by 0.003, so this compares two engines. They share one process."""
+    folder = tiny.saved(real_vllm.model("mixtral", intermediate_size=64), "base")
+
+    def run():
+        from_disk = VLLMEngine(folder, **SMALL)
+        from_disk.load_weights = lambda *args, **kwargs: None
+        return [train(folder, engine, max_steps=1)[0][GAP] for engine in (from_disk, VLLMEngine(**SMALL))]
+
+    expected, pushed = alone(run)
+    assert pushed == pytest.approx(expected, abs=1e-6)
 
 
 def test_a_resume_with_sleep_and_narrowed_sampling():
@@ -162,26 +171,27 @@ def test_seeds_stop_rules_and_a_foreign_modules_pushes():
     assert any(tiny.EOS in completion.token_ids[:-1] for completion in completions)
 
 
-def test_vllm_loads_the_exports():
-    def run():
+@pytest.mark.parametrize("merge", [False, True])
+def test_vllm_loads_the_exports(merge):
+    module = grpo(tiny.saved(real_vllm.model(), "base"), peft_config=tiny.lora())
+    fit(module, callbacks=[HFExport("export", merge=merge)])
+
+    def generate():
         from vllm import LLM, SamplingParams
         from vllm.lora.request import LoRARequest
 
-        module = grpo(tiny.saved(real_vllm.model(), "base"), peft_config=tiny.lora())
-        fit(module, callbacks=[HFExport("adapter"), HFExport("merged", merge=True)])
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-        gaps = []
-        for name, adapter in (("merged", None), ("base", LoRARequest("trained", 1, str(Path("adapter").resolve())))):
-            llm = LLM(name, dtype="float32", enable_lora=bool(adapter), **SMALL)
-            output = llm.generate("1+2", SamplingParams(max_tokens=4, logprobs=0, seed=0), lora_request=adapter)[0]
-            tokens, scores = list(output.outputs[0].token_ids), output.outputs[0].logprobs
-            expected = logprobs(module.model.eval(), list(output.prompt_token_ids), tokens).tolist()
-            gaps += [
-                abs(scored[token].logprob - own) for token, scored, own in zip(tokens, scores, expected, strict=True)
-            ]
-        return gaps
+        llm = LLM("export" if merge else "base", dtype="float32", enable_lora=not merge, **SMALL)
+        adapter = None if merge else LoRARequest("trained", 1, str(Path("export").resolve()))
+        [answer] = llm.generate("1+2", SamplingParams(max_tokens=4, logprobs=0, seed=0), lora_request=adapter)
+        tokens, scores = list(answer.outputs[0].token_ids), answer.outputs[0].logprobs
+        expected = logprobs(module.model.eval(), list(answer.prompt_token_ids), tokens).tolist()
+        assert [scored[token].logprob for token, scored in zip(tokens, scores, strict=True)] == pytest.approx(
+            expected, abs=1e-3
+        )
+        return llm  # Kept alive by the caller: its end would close the process group.
 
-    assert max(alone(run)) < 1e-3
+    assert alone(lambda: vars(module).setdefault("llm", generate()) is not None)
 
 
 @pytest.mark.gpu

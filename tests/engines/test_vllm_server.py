@@ -205,6 +205,8 @@ class TestFaults:
         job = Job(run)
         while job.is_running and not Path("restart").exists():
             job.processes[0].join(0.1)
+        if not job.is_running:
+            job.results()
         server.kill()
         Path("restart").unlink()
         server.start()
@@ -215,7 +217,7 @@ class TestFaults:
         cooler = {"sampling": Sampling(max_completion_length=6, temperature=0.5)}
         cases = [
             (stock.model, connect(server), {}, r"serves '.*tied', not '.*untied'"),
-            (wider, connect(server), {}, "`hidden_size` is 64, not 128"),
+            (wider, connect(server), {}, "64 wide, not 128"),
             (server.model, connect(server, api_key="wrong"), {}, "refused the API key"),
             (
                 server.model,

@@ -29,7 +29,6 @@ log = logging.getLogger(__name__)
 
 # The server's weight version says whether its base weights are still those that it loaded.
 UNTOUCHED, INTACT, OVERWRITTEN = "default", "grpo-lightning-intact", "grpo-lightning-overwritten"
-COMPARED_SETTINGS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size", "attention_bias")
 
 
 @dataclass(frozen=True)
@@ -71,7 +70,7 @@ class Session:
         self.abilities = Abilities(
             takes_adapter=self._takes_adapter(policy, info["vllm_env"]),
             has_base=self._is_intact and self._config["load_config"]["load_format"] != "dummy",
-            ties_head=self._setting("tie_word_embeddings") == "true",
+            ties_head=_ties_head(model_config, policy),
             dtype=getattr(torch, model_config["dtype"].removeprefix("torch.")),
             renormalises=model_config["logprobs_mode"] == "processed_logprobs",
             max_model_len=card["max_model_len"],
@@ -192,16 +191,18 @@ class Session:
                 f"The server serves {card['root']!r}, not {name!r}. If they are the same model, give VLLMServerEngine"
                 " the server's name as `model`."
             )
-        config = causal_lm(policy).config
-        for setting in COMPARED_SETTINGS:
-            ours, theirs = getattr(config, setting, None), self._setting(setting)
-            if ours is not None and theirs is not None and str(ours).lower() != theirs:
-                raise ServerError(f"The server serves another model: its `{setting}` is {theirs}, not {ours}.")
+        layers = self._client.post("/collective_rpc", {"method": "get_model_inspection"})["results"][0]
+        widths = re.findall(r"embedding_dim=(\d+)", layers)
+        width = getattr(causal_lm(policy).get_input_embeddings(), "embedding_dim", None)
+        if widths and width and str(width) not in widths:
+            raise ServerError(f"The server serves another model: its embeddings are {widths[0]} wide, not {width}.")
 
-    def _setting(self, name: str) -> str | None:
-        """The server gives its model's config only as text. This reads a top-level entry."""
-        found = re.search(rf'^  "{name}": ([^,\n]+)', str(self._config["model_config"]["hf_config"]), re.MULTILINE)
-        return found[1] if found else None
+
+def _ties_head(model_config: dict[str, Any], policy: nn.Module) -> bool:
+    """The server does not say, but it has the policy's config unless it has overridden that."""
+    is_tied = getattr(causal_lm(policy).config, "tie_word_embeddings", False)
+    overrides = model_config["hf_overrides"] if isinstance(model_config["hf_overrides"], dict) else {}
+    return overrides.get("tie_word_embeddings", is_tied) and not model_config.get("word_embeddings_untied_by_checkpoint")
 
 
 def _is_local(url: str) -> bool:
