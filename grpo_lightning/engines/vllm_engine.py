@@ -126,6 +126,7 @@ class VLLMEngine(Engine, WeightReceiver):
             return
         if ranks.size % self._group_size:
             raise ValueError(f"`tensor_parallel_size` {self._group_size} must divide the {ranks.size} ranks.")
+        rules.check_can_reload(model, on_cpu=causal_lm(model).device.type == "cpu")
         for other in _RUNNING:
             other._shut_down()
         self._model, self._ranks, self._device = model, ranks, causal_lm(model).device

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from torch import nn
+
 from grpo_lightning.engines.protocol import Completion, Request
 from grpo_lightning.engines.sampling import Sampling
 
@@ -36,6 +38,11 @@ def check_length(needed: int, limit: int) -> None:
             f"A prompt and a whole completion take {needed} tokens, and vLLM's `max_model_len` is {limit}. Raise it, or"
             " lower `max_completion_length`."
         )
+
+
+def check_can_reload(model: nn.Module, on_cpu: bool) -> None:
+    if on_cpu and any("experts" in name for name, _ in model.named_parameters()):
+        raise ValueError("On a CPU, vLLM scrambles a mixture of experts when it reloads one. Use TorchEngine there.")
 
 
 def longest(requests: Sequence[Request], sampling: Sampling) -> int:

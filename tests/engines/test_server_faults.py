@@ -10,6 +10,7 @@ import pytest
 from grpo_lightning import Objective
 from grpo_lightning.engines import VLLMEngine, VLLMServerEngine
 from grpo_lightning.engines.server.client import ServerError
+from tests import tiny
 from tests.ranks import RankFailure, on_ranks, spread
 from tests.real_vllm import free_port
 from tests.runs import fit, grpo
@@ -85,6 +86,7 @@ def test_an_answer_that_echoes_the_key_is_redacted(monkeypatch):
         (lambda: VLLMServerEngine("http://me:key@127.0.0.1"), "not in the URL"),
         (lambda: VLLMEngine(logprobs_mode="raw_logprobs"), "sets .*logprobs_mode.* itself"),
         (lambda: fit(grpo(engine=VLLMEngine(max_model_len=10))), "`max_model_len` is 10"),
+        (lambda: fit(grpo(tiny.model("mixtral"), engine=VLLMEngine())), "scrambles a mixture of experts"),
         (lambda: fit(grpo(engine=VLLMEngine(tensor_parallel_size=2))), "must divide the 1 ranks"),
         (
             lambda: grpo(

@@ -1,5 +1,6 @@
 """VLLMEngine on real vLLM. Each case has a process of its own, because vLLM leaves global state behind."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -65,17 +66,16 @@ def test_other_layouts(strategy, group_size):
     assert_agrees(*on_ranks(run)[0])
 
 
-def test_fused_experts_arrive_as_they_would_from_a_checkpoint():
-    """vLLM's own CPU kernel for experts is off by 0.003, so this compares two engines. They share one process."""
-    folder = tiny.saved(real_vllm.model("mixtral", intermediate_size=64), "base")
+def test_a_new_engine_replaces_an_old_one_in_the_same_process():
+    def as_in_a_notebook():
+        train(real_vllm.model(), VLLMEngine(**SMALL), max_steps=1)
+        return train(real_vllm.model(seed=1), VLLMEngine(**SMALL), callbacks=[Collect()])
 
-    def run():
-        from_disk = VLLMEngine(folder, **SMALL)
-        from_disk.load_weights = lambda *args, **kwargs: None
-        return [train(folder, engine, max_steps=1)[0][GAP] for engine in (from_disk, VLLMEngine(**SMALL))]
+    class Collect(L.Callback):
+        def on_train_batch_end(self, *_):
+            gc.collect()
 
-    expected, pushed = alone(run)
-    assert pushed == pytest.approx(expected, abs=1e-6)
+    assert_agrees(*alone(as_in_a_notebook))
 
 
 def test_a_resume_with_sleep_and_narrowed_sampling():

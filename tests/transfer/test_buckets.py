@@ -5,6 +5,7 @@ import weakref
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from grpo_lightning.transfer.adapter import adapter_rank_limit
 from grpo_lightning.transfer.buckets import check_finite, stream
@@ -32,6 +33,13 @@ def test_merging_gives_pefts_weights_and_leaves_the_model_alone(options, dtype):
     assert_identical(sent(model, dtype=dtype), copy.deepcopy(model).merge_and_unload().state_dict())
     assert_identical(sent(model, merge=False, dtype=dtype), tiny.model().to(dtype).state_dict())
     assert_identical(model.state_dict(), before.state_dict())
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_the_weights_are_named_and_shaped_as_in_a_checkpoint(family):
+    """transformers fuses experts as it loads them."""
+    folder = tiny.saved(tiny.model(family), "base")
+    assert_identical(sent(grpo(folder).model), load_file("base/model.safetensors"))
 
 
 def test_a_tied_head_travels_only_once_an_adapter_has_parted_it():

@@ -75,6 +75,10 @@ class Session:
             renormalises=model_config["logprobs_mode"] == "processed_logprobs",
             max_model_len=card["max_model_len"],
         )
+        try:
+            rules.check_can_reload(policy, on_cpu=self._config["device_config"]["device_type"] == "cpu")
+        except ValueError as error:
+            raise ServerError(str(error)) from None
         if self.abilities.ties_head and not keeps_head_tied(policy):
             raise ServerError("The server ties its head to its embeddings, and the adapter trains them apart.")
         if model_config["logprobs_mode"].endswith("logits"):
@@ -202,7 +206,9 @@ def _ties_head(model_config: dict[str, Any], policy: nn.Module) -> bool:
     """The server does not say, but it has the policy's config unless it has overridden that."""
     is_tied = getattr(causal_lm(policy).config, "tie_word_embeddings", False)
     overrides = model_config["hf_overrides"] if isinstance(model_config["hf_overrides"], dict) else {}
-    return overrides.get("tie_word_embeddings", is_tied) and not model_config.get("word_embeddings_untied_by_checkpoint")
+    return overrides.get("tie_word_embeddings", is_tied) and not model_config.get(
+        "word_embeddings_untied_by_checkpoint"
+    )
 
 
 def _is_local(url: str) -> bool:
