@@ -1,10 +1,11 @@
-"""What a push to a colocated vLLM costs, beside TRL's. Run `python -m benchmarks.push` on an idle Linux machine."""
+"""What a push to vLLM costs the trainer, beside TRL's. Run `python -m benchmarks.push` on an idle Linux machine."""
 
-import contextlib
+import argparse
 import os
 import re
 import statistics
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -19,11 +20,14 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.workloads import MODEL, WORKLOADS
 from grpo_lightning.callbacks import VLLMWeightSync
-from grpo_lightning.engines import VLLMEngine
-from tests.real_vllm import ON_CPU
+from grpo_lightning.engines import VLLMEngine, VLLMServerEngine
+from grpo_lightning.engines.server.command import ServeOptions
+from tests.real_vllm import ON_CPU, Server, free_port
 
 REPEATS = 5
 BUCKET_MEGABYTES = 128
+CACHE = 64 << 20
+ENGINES = ("colocated", "server")
 KINDS = ("full", "merged", "adapter")
 
 
@@ -56,38 +60,63 @@ def trl_sync(model: Any, llm: Any) -> Callable[[], None]:
     return generation.sync_weights
 
 
-def measure(kind: str) -> list[str]:
+def policy(kind: str) -> Any:
+    model: Any = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    lora = WORKLOADS["few-shot"].peft_config()
+    return model if kind == "full" or lora is None else get_peft_model(model, lora)
+
+
+def measure(kind: str, url: str | None) -> list[str]:
     os.environ.update(ON_CPU | {"OMP_NUM_THREADS": str(os.cpu_count())})
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # vLLM logs to stdout.
-    model: Any = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    size = sum(weight.nbytes for weight in model.parameters())
-    if lora := kind != "full" and WORKLOADS["few-shot"].peft_config():
-        model = get_peft_model(model, lora)
-    options = {"enable_lora": kind == "adapter", "enforce_eager": True, "kv_cache_memory_bytes": 64 << 20}
-    engine = VLLMEngine(max_model_len=256, **options)  # type: ignore[arg-type]
+    options: dict[str, Any] = {"enable_lora": kind == "adapter", "enforce_eager": True, "kv_cache_memory_bytes": CACHE}
+    engine: Any = VLLMServerEngine(url) if url else VLLMEngine(max_model_len=256, **options)
     holder, sync = L.LightningModule(), VLLMWeightSync(engine, bucket_megabytes=BUCKET_MEGABYTES)
-    holder.model = model
+    model = holder.model = policy(kind)
     sync.on_fit_start(L.Trainer(accelerator="cpu", logger=False), holder)
+    engine.takes_adapter = kind == "adapter"
 
     def push() -> None:
         engine.is_stale = True
         engine.refresh()
 
-    sent = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad) if kind == "adapter" else size
-    pushes = {"grpo-lightning": push} | ({} if kind == "adapter" else {"TRL": trl_sync(model, engine.llm)})
-    rows = []
-    for trainer, routine in pushes.items():
-        with contextlib.redirect_stdout(sys.stderr):
-            seconds, extra = cost(routine)
-        rows.append(f"| {kind} | {trainer} | {seconds:.3f} | {sent / 1e6:.0f} | {extra:.0f} |")
-    return rows
+    sent = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad == (kind != "merged"))
+    pushes = {"grpo-lightning": push}
+    if not url and kind != "adapter":  # TRL has no adapter push, and no gloo for a server.
+        pushes["TRL"] = trl_sync(model, engine.llm)
+    costs = {trainer: cost(routine) for trainer, routine in pushes.items()}
+    engine.stop()
+    return [
+        f"| {'server' if url else 'colocated'} | {kind} | {trainer} | {seconds:.3f} | {sent / 1e6:.0f} | {extra:.0f} |"
+        for trainer, (seconds, extra) in costs.items()
+    ]
+
+
+def report(url: str | None) -> None:
+    for kind in KINDS:
+        with ProcessPoolExecutor(1, get_context("spawn")) as process:
+            print(*process.submit(measure, kind, url).result(), sep="\n", flush=True)
 
 
 def main() -> None:
-    print("| push | trainer | seconds | MB sent | peak extra MB |\n" + "| --- " * 5 + "|")
-    for kind in KINDS:
-        with ProcessPoolExecutor(1, get_context("spawn")) as process:
-            print(*process.submit(measure, kind).result(), sep="\n", flush=True)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES, help="Which to time.")
+    engines = parser.parse_args().engines
+    print("| engine | push | trainer | seconds | MB sent | peak extra MB |\n" + "| --- " * 6 + "|")
+    if "colocated" in engines:
+        report(None)
+    if "server" in engines:
+        port, flags = free_port(), ["--enforce-eager", "--kv-cache-memory-bytes", str(CACHE)]
+        options = ServeOptions(f"http://127.0.0.1:{port}", None, None, 0.3, 256, flags)
+        command = options.command(policy("adapter"), torch.float32, on_gpus=False)
+        with tempfile.NamedTemporaryFile() as log:
+            server = Server(
+                ["-m", "vllm.entrypoints.cli.main", *command.arguments], port, log.name, **command.environment
+            )
+            try:
+                report(server.wait().url)
+            finally:
+                server.kill()
 
 
 if __name__ == "__main__":

@@ -76,7 +76,7 @@ class Session:
             max_model_len=card["max_model_len"],
         )
         try:
-            rules.check_can_reload(policy, on_cpu=self._config["device_config"]["device_type"] == "cpu")
+            rules.check_can_reload(policy, on_cpu=self._config["device_config"]["device"] == "cpu")
         except ValueError as error:
             raise ServerError(str(error)) from None
         if self.abilities.ties_head and not keeps_head_tied(policy):
