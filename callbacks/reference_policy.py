@@ -87,12 +87,17 @@ class ReferencePolicy(L.Callback):
         self._restore_hook = pl_module.register_load_state_dict_pre_hook(self._remember)
 
     @override
-    def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule, *_: Any) -> None:
+    def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._deepspeed = zero.engine_of(trainer)
         self._remember(pl_module)
         self._is_settled |= trainer.state.fn == "fit"
 
-    on_validation_start = on_test_start = on_predict_start = on_load_checkpoint = on_fit_start
+    on_validation_start = on_test_start = on_predict_start = on_fit_start
+
+    @override
+    def on_load_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
+        """Before `load_state_dict`, whose snapshot must not be replaced afterwards."""
+        self.on_fit_start(trainer, pl_module)
 
     @override
     def teardown(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:

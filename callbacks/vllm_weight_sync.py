@@ -11,10 +11,10 @@ from typing_extensions import override
 
 from grpo_lightning.arguments import require_number
 from grpo_lightning.callbacks._model import model_at
-from grpo_lightning.distributed import zero
+from grpo_lightning.distributed import fsdp, zero
 from grpo_lightning.distributed.ranks import Ranks
 from grpo_lightning.modes import forbid_inference_mode
-from grpo_lightning.transfer.adapter import Adapter
+from grpo_lightning.transfer.adapter import AdapterReader, adapter_rank_limit
 from grpo_lightning.transfer.buckets import Bucket, check_finite, stream
 from grpo_lightning.transfer.receiver import WeightReceiver
 
@@ -58,11 +58,15 @@ class VLLMWeightSync(L.Callback):
             return
         model = self._model = model_at(pl_module, self.model_attr)
         self._deepspeed = zero.engine_of(trainer)
+        fsdp.reshard(model)
+        self._trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        self._adapter = AdapterReader(model) if adapter_rank_limit(model) else None
+        self._ranks = Ranks.of(trainer)
         if self._deepspeed is None:
             self._hooks = [optimizer.register_step_post_hook(self._after_step) for optimizer in trainer.optimizers]
         self._hooks.append(model.register_load_state_dict_post_hook(self._mark_stale))
         dtype = AUTOCAST_DTYPES.get(trainer.precision, next(model.parameters()).dtype)
-        self.engine.start(model, dtype, Ranks.of(trainer))
+        self.engine.start(model, dtype, self._ranks)
         self.engine.subscribe(self._push_if_stale)
         self._mark_stale()
 
@@ -103,13 +107,13 @@ class VLLMWeightSync(L.Callback):
             return stream(model, merge=merge, with_head=not engine.ties_head, dtype=engine.dtype, limit=limit)
 
         zero.release(self._deepspeed)
-        check_finite(model, engine.dtype)
-        if not engine.takes_adapter:
+        check_finite(self._trained, engine.dtype, self._ranks)
+        if self._adapter is None or not engine.takes_adapter:
             engine.load_weights(buckets(merge=True), is_base=False)
         else:
             if not engine.has_base:
                 engine.load_weights(buckets(merge=False), is_base=True)
-            engine.load_adapter(Adapter.of(model, engine.dtype))
+            engine.load_adapter(self._adapter.read(engine.dtype))
         engine.reset_prefix_cache()
         engine.is_stale = False
         self.pushes += 1

@@ -6,6 +6,9 @@ model:
   model: Qwen/Qwen2.5-7B-Instruct
   rewards:
     - grpo_lightning.rewards.last_number
+  objective:
+    # A stale step moves a long completion's ratio far, so it is bounded per token.
+    vllm_importance_sampling_mode: token_truncate
   sampling:
     num_generations: 8
     max_completion_length: 768

@@ -43,7 +43,8 @@ class SFT(L.LightningModule):
         self.log("accuracy", sum(right) / len(right), prog_bar=True, batch_size=len(right), sync_dist=True)
 
     def train_dataloader(self) -> DataLoader:
-        return DataLoader([pair for index, pair in enumerate(SUMS) if index % 5], batch_size=4, shuffle=True)
+        pairs: Any = [pair for index, pair in enumerate(SUMS) if index % 5]
+        return DataLoader(pairs, batch_size=4, shuffle=True)
 
     def val_dataloader(self) -> DataLoader:
         return DataLoader(SUMS[::5], batch_size=5)

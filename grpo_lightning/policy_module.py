@@ -41,6 +41,7 @@ class PolicyModule(L.LightningModule):
     """
 
     model: nn.Module
+    _policy: Policy
 
     def __init__(
         self,
@@ -65,7 +66,7 @@ class PolicyModule(L.LightningModule):
     def tokenizer(self) -> PreTrainedTokenizerBase:
         return self._source.tokenizer
 
-    @L.LightningModule.trainer.setter  # type: ignore[attr-defined, misc]
+    @L.LightningModule.trainer.setter  # type: ignore[attr-defined]
     def trainer(self, trainer: L.Trainer | None) -> None:
         vars(L.LightningModule)["trainer"].fset(self, trainer)
         # Asked now, because Lightning is about to give a run with no length 1,000 epochs.

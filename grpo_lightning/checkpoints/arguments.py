@@ -34,7 +34,7 @@ def describe(source: ModelSource, peft_config: PeftConfig | None, options: Mappi
 
 def restore(saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """The constructor's arguments: those `given`, and the saved ones for the rest."""
-    arguments = dict(saved) | {
+    arguments: dict[str, Any] = dict(saved) | {
         "objective": Objective(**saved["objective"]),
         "sampling": Sampling(**saved["sampling"]),
         "peft_config": saved["peft_config"] and PeftConfig.from_peft_type(**saved["peft_config"]),

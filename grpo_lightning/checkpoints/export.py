@@ -16,18 +16,15 @@ from grpo_lightning.distributed.weights import unsharded_copy
 WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
 
 
-def check_can_export(model: nn.Module, folder: Path, merge: bool) -> None:
+def check_can_export(model: Any, folder: Path, merge: bool) -> None:
     is_adapter = isinstance(model, PeftModel) and not merge
     if any(folder.glob("model*.safetensors" if is_adapter else "adapter_config.json")):
         found, new = ("a whole model", "an adapter") if is_adapter else ("an adapter", "a whole model")
         raise FileExistsError(
             f"{folder} holds {found}, which loaders would mix up with {new}. Export to another folder."
         )
-    if (
-        isinstance(model, PeftModel)
-        and (base := model.get_base_model().name_or_path)
-        and Path(base).resolve() == folder.resolve()
-    ):
+    base = model.name_or_path if isinstance(model, PeftModel) else ""
+    if base and Path(str(base)).resolve() == folder.resolve():
         raise FileExistsError(f"{folder} holds the base that this run's checkpoints need. Export to another folder.")
     if merge and isinstance(model, PeftModel) and getattr(model.get_base_model(), "is_quantized", False):
         raise ValueError(

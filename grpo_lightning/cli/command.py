@@ -103,6 +103,8 @@ class GRPOCommand(LightningCLI):
             options.trainer.default_root_dir = str(Path("runs") / (Path(files[0]).stem if files else "default"))
         reproducible = options.clone()
         reproducible.ckpt_path = None if options.ckpt_path == "last" else options.ckpt_path
+        if reproducible.get("model.engine.init_args.api_key"):
+            reproducible["model.engine.init_args.api_key"] = None
         self._config_text = self._parser(self.subcommand).dump(reproducible, skip_unset=False)
         # Lightning users expect this flag to give another run.
         options.model.seed = options.model.seed or int(options.seed_everything)

@@ -1,8 +1,6 @@
 """vLLM in the trainer's own process."""
 
 import copy
-import gc
-import logging
 import os
 import shutil
 import tempfile
@@ -14,7 +12,6 @@ from typing import Any
 from weakref import WeakSet
 
 import torch
-from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from typing_extensions import override
@@ -24,6 +21,7 @@ from grpo_lightning.distributed.ranks import Ranks
 from grpo_lightning.engines import vllm_rules as rules
 from grpo_lightning.engines.protocol import Completion, Engine, Request
 from grpo_lightning.engines.sampling import Sampling
+from grpo_lightning.engines.vllm_launch import launch
 from grpo_lightning.policy.split import causal_lm
 from grpo_lightning.transfer.adapter import Adapter, adapter_rank_limit
 from grpo_lightning.transfer.buckets import Bucket, keeps_head_tied
@@ -33,11 +31,6 @@ from grpo_lightning.transfer.receiver import WeightReceiver
 FIXED_OPTIONS = ("logprobs_mode", "generation_config", "distributed_executor_backend", "pipeline_parallel_size")
 # vLLM keeps its process groups in globals, so a process can run only one engine.
 _RUNNING: "WeakSet[VLLMEngine]" = WeakSet()
-# Warnings that are normal when only token ids go in and a model's buffers are not reloaded.
-HARMLESS = {
-    "vllm.renderers.base": "Chat template warmup failed",
-    "vllm.model_executor.model_loader.reload.layerwise": "RotaryEmbedding: Failed to load weights",
-}
 
 
 class VLLMEngine(Engine, WeightReceiver):
@@ -77,6 +70,8 @@ class VLLMEngine(Engine, WeightReceiver):
         self._needed_length: int | None = None
         self._asleep: set[str] = set()
         self._adapter: Any = None
+        self._model: nn.Module | None = None
+        self._ranks = Ranks()
         self.llm: Any = None
 
     @override
@@ -135,12 +130,14 @@ class VLLMEngine(Engine, WeightReceiver):
         if ranks.size > 1:
             os.environ.update(RANK=str(ranks.rank), WORLD_SIZE=str(ranks.size))
             os.environ.setdefault("LOCAL_RANK", str(self._device.index or 0))
-        self.llm = _launch(options)
+        if self._device.type == "cuda" and self._device.index != int(os.environ["LOCAL_RANK"] if ranks.size > 1 else 0):
+            raise ValueError("vLLM takes the first visible GPUs. Choose them with CUDA_VISIBLE_DEVICES, not `devices`.")
+        self.llm = launch(options)
         _RUNNING.add(self)
         config = self.llm.model_config
         self.dtype, self.ties_head = config.dtype, getattr(config.hf_config, "tie_word_embeddings", False)
         self.takes_adapter = options["enable_lora"] and adapter_rank_limit(model) is not None
-        self.has_base = options.get("load_format") != "dummy"
+        self.has_base = False
 
     def _shut_down(self) -> None:
         """Make room for another engine, as when a notebook's cell runs again. This one starts anew if it is used."""
@@ -158,6 +155,7 @@ class VLLMEngine(Engine, WeightReceiver):
             "enable_sleep_mode": self._sleeps and self._device.type != "cpu",  # There, vLLM only logs each sleep.
             "enable_lora": rank_limit is not None,
             "max_lora_rank": rank_limit or 16,
+            "enable_extensible_kv_cache": False,  # It caps torch's allocator for the trainer too.
             "skip_tokenizer_init": True,
             "logprobs_mode": "processed_logprobs",
             "generation_config": "vllm",
@@ -226,28 +224,6 @@ class VLLMEngine(Engine, WeightReceiver):
             self._asleep -= set(tags)
         with torch.autocast(self._device.type, enabled=False):
             yield
-
-
-def _launch(options: dict[str, Any]) -> Any:
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # The engine must be in this process to be handed tensors.
-    try:
-        from vllm import LLM
-    except ImportError as error:
-        raise ImportError("VLLMEngine needs vLLM. Install it with `pip install vllm`.") from error
-    for name in HARMLESS:
-        logging.getLogger(name).addFilter(_is_worth_logging)
-    gc.collect()
-    torch.cuda.empty_cache()
-    with isolate_rng():  # vLLM seeds every global generator.
-        llm = LLM(**options)
-    # When it is collected, it would destroy every process group: the trainer's, and a later engine's.
-    llm.llm_engine.engine_core._finalizer.detach()
-    gc.unfreeze()  # It has exempted all of the trainer's objects from collection.
-    return llm
-
-
-def _is_worth_logging(record: logging.LogRecord) -> bool:
-    return HARMLESS[record.name] not in record.getMessage()
 
 
 class _Watched(Tensor):

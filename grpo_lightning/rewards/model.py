@@ -87,7 +87,7 @@ class RewardModel:
         return [by_index[index] for index in range(len(sequences))]
 
     def _logits(self, sequences: Sequence[list[int]]) -> list[float]:
-        model = self.load()
+        model: Any = self.load()
         with evaluating(model), without_gradients():
             rows = [torch.tensor(sequence) for sequence in sequences]
             token_ids = pad_sequence(rows, batch_first=True, padding_value=self._pad_id or 0).to(model.device)
@@ -132,7 +132,7 @@ class RewardModel:
 
     @cached_property
     def _label_index(self) -> int:
-        labels = self._source.config.id2label
+        labels: Any = self._source.config.id2label
         wanted = 0 if self._label is None and len(labels) == 1 else self._label
         for index, name in labels.items():
             if wanted in (index, name):

@@ -16,6 +16,7 @@ from grpo_lightning.distributed.weights import gather
 from grpo_lightning.transfer.buckets import adapted_modules
 
 FACTOR = re.compile(r"\.lora_(A|B)\.[^.]+\.weight$")
+COPIED_SETTINGS = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
 # The values that vLLM's `max_lora_rank` may take.
 RANK_LIMITS = (8, 16, 32, 64, 128, 256, 320, 512)
 
@@ -24,19 +25,6 @@ RANK_LIMITS = (8, 16, 32, 64, 128, 256, 320, 512)
 class Adapter:
     config: dict[str, Any]
     weights: dict[str, Tensor]
-
-    @classmethod
-    def of(cls, model: Any, dtype: torch.dtype) -> "Adapter":
-        """On the CPU. Every rank must ask for it."""
-        config = model.active_peft_config
-        names = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
-        targets = sorted({name.rpartition(".")[2] for name in adapted_modules(model)})
-        weights = {
-            FACTOR.sub(r".lora_\1.weight", name): gather(parameter, "cpu").to(dtype)
-            for name, parameter in model.named_parameters()
-            if FACTOR.search(name)
-        }
-        return cls({name: getattr(config, name) for name in names} | {"target_modules": targets}, weights)
 
     def exaggerated(self) -> "Adapter":
         """One with the same names that must visibly change the model's answers."""
@@ -48,6 +36,21 @@ class Adapter:
         folder.mkdir(parents=True)
         (folder / "adapter_config.json").write_text(json.dumps(self.config))
         save_file(self.weights, folder / "adapter_model.safetensors")
+
+
+class AdapterReader:
+    """Finds the adapter's weights once: walking a model takes longer than sending them."""
+
+    def __init__(self, model: Any) -> None:
+        config = model.active_peft_config
+        self._config = {name: getattr(config, name) for name in COPIED_SETTINGS}
+        self._config["target_modules"] = sorted({name.rpartition(".")[2] for name in adapted_modules(model)})
+        named = model.named_parameters()
+        self._factors = {FACTOR.sub(r".lora_\1.weight", name): weight for name, weight in named if FACTOR.search(name)}
+
+    def read(self, dtype: torch.dtype) -> Adapter:
+        """On the CPU. Every rank must ask for it."""
+        return Adapter(self._config, {name: gather(weight, "cpu").to(dtype) for name, weight in self._factors.items()})
 
 
 def adapter_rank_limit(model: nn.Module) -> int | None:

@@ -1,7 +1,7 @@
 """Streams a model's whole weights in bounded buckets, named as in its checkpoint. The model itself never changes."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
 from typing import Any
 
@@ -13,7 +13,8 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, revert_weight_conversion
 
 from grpo_lightning.distributed import fsdp
-from grpo_lightning.distributed.weights import gather, is_sharded, local, ranks_sharing, unsharded_copy
+from grpo_lightning.distributed.ranks import Ranks
+from grpo_lightning.distributed.weights import gather, is_sharded, local, unsharded_copy
 from grpo_lightning.modes import without_gradients
 from grpo_lightning.policy.split import causal_lm
 
@@ -40,15 +41,16 @@ def keeps_head_tied(model: nn.Module) -> bool:
     return not is_adapted and ends[1] is not None and ends[0]._parameters["weight"] is ends[1]._parameters["weight"]
 
 
-def check_finite(model: nn.Module, dtype: torch.dtype) -> None:
+def check_finite(trained: Mapping[str, nn.Parameter], dtype: torch.dtype, ranks: Ranks) -> None:
     """Before anything is sent, so that the engine keeps its last good weights. Every rank must ask."""
-    fsdp.reshard(model)
-    shards = {
-        name: local(getattr(p, "ds_tensor", p)).detach() for name, p in model.named_parameters() if p.requires_grad
-    }
-    extremes = {name: torch.stack(shard.aminmax()).abs().max() for name, shard in shards.items() if shard.numel()}
-    broken = [name for name, size in extremes.items() if not size.item() <= torch.finfo(dtype).max]
-    if broken := ranks_sharing(model).join(broken):
+    shards = {name: local(getattr(weight, "ds_tensor", weight).detach()) for name, weight in trained.items()}
+    limit = torch.finfo(dtype).max
+    broken = [
+        name
+        for name, shard in shards.items()
+        if shard.numel() and not all(abs(end.item()) <= limit for end in shard.aminmax())
+    ]
+    if broken := ranks.join(broken):
         raise FloatingPointError(
             f"`{broken[0]}` is not finite in {dtype}, so no weights were sent to vLLM. Resume an earlier checkpoint"
             " with a lower learning rate."

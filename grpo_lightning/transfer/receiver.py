@@ -17,7 +17,7 @@ class WeightReceiver(ABC):
     Attributes:
         is_stale: Whether it needs a push before it next generates.
         takes_adapter: Whether it applies the model's adapter itself. If not, it needs merged weights.
-        has_base: Whether it holds the weights that the adapter belongs on.
+        has_base: Whether it has been sent the weights that the adapter belongs on. A model's name does not prove them.
         ties_head: Whether its output head is its embedding matrix.
         dtype: That of its weights.
     """

@@ -84,6 +84,7 @@ def test_an_answer_that_echoes_the_key_is_redacted(monkeypatch):
     [
         (lambda: VLLMServerEngine("localhost:8000"), "must look like"),
         (lambda: VLLMServerEngine("http://me:key@127.0.0.1"), "not in the URL"),
+        (lambda: VLLMServerEngine(serve_args=["--api-key=x"]), "printed and saved"),
         (lambda: VLLMEngine(logprobs_mode="raw_logprobs"), "sets .*logprobs_mode.* itself"),
         (lambda: fit(grpo(engine=VLLMEngine(max_model_len=10))), "`max_model_len` is 10"),
         (lambda: fit(grpo(tiny.model("mixtral"), engine=VLLMEngine())), "scrambles a mixture of experts"),

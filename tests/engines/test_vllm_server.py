@@ -18,8 +18,9 @@ from grpo_lightning import Objective, Sampling
 from grpo_lightning.cli import main
 from grpo_lightning.engines import VLLMServerEngine
 from grpo_lightning.engines.server.channels import BroadcastChannel
-from grpo_lightning.engines.server.client import ServerError
+from grpo_lightning.engines.server.client import ServerError, ServerUnavailable
 from grpo_lightning.engines.server.groups import GlooGroup
+from grpo_lightning.engines.server.session import Session
 from tests import real_vllm, tiny
 from tests.oracle import logprobs
 from tests.ranks import Job, on_ranks, spread
@@ -159,6 +160,20 @@ class TestOverlap:
         assert prompts_of(**saving(every_n_train_steps=3)) == expected
         assert prompts_of(ckpt_path="saved/3.ckpt") == expected[-(3 // iterations) :]
 
+    def test_one_failure_causes_one_reconnection(self, server, monkeypatch):
+        calls, complete = [], Session.complete
+
+        def slow_and_once_broken(session, *arguments):
+            calls.append(session)
+            time.sleep(0.3)
+            if len(calls) == 2:
+                raise ServerUnavailable("A hiccup.")
+            return complete(session, *arguments)
+
+        monkeypatch.setattr(Session, "complete", slow_and_once_broken)
+        assert len(self.run(server)[2]) == 6
+        assert len(set(calls)) == 2
+
     def test_with_validation_on_two_ranks(self, server):
         def run():
             module = {"val_every_n_steps": 2, "max_logprob_gap": None}
@@ -259,6 +274,7 @@ class TestShippedConfigs:
             )
         )
         assert Path("runs/gsm8k_7b_server/model/model.safetensors").exists()
+        assert "api_key: null" in Path("runs/gsm8k_7b_server/config.yaml").read_text()
         written = [path for path in Path("runs").rglob("*") if path.is_file()]
         assert [path for path in [*written, server.log] if KEY.encode() in path.read_bytes()] == []
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from grpo_lightning.distributed.ranks import Ranks
 from grpo_lightning.transfer.adapter import adapter_rank_limit
 from grpo_lightning.transfer.buckets import check_finite, stream
 from tests import tiny
@@ -72,7 +73,7 @@ def test_weights_that_are_not_finite_on_one_rank_are_refused_on_all():
         run = fit(module, max_steps=1, **spread("zero3"))
         if run.global_rank == 1:
             module.model.lm_head.weight.ds_tensor.data[0] = torch.nan
-        check_finite(module.model, torch.float32)
+        check_finite(dict(module.model.named_parameters()), torch.float32, Ranks.of(run))
 
     with pytest.raises(RankFailure) as raised:
         on_ranks(poison)
@@ -81,7 +82,7 @@ def test_weights_that_are_not_finite_on_one_rank_are_refused_on_all():
     model = tiny.model()
     model.lm_head.weight.data[0, 0] = 1e5
     with pytest.raises(FloatingPointError, match="float16"):
-        check_finite(model, torch.float16)
+        check_finite(dict(model.named_parameters()), torch.float16, Ranks())
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,11 @@
 
 import socket
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from concurrent.futures import FIRST_COMPLETED, FIRST_EXCEPTION, Future, wait
 from contextlib import suppress
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 from urllib.parse import urlsplit
 
 import torch
@@ -16,6 +17,8 @@ from grpo_lightning.engines.server.client import Client, ServerError, ServerUnav
 from grpo_lightning.engines.server.groups import TIMEOUT, GlooGroup, Group, NCCLGroup
 from grpo_lightning.transfer.buckets import Bucket
 
+T = TypeVar("T")
+
 
 class Channel(Protocol):
     def send(self, buckets: Iterable[Bucket]) -> None: ...
@@ -24,10 +27,7 @@ class Channel(Protocol):
 
 
 class BroadcastChannel:
-    """vLLM's native transfer: HTTP announces each bucket, and a process group carries it.
-
-    Both must be under way at once. The group's half runs in the background, because only HTTP reports a failure.
-    """
+    """vLLM's native transfer: HTTP announces each bucket, and a process group carries it."""
 
     def __init__(self, client: Client, backend: str, device: torch.device, port: int) -> None:
         self._client = client
@@ -37,10 +37,8 @@ class BroadcastChannel:
         def join() -> Group:
             return GlooGroup(host, port, 0, size) if backend == "gloo" else NCCLGroup(host, port, size, device)
 
-        joining = in_background(join)
         rendezvous = {"master_address": host, "master_port": port, "rank_offset": 1, "world_size": size}
-        client.post("/init_weight_transfer_engine", {"init_info": rendezvous})
-        self._group = joining.result(TIMEOUT.total_seconds())
+        self._group = self._together(join, "/init_weight_transfer_engine", {"init_info": rendezvous})
 
     def send(self, buckets: Iterable[Bucket]) -> None:
         # A trainer that crashed may have left an update open. An invalid request is the only thing that aborts one.
@@ -65,12 +63,26 @@ class BroadcastChannel:
             for _, weight in bucket:
                 self._group.broadcast(weight)
 
-        sending = in_background(broadcast)
-        self._client.post("/update_weights", {"update_info": manifest})
         try:
-            sending.result(TIMEOUT.total_seconds())
-        except (RuntimeError, TimeoutError) as error:
-            raise ServerUnavailable(f"The transfer of weights to {self._client.url} broke off: {error}.") from error
+            self._together(broadcast, "/update_weights", {"update_info": manifest})
+        except ServerError:
+            self.close()  # At once: a broadcast that waits for a dead server blocks every later wait for the GPU.
+            raise
+
+    def _together(self, work: Callable[[], T], route: str, body: dict[str, Any]) -> T:
+        """Our half and the server's must be under way at once, and either can wait forever if the other fails."""
+        ours, theirs = in_background(work), in_background(lambda: self._client.post(route, body))
+        halves: list[Future[Any]] = [ours, theirs]
+        wait(halves, return_when=FIRST_COMPLETED)
+        wait(halves, TIMEOUT.total_seconds(), FIRST_EXCEPTION)
+        if theirs.done():
+            theirs.result()
+        try:
+            result = ours.result(timeout=0)
+        except Exception as error:
+            raise ServerUnavailable(f"Sending weights to {self._client.url} failed: {error!r}.") from error
+        theirs.result()
+        return result
 
     def close(self) -> None:
         self._group.close()

@@ -31,8 +31,8 @@ class Client:
     def get(self, route: str, timeout: float | None = None) -> Any:
         return self._run("GET", route, [None], timeout)[0]
 
-    def post(self, route: str, body: dict[str, Any] | None = None) -> Any:
-        return self._run("POST", route, [body])[0]
+    def post(self, route: str, body: dict[str, Any] | None = None, timeout: float | None = None) -> Any:
+        return self._run("POST", route, [body], timeout)[0]
 
     def post_all(self, route: str, bodies: Sequence[dict[str, Any]]) -> list[Any]:
         """All at once, so that the server can batch them."""
@@ -60,6 +60,7 @@ class Client:
         except TimeoutError:
             raise ServerUnavailable(
                 f"{self.url}{route} did not answer within {seconds:g} s. If it is only slow, raise `request_timeout`."
+                " If a trainer was killed in the middle of a push, restart the server."
             ) from None
         except aiohttp.ClientError as error:
             raise ServerUnavailable(f"{self.url}{route} could not be reached: {self._redacted(str(error))}.") from None

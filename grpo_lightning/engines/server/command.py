@@ -43,7 +43,7 @@ class ServeOptions:
         environment = {"VLLM_SERVER_DEV_MODE": "1"}
         options = {
             "--host": "127.0.0.1",
-            "--port": urlsplit(self.url).port or 8000,
+            "--port": urlsplit(self.url).port or 80,
             "--dtype": str(dtype).removeprefix("torch."),
             "--gpu-memory-utilization": self.gpu_memory_utilization,
             "--max-model-len": self.max_model_len,
@@ -53,11 +53,12 @@ class ServeOptions:
             "--worker-extension-cls": None if on_gpus else GLOO_EXTENSION,
         }
         flags = []
-        if self.devices and on_gpus:
+        if on_gpus:
+            devices = self.devices or [torch.cuda.device_count() - 1]  # NCCL refuses the first rank's own GPU.
             visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-            names = [visible[index] if any(visible) and index < len(visible) else str(index) for index in self.devices]
+            names = [visible[index] if any(visible) and index < len(visible) else str(index) for index in devices]
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(names)
-            options["--tensor-parallel-size"] = len(self.devices)
+            options["--tensor-parallel-size"] = len(devices)
         if rank_limit := adapter_rank_limit(policy):
             environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
             flags += ["--enable-lora", "--max-lora-rank", str(rank_limit)]

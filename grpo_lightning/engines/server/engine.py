@@ -47,7 +47,7 @@ class VLLMServerEngine(Engine, WeightReceiver):
         timeout: Seconds to wait for the server to come up, at the start and after a failure.
         request_timeout: Seconds that one generation or one request of a push may take.
         group_port: The port on this machine through which whole weights travel. 0 takes a free one.
-        devices: For `serve`: the GPUs of the server. Several share the model by tensor parallelism.
+        devices: For `serve`: the server's GPUs, by default the last. Several share the model by tensor parallelism.
         gpu_memory_utilization: For `serve`: the share of each GPU that it takes.
         max_model_len: For `serve`: the most tokens in a prompt and its completion. Defaults to the model's limit.
         serve_args: For `serve`: more arguments of `vllm serve`.
@@ -77,8 +77,9 @@ class VLLMServerEngine(Engine, WeightReceiver):
         require_number("request_timeout", request_timeout, above=0)
         url = url.rstrip("/").removesuffix("/v1")
         key = api_key.get_secret_value() if isinstance(api_key, SecretStr) else api_key
-        # A saved config has asterisks in its place.
-        self._api_key = key if key and key.strip("*") else os.environ.get("VLLM_API_KEY")
+        self._api_key = key or os.environ.get("VLLM_API_KEY")
+        if any(argument.replace("_", "-").startswith("--api-key") for argument in serve_args or ()):
+            raise ValueError("`serve_args` are printed and saved. Give the key as VLLM_API_KEY or `api_key` instead.")
         self._client = Client(url, self._api_key, request_timeout)
         self._serving = ServeOptions(url, model, devices, gpu_memory_utilization, max_model_len, serve_args or [])
         self._folder = None if shared_folder is None else Path(shared_folder).expanduser()
@@ -87,6 +88,7 @@ class VLLMServerEngine(Engine, WeightReceiver):
         self._expected: tuple[Sampling, int] | None = None
         self._abilities: Abilities | None = None
         self._session: Any = None
+        self._connections = 0
         self._in_flight: list[Future[list[Completion]]] = []
 
     @override
@@ -120,7 +122,7 @@ class VLLMServerEngine(Engine, WeightReceiver):
         shares = self._ranks.gather(list(requests))
         everything = [request for share in shares for request in share]
 
-        def launch() -> Any:
+        def launch() -> tuple[int, Any]:
             self._check(sampling, rules.longest(everything, sampling))
             wait(self._in_flight)  # Weights must not change under a running generation.
             self._on_first_rank(lambda: self._session.check_is_current())
@@ -128,12 +130,14 @@ class VLLMServerEngine(Engine, WeightReceiver):
             session = self._session
             if session is not None:
                 self._in_flight = [in_background(lambda: session.complete(everything, sampling, stop_ids))]
-            return self._in_flight[0] if self._in_flight else None
+            return self._connections, next(iter(self._in_flight), None)
 
-        jobs = [self._retrying(launch)]
+        launched = self._retrying(launch)
 
         def collect() -> list[Completion]:
-            job = jobs.pop() if jobs else launch()
+            connection, job = launched
+            if connection != self._connections:  # Reconnecting has aborted it.
+                _, job = launch()
             return self._on_first_rank(lambda: job.result())
 
         counts = [sum(len(request.seeds) for request in share) for share in shares]
@@ -192,7 +196,8 @@ class VLLMServerEngine(Engine, WeightReceiver):
             return self._session.abilities
 
         abilities = self._abilities = self._on_first_rank(open_session)
-        self.takes_adapter, self.has_base = abilities.takes_adapter, abilities.has_base
+        self._connections += 1
+        self.takes_adapter, self.has_base = abilities.takes_adapter, False
         self.ties_head, self.dtype, self.renormalises = abilities.ties_head, abilities.dtype, abilities.renormalises
         self.is_stale = True
 

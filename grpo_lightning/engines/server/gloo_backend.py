@@ -37,7 +37,7 @@ class GlooBackend(WeightTransferEngine):
     def init_transfer_engine(self, init_info: Rendezvous) -> None:
         parallel = self.parallel_config
         rank = init_info.rank_offset + parallel.data_parallel_index * parallel.world_size + parallel.rank
-        self._group = GlooGroup(init_info.master_address, init_info.master_port, rank, init_info.world_size)
+        self._group: Any = GlooGroup(init_info.master_address, init_info.master_port, rank, init_info.world_size)
 
     def start_weight_update(self) -> None:
         start_reload(self.model)
@@ -56,7 +56,7 @@ class GlooBackend(WeightTransferEngine):
         finish_reload(self.model, self.model_config, self.device)
 
     def shutdown(self) -> None:
-        vars(self).pop("_group", None)
+        self._group = None
 
 
 WeightTransferEngineFactory.register_engine("gloo", GlooBackend)

@@ -2,7 +2,7 @@
 
 import socket
 from datetime import timedelta
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -24,13 +24,13 @@ class GlooGroup:
         # Left to itself, the store would listen on every interface.
         listener = socket.create_server((host, port)).detach() if rank == 0 else None
         store = dist.TCPStore(host, port, size, rank == 0, TIMEOUT, master_listen_fd=listener, use_libuv=False)
-        self._group = dist.ProcessGroupGloo(store, rank, size, TIMEOUT)
+        self._group: Any = dist.ProcessGroupGloo(store, rank, size, TIMEOUT)
 
     def broadcast(self, tensor: Tensor) -> None:
         self._group.broadcast([tensor.cpu().contiguous()]).wait()
 
     def close(self) -> None:
-        vars(self).pop("_group", None)
+        self._group = None
 
 
 class NCCLGroup:
@@ -39,7 +39,7 @@ class NCCLGroup:
     def __init__(self, host: str, port: int, size: int, device: torch.device) -> None:
         from vllm.distributed.weight_transfer.nccl_common import stateless_init_process_group
 
-        # A stream of its own, so that a server that dies in mid-transfer cannot block the trainer's.
+        # A stream of its own, which only the sending thread waits for.
         self._device, self._stream = device, torch.cuda.Stream(device)
         with torch.cuda.device(device):
             self._communicator = stateless_init_process_group(host, port, 0, size, device.index)

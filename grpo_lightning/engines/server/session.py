@@ -27,8 +27,8 @@ from grpo_lightning.transfer.buckets import Bucket, keeps_head_tied
 
 log = logging.getLogger(__name__)
 
-# The server's weight version says whether its base weights are still those that it loaded.
-UNTOUCHED, INTACT, OVERWRITTEN = "default", "grpo-lightning-intact", "grpo-lightning-overwritten"
+# For calls that a healthy server answers at once.
+HANDSHAKE_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,6 @@ class Abilities:
     """What every rank needs to know about the server."""
 
     takes_adapter: bool
-    has_base: bool
     ties_head: bool
     dtype: torch.dtype
     renormalises: bool
@@ -65,11 +64,9 @@ class Session:
         self._channel: Channel | None = None
         self._adapter: Path | None = None
 
-        self._is_intact = self._server_version().startswith((UNTOUCHED, INTACT))
         model_config = self._config["model_config"]
         self.abilities = Abilities(
             takes_adapter=self._takes_adapter(policy, info["vllm_env"]),
-            has_base=self._is_intact and self._config["load_config"]["load_format"] != "dummy",
             ties_head=_ties_head(model_config, policy),
             dtype=getattr(torch, model_config["dtype"].removeprefix("torch.")),
             renormalises=model_config["logprobs_mode"] == "processed_logprobs",
@@ -115,8 +112,6 @@ class Session:
 
     def load_weights(self, buckets: Iterable[Bucket]) -> None:
         self._channel = self._channel or self._open_channel()
-        self._is_intact = False
-        self._claim()
         self._client.post("/pause")
         self._channel.send(buckets)
         self._client.post("/resume")
@@ -143,7 +138,7 @@ class Session:
 
     def _claim(self) -> None:
         """Leave a mark that a restart or another trainer would remove, and end whatever a crashed one left running."""
-        self._version = f"{INTACT if self._is_intact else OVERWRITTEN}-{uuid.uuid4().hex}"
+        self._version = f"grpo-lightning-{uuid.uuid4().hex}"
         self._client.post("/update_weight_version", {"new_version": self._version})
         self._client.post("/pause")
         self._client.post("/resume")
@@ -195,7 +190,9 @@ class Session:
                 f"The server serves {card['root']!r}, not {name!r}. If they are the same model, give VLLMServerEngine"
                 " the server's name as `model`."
             )
-        layers = self._client.post("/collective_rpc", {"method": "get_model_inspection"})["results"][0]
+        layers = self._client.post("/collective_rpc", {"method": "get_model_inspection"}, HANDSHAKE_SECONDS)["results"][
+            0
+        ]
         widths = re.findall(r"embedding_dim=(\d+)", layers)
         width = getattr(causal_lm(policy).get_input_embeddings(), "embedding_dim", None)
         if widths and width and str(width) not in widths:
