@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,10 +11,10 @@ from typing import Any
 import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 
-# Warnings that are normal when only token ids go in and a model's buffers are not reloaded.
+# Warnings that are normal when only token ids go in, and neither rotary tables nor a tied head are sent.
 HARMLESS = {
     "vllm.renderers.base": "Chat template warmup failed",
-    "vllm.model_executor.model_loader.reload.layerwise": "RotaryEmbedding: Failed to load weights",
+    "vllm.model_executor.model_loader.reload.layerwise": "(RotaryEmbedding|ParallelLMHead): Failed to load weights",
 }
 
 
@@ -52,4 +53,4 @@ def _keeping_global_state() -> Iterator[None]:
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
-    return HARMLESS[record.name] not in record.getMessage()
+    return not re.search(HARMLESS[record.name], record.getMessage())
