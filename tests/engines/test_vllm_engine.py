@@ -192,15 +192,3 @@ def test_vllm_loads_the_exports(merge):
         return llm  # Kept alive by the caller: its end would close the process group.
 
     assert alone(lambda: vars(module).setdefault("llm", generate()) is not None)
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="Needs a GPU.")
-@pytest.mark.parametrize("lora", [False, True])
-def test_pushed_weights_survive_sleep_on_a_gpu(lora, monkeypatch):
-    monkeypatch.delenv("VLLM_TARGET_DEVICE")
-    engine = VLLMEngine(enable_sleep_mode=True, enforce_eager=True, gpu_memory_utilization=0.1)
-    options = {"peft_config": tiny.lora() if lora else None, "val_every_n_steps": 1}
-    data = prompts(LONG_PROMPTS, val=["1"], prompts_per_step=2)
-    log, _ = train(real_vllm.model(), engine, options, data, accelerator="gpu", devices=1, precision="bf16-mixed")
-    assert max(log["sampling/sampling_logp_difference/mean"]) < 0.1

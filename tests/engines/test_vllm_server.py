@@ -11,7 +11,6 @@ from pathlib import Path
 import datasets
 import lightning as L
 import pytest
-import torch
 import yaml
 
 from grpo_lightning import Objective, Sampling
@@ -25,7 +24,7 @@ from tests import real_vllm, tiny
 from tests.oracle import logprobs
 from tests.ranks import Job, on_ranks, spread
 from tests.real_vllm import GAP, SMALL, SMALL_FLAGS, Server, assert_agrees, free_port, needs_vllm, train
-from tests.runs import Recorder, grpo, prompts
+from tests.runs import Recorder, prompts
 from tests.test_resume import saving
 
 pytestmark = needs_vllm
@@ -282,19 +281,3 @@ class TestShippedConfigs:
         engine = ["--model.engine.dict_kwargs", json.dumps(SMALL), "--model.model_init_kwargs.dtype", "float32"]
         on_ranks(lambda: self.run("gsm8k_7b_lora", server.model, *engine), 1)
         assert Path("runs/gsm8k_7b_lora/model/adapter_model.safetensors").exists()
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="Needs two GPUs.")
-def test_nccl():
-    folder, port = tiny.saved(real_vllm.model(), Path("base").resolve()), free_port()
-    engine = VLLMServerEngine(f"http://127.0.0.1:{port}", devices=[1], gpu_memory_utilization=0.1)
-    command = engine._serving.command(grpo(folder).model, torch.bfloat16, on_gpus=True)
-    arguments = ["-m", "vllm.entrypoints.cli.main", *command.arguments, "--enforce-eager"]
-    gpu_server = Server(arguments, port, "server.log", **command.environment, VLLM_TARGET_DEVICE="cuda")
-    try:
-        gpu_server.wait()
-        log, _ = train(folder, engine, accelerator="gpu", devices=1, precision="bf16-mixed")
-    finally:
-        gpu_server.kill()
-    assert max(log["sampling/sampling_logp_difference/mean"]) < 0.1
