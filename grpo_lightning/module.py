@@ -114,9 +114,8 @@ class GRPOModule(PolicyModule):
 
         self.objective, self.sampling, self.engine, self.seed = objective, sampling, engine, seed
         self.max_logprob_gap, self.val_every_n_steps = max_logprob_gap, val_every_n_steps
-        own = {
-            name: vars(self)[name] for name in ("objective", "sampling", "seed", "max_logprob_gap", "val_every_n_steps")
-        }
+        own: dict[str, Any] = {"objective": objective, "sampling": sampling, "seed": seed}
+        own |= {"max_logprob_gap": max_logprob_gap, "val_every_n_steps": val_every_n_steps}
         self.save_hyperparameters(arguments.describe(source, peft_config, own | rates | passes))
 
         self._rewards = reward_set
@@ -186,9 +185,9 @@ class GRPOModule(PolicyModule):
         if self.engine.is_the_policy or not self.objective.vllm_importance_sampling_correction:
             return None
         mismatch = batch.recorded("mismatch", logprobs.device)
-        correction = importance_correction(
-            0 * logprobs.detach() if mismatch is None else mismatch, batch.lengths, self.objective
-        )
+        if mismatch is None:  # A filler, on a rollout that is being reused.
+            mismatch = logprobs.new_zeros(logprobs.shape)
+        correction = importance_correction(mismatch, batch.lengths, self.objective)
         self._correction_metrics.update(batch, correction, "sequence" in self.objective.vllm_importance_sampling_mode)
         return correction.weights
 
