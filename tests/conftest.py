@@ -1,5 +1,6 @@
 import logging
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -9,12 +10,23 @@ from tests import tiny
 # Tiny models run faster on one thread. Without the variable, Lightning's launchers would undo this.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+# vLLM reads these when it is first imported, which TRL does as the tests are collected.
+os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1")
+if not torch.cuda.is_available():
+    os.environ["VLLM_TARGET_DEVICE"] = "cpu"
 logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
 
 
 @pytest.fixture(autouse=True)
 def _own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _own_environment():
+    """Lightning's launchers leave variables behind that would make the next run wait for ranks that never come."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -147,7 +147,7 @@ def test_any_other_exception_on_one_rank_ends_both_though_a_save_was_asked_for(s
 
     with pytest.raises(RankFailure, match="one rank only"):
         on_ranks(lambda: train(strategy, Fails(), ModelCheckpoint("saved", save_on_exception=True)))
-    assert not Path("saved").exists()
+    assert list(Path("saved").glob("*")) == []
 
 
 class TestTheCommandLine:

@@ -1,7 +1,6 @@
 """Faults that waste a run without a crash, by kind. For scale see test_right.py, and for resume test_resume.py."""
 
 import copy
-import dataclasses
 import warnings
 
 import lightning as L
@@ -158,7 +157,7 @@ class TestPrecision:
         dtypes = set()
 
         def spy(inputs, objective):
-            dtypes.update(getattr(inputs, field.name).dtype for field in dataclasses.fields(inputs))
+            dtypes.update(values.dtype for values in vars(inputs).values() if values is not None)
             return clipped_loss(inputs, objective)
 
         monkeypatch.setattr("grpo_lightning.module.clipped_loss", spy)
