@@ -19,7 +19,7 @@ import torch
 from grpo_lightning import Objective
 from grpo_lightning.callbacks import AlignedCheckpoint, HFExport
 from tests import tiny
-from tests.ranks import Job, spread, whole_weights
+from tests.ranks import Job, RankFailure, spread, whole_weights
 from tests.runs import fit, grpo, prompts
 
 # Memory is flat if it grows by less than this between the run's first fifth and its end.
@@ -57,8 +57,13 @@ def train_under_fire(folder: Path, steps: int, chance: random.Random) -> tuple[d
             return job.results()[0][0], blows
         blows.append(chance.choice(["SIGKILL", "SIGKILL", "SIGTERM"]))
         if blows[-1] == "SIGTERM":
-            os.kill(chance.choice(job.processes).pid, signal.SIGTERM)
-            job.results()
+            victim = chance.choice(job.processes)
+            os.kill(victim.pid, signal.SIGTERM)
+            try:
+                job.results()
+            except RankFailure:
+                if victim.exitcode != -signal.SIGTERM:  # Before training starts or after it ends, it is a plain kill.
+                    raise
         job.kill()
 
 
