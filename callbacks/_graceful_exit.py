@@ -148,10 +148,7 @@ class GracefulExit(L.Callback):
         path = _checkpoint_path(trainer, request)
         if path is not None:
             save_atomically(trainer, path)
-        if (
-            request == Request.REQUEUE
-            and not ranks.attempt(lambda: trainer.is_global_zero and _requeue(trainer, path))[0]
-        ):
+        if request == Request.REQUEUE and not ranks.on_first(lambda: _requeue(trainer, path)):
             return
         if trainer.is_global_zero:
             saved = "Checkpointing is off, so nothing was saved" if path is None else f"It continues from {path}"

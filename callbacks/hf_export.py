@@ -76,6 +76,6 @@ class HFExport(L.Callback):
         if trainer.fast_dev_run:
             return
         zero.release(zero.engine_of(trainer))
-        writes = trainer.is_global_zero
-        model = copy_for_export(model_at(pl_module, self.model_attr), self.merge, "cpu" if writes else "meta")
-        Ranks.of(trainer).attempt(lambda: write_export(model, self._tokenizer, folder, self.merge) if writes else None)
+        device = "cpu" if trainer.is_global_zero else "meta"
+        model = copy_for_export(model_at(pl_module, self.model_attr), self.merge, device)
+        Ranks.of(trainer).on_first(lambda: write_export(model, self._tokenizer, folder, self.merge))

@@ -109,10 +109,12 @@ class VLLMWeightSync(L.Callback):
         zero.release(self._deepspeed)
         check_finite(self._trained, engine.dtype, self._ranks)
         if self._adapter is None or not engine.takes_adapter:
-            engine.load_weights(buckets(merge=True), is_base=False)
+            engine.load_weights(buckets(merge=True))
+            engine.has_base = False
         else:
             if not engine.has_base:
-                engine.load_weights(buckets(merge=False), is_base=True)
+                engine.load_weights(buckets(merge=False))
+                engine.has_base = True
             engine.load_adapter(self._adapter.read(engine.dtype))
         engine.reset_prefix_cache()
         engine.is_stale = False

@@ -7,7 +7,6 @@ import uuid
 import zipfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import lightning as L
 from lightning.fabric.utilities.cloud_io import _is_local_file_protocol
@@ -31,14 +30,14 @@ def save_atomically(trainer: L.Trainer, path: str | os.PathLike[str], weights_on
         return
     final, ranks = Path(path), Ranks.of(trainer)
     draft = _hidden(final, "partial")
-    ranks.attempt(lambda: _delete(draft) if trainer.is_global_zero else None)
+    ranks.on_first(lambda: _delete(draft))
     try:
         trainer.save_checkpoint(draft, weights_only)
     except BaseException:
         if trainer.is_global_zero:
             _delete(draft)
         raise
-    ranks.attempt(lambda: _commit(draft, final) if trainer.is_global_zero else None)
+    ranks.on_first(lambda: _commit(draft, final))
 
 
 def remove(path: Path) -> None:
@@ -76,7 +75,7 @@ def check_shared(folder: Path, ranks: Ranks) -> None:
         mark.touch()
         return mark
 
-    mark: Any = ranks.attempt(lambda: None if ranks.rank else leave_mark())[0]
+    mark = ranks.on_first(leave_mark)
     deadline = time.monotonic() + NETWORK_DELAY_SECONDS
     while not mark.exists() and time.monotonic() < deadline:
         time.sleep(0.1)

@@ -9,7 +9,7 @@ from peft import PeftModel
 from torch import nn
 
 from grpo_lightning.distributed import fsdp
-from grpo_lightning.distributed.weights import local, ranks_sharing
+from grpo_lightning.distributed.weights import held_values, ranks_sharing
 
 KEY = "grpo_lightning"
 FORMAT_VERSION = 1
@@ -44,16 +44,15 @@ def base_weights(model: nn.Module) -> set[str]:
 
 def base_fingerprint(model: nn.Module) -> int | None:
     """The same number for the same base under an adapter, in fp32 or bf16, however it is sharded. None if unknown."""
-    if not isinstance(model, PeftModel) or isinstance(
-        getattr(model.active_peft_config, "init_lora_weights", True), str
-    ):
+    if not isinstance(model, PeftModel):
+        return None
+    if isinstance(getattr(model.active_peft_config, "init_lora_weights", True), str):
         return None  # PiSSA and its like change the base, and not to the last bit alike on every machine.
     fsdp.reshard(model)
     frozen = [parameter for parameter in model.parameters() if not parameter.requires_grad]
     if any(p.dtype not in (torch.float32, torch.bfloat16) or getattr(p, "nvme_swapper", None) for p in frozen):
         return None
-    shards = (local(getattr(parameter, "ds_tensor", parameter)).detach() for parameter in frozen)
-    bits = sum(int(shard.bfloat16().view(torch.int16).sum(dtype=torch.int64)) for shard in shards)
+    bits = sum(int(shard.bfloat16().view(torch.int16).sum(dtype=torch.int64)) for shard in map(held_values, frozen))
     return sum(ranks_sharing(model).gather(bits))
 
 

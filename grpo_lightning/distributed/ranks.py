@@ -59,6 +59,11 @@ class Ranks:
                 raise error
         return [result for result, _ in outcomes]
 
+    def on_first(self, work: Callable[[], T]) -> T:
+        """Like `attempt`, but only the first rank does `work`, and all get its result."""
+        results: list[Any] = self.attempt(work if self.rank == 0 else lambda: None)
+        return results[0]
+
     def all_raised(self, error: BaseException) -> bool:
         """Whether every rank is known to be handling this failure, so that they can still act together."""
         return self.size == 1 or "raised_on_every_rank" in vars(error)

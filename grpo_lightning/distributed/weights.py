@@ -52,6 +52,11 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
+def held_values(parameter: Tensor) -> Tensor:
+    """This rank's part as a plain tensor, for reading. Unlike `shard_of`, it refuses no layout."""
+    return local(getattr(parameter, "ds_tensor", parameter).detach())
+
+
 def shard_like(weight: Tensor, parameter: Any) -> Tensor:
     """This rank's part of `weight`, cut as `parameter` is. A `weight` that is already such a part stays as it is."""
     shard = shard_of(parameter)

@@ -173,7 +173,7 @@ class VLLMEngine(Engine, WeightReceiver):
         return options | {"model": self._name or base.name_or_path} | self._llm_options
 
     @override
-    def load_weights(self, buckets: Iterator[Bucket], is_base: bool) -> None:
+    def load_weights(self, buckets: Iterator[Bucket]) -> None:
         unread: set[str] = set()
         weights = (_Watched.pair(name, weight, unread) for bucket in buckets for name, weight in bucket)
         with self._awake("weights"):
@@ -184,7 +184,6 @@ class VLLMEngine(Engine, WeightReceiver):
                 f"vLLM ignored {len(ignored)} of the policy's weights, such as `{min(ignored)}`, so it would sample"
                 " from another model. Leave `model` out of VLLMEngine, or use TorchEngine for this architecture."
             )
-        self.has_base = is_base
 
     @override
     def load_adapter(self, adapter: Adapter) -> None:

@@ -14,7 +14,7 @@ from transformers.core_model_loading import WeightConverter, revert_weight_conve
 
 from grpo_lightning.distributed import fsdp
 from grpo_lightning.distributed.ranks import Ranks
-from grpo_lightning.distributed.weights import gather, is_sharded, local, unsharded_copy
+from grpo_lightning.distributed.weights import gather, held_values, is_sharded, unsharded_copy
 from grpo_lightning.modes import without_gradients
 from grpo_lightning.policy.split import causal_lm
 
@@ -43,7 +43,7 @@ def keeps_head_tied(model: nn.Module) -> bool:
 
 def check_finite(trained: Mapping[str, nn.Parameter], dtype: torch.dtype, ranks: Ranks) -> None:
     """Before anything is sent, so that the engine keeps its last good weights. Every rank must ask."""
-    shards = {name: local(getattr(weight, "ds_tensor", weight).detach()) for name, weight in trained.items()}
+    shards = {name: held_values(weight) for name, weight in trained.items()}
     limit = torch.finfo(dtype).max
     broken = [
         name

@@ -44,7 +44,7 @@ class WeightReceiver(ABC):
         """Get ready for the weights of `model`, which computes in `dtype`, and set the attributes."""
 
     @abstractmethod
-    def load_weights(self, buckets: Iterator[Bucket], is_base: bool) -> None:
+    def load_weights(self, buckets: Iterator[Bucket]) -> None:
         """Replace all weights. Producing a bucket can need every rank, so each must run through all of them."""
 
     @abstractmethod

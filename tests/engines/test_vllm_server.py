@@ -116,7 +116,7 @@ def test_with_the_push_disabled_the_guard_stops_the_run(server):
 
     class Disable(L.Callback):
         def on_train_batch_end(self, *_):
-            engine.load_weights = lambda buckets, is_base: None
+            engine.load_weights = lambda buckets: None
 
     with pytest.raises(RuntimeError, match="stale or other weights"):
         train(server.model, engine, callbacks=[Disable()])

@@ -151,7 +151,7 @@ class VLLMServerEngine(Engine, WeightReceiver):
     # Receiving weights.
 
     @override
-    def load_weights(self, buckets: Iterator[Bucket], is_base: bool) -> None:
+    def load_weights(self, buckets: Iterator[Bucket]) -> None:
         def send() -> None:
             try:
                 self._session.load_weights(buckets)
@@ -162,7 +162,6 @@ class VLLMServerEngine(Engine, WeightReceiver):
         if self._ranks.rank:
             deque(buckets, maxlen=0)
         self._on_first_rank(send)
-        self.has_base = is_base
 
     @override
     def load_adapter(self, adapter: Adapter) -> None:
