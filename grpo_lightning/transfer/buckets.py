@@ -43,13 +43,11 @@ def keeps_head_tied(model: nn.Module) -> bool:
 
 def check_finite(trained: Mapping[str, nn.Parameter], dtype: torch.dtype, ranks: Ranks) -> None:
     """Before anything is sent, so that the engine keeps its last good weights. Every rank must ask."""
-    shards = {name: held_values(weight) for name, weight in trained.items()}
-    limit = torch.finfo(dtype).max
-    broken = [
-        name
-        for name, shard in shards.items()
-        if shard.numel() and not all(abs(end.item()) <= limit for end in shard.aminmax())
-    ]
+    extremes = {name: shard.aminmax() for name, weight in trained.items() if (shard := held_values(weight)).numel()}
+    ends = [end for pair in extremes.values() for end in pair]
+    # Read back together, because a GPU is waited for at each read.
+    fits = (torch.stack(ends).view(-1, 2).float().abs() <= torch.finfo(dtype).max).all(1).tolist() if ends else []
+    broken = [name for name, does_fit in zip(extremes, fits, strict=True) if not does_fit]
     if broken := ranks.join(broken):
         raise FloatingPointError(
             f"`{broken[0]}` is not finite in {dtype}, so no weights were sent to vLLM. Resume an earlier checkpoint"
