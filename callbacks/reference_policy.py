@@ -217,7 +217,10 @@ def _twin(model: nn.Module, snapshot: dict[str, Tensor]) -> nn.Module:
     """A copy of `model` with the weights in `snapshot`, which it moves to the model's device. The rest is shared."""
     substitutes: dict[int, Any] = {}
     for name, parameter in model.named_parameters():
+        substitutes[id(parameter)] = parameter
         if name in snapshot:
             snapshot[name] = snapshot[name].to(parameter)
-        substitutes[id(parameter)] = nn.Parameter(snapshot.get(name, parameter.detach()), requires_grad=False)
+            substitutes[id(parameter)] = nn.Parameter(snapshot[name], requires_grad=False)
+    # bitsandbytes keeps a layer's scales here too.
+    substitutes |= {id(scales): scales for module in model.modules() if (scales := vars(module).get("quant_state"))}
     return copy.deepcopy(model, substitutes).eval()

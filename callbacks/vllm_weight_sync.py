@@ -14,7 +14,8 @@ from grpo_lightning.callbacks._model import model_at
 from grpo_lightning.distributed import fsdp, zero
 from grpo_lightning.distributed.ranks import Ranks
 from grpo_lightning.modes import forbid_inference_mode
-from grpo_lightning.transfer.adapter import AdapterReader, adapter_rank_limit
+from grpo_lightning.policy.quantization import quantization_of
+from grpo_lightning.transfer.adapter import AdapterReader, adapter_rank_limit, check_quantized_base
 from grpo_lightning.transfer.buckets import Bucket, check_finite, stream
 from grpo_lightning.transfer.receiver import WeightReceiver
 
@@ -62,6 +63,7 @@ class VLLMWeightSync(L.Callback):
         self._trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self._adapter = AdapterReader(model) if adapter_rank_limit(model) else None
         self._ranks = Ranks.of(trainer)
+        check_quantized_base(model)
         if self._deepspeed is None:
             self._hooks = [optimizer.register_step_post_hook(self._after_step) for optimizer in trainer.optimizers]
         self._hooks.append(model.register_load_state_dict_post_hook(self._mark_stale))
@@ -108,11 +110,14 @@ class VLLMWeightSync(L.Callback):
 
         zero.release(self._deepspeed)
         check_finite(self._trained, engine.dtype, self._ranks)
+        is_quantized = bool(quantization_of(model))  # vLLM then loads the base itself.
         if self._adapter is None or not engine.takes_adapter:
+            if is_quantized:
+                raise ValueError("An adapter cannot be merged into quantized weights. Start vLLM with LoRA enabled.")
             engine.load_weights(buckets(merge=True))
             engine.has_base = False
         else:
-            if not engine.has_base:
+            if not engine.has_base and not is_quantized:
                 engine.load_weights(buckets(merge=False))
                 engine.has_base = True
             engine.load_adapter(self._adapter.read(engine.dtype))

@@ -13,7 +13,7 @@ from grpo_lightning.micro_batches import MicroBatch
 from grpo_lightning.objective.advantages import nanstd, tied
 from grpo_lightning.objective.correction import Correction
 from grpo_lightning.objective.loss import Loss
-from grpo_lightning.rollout import Rollout
+from grpo_lightning.rollout import Rollout, Sample
 
 LOGPROB_GAP = "sampling/sampling_logp_difference"
 STATISTICS = ("mean", "min", "max")
@@ -73,7 +73,7 @@ class RolloutMetrics(_Table):
 
 
 class LossMetrics(_Table):
-    """The loss and its parts, over the trained tokens. A row is a completion."""
+    """The loss and its parts, over the tokens in it. A row is a completion."""
 
     @override
     def update(self, batch: MicroBatch, loss: Loss, entropy: Tensor, sampler_gap: Tensor | None) -> None:
@@ -93,6 +93,14 @@ class LossMetrics(_Table):
             per_completion(sampler_gap, "max"),
         )
 
+    def count_skipped(self, samples: list[Sample]) -> None:
+        """They have no loss, and nothing to clip. The sampler's surprise at their tokens estimates their entropy."""
+        if samples:
+            table = [(len(sample.token_ids), -sum(sample.sampler_logprobs)) for sample in samples]
+            lengths, surprise = torch.tensor(table, dtype=torch.float32, device=self.device).T
+            zero = torch.zeros_like(lengths)
+            self._append(lengths, zero, zero, zero, surprise, zero, zero, zero, zero, zero)
+
     @override
     def compute(self) -> dict[str, Tensor]:
         columns = self._columns()
@@ -110,8 +118,8 @@ class LossMetrics(_Table):
         }
         if has_kl.all():
             values["kl"] = kl.sum() / tokens
-        if has_gap.all():
-            values |= {f"{LOGPROB_GAP}/mean": gap.sum() / tokens, f"{LOGPROB_GAP}/max": largest_gap.max()}
+        if compared := (lengths * has_gap).sum():
+            values |= {f"{LOGPROB_GAP}/mean": gap.sum() / compared, f"{LOGPROB_GAP}/max": largest_gap.max()}
         return values
 
 

@@ -1,9 +1,12 @@
 """Cuts one optimizer step into micro-batches. The cut changes time and memory, never the update."""
 
 import heapq
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -65,13 +68,21 @@ class MicroBatch:
         )
 
 
-def plan_step(rollout: Rollout, objective: Objective, max_completion_length: int, parts: int) -> list[MicroBatch]:
-    """Exactly `parts` micro-batches, whose losses add up to the step's. Any fillers come last."""
+class Plan(NamedTuple):
+    """A step's micro-batches, whose losses add up to its own, and the samples that count in it but need no pass."""
+
+    micro_batches: list[MicroBatch]
+    skipped: list[Sample]
+
+
+def plan_step(rollout: Rollout, objective: Objective, max_completion_length: int, ranks: int, passes: int) -> Plan:
+    """Exactly `passes` micro-batches for each of `ranks`. Any fillers come last."""
     samples = rollout.samples
     masked = objective.mask_truncated_completions
     lengths = [0 if masked and sample.truncated else len(sample.token_ids) for sample in samples]
     weights = token_weights(torch.tensor(lengths), objective, max_completion_length).float()
     step_advantages = advantages(rollout.rewards, objective).flatten().float()
+    trained = lengths if objective.beta else without_zero_advantages(lengths, step_advantages.tolist())
 
     def micro_batch(indices: list[int]) -> MicroBatch:
         chosen = [samples[index] for index in indices]
@@ -81,8 +92,34 @@ def plan_step(rollout: Rollout, objective: Objective, max_completion_length: int
         ]
         return MicroBatch(groups, chosen, step_advantages[indices], weights[indices])
 
-    shares = cut([len(prompt) for prompt in rollout.prompts], [sample.group for sample in samples], lengths, parts)
-    return [micro_batch(indices) if indices else MicroBatch.filler() for indices in shares]
+    # What is left takes fewer passes of the usual size. Smaller ones would compute their prompts again.
+    prompt_lengths, groups = [len(prompt) for prompt in rollout.prompts], [sample.group for sample in samples]
+    left, whole = (_tokens(prompt_lengths, groups, own, range(len(own))) for own in (trained, lengths))
+    shares = cut(prompt_lengths, groups, trained, ranks * max(1, math.ceil(passes * left / max(whole, 1))))
+    batches = [micro_batch(indices) for indices in shares if indices]
+    return Plan(
+        batches + [MicroBatch.filler() for _ in range(ranks * passes - len(batches))],
+        [sample for sample, length, kept in zip(samples, lengths, trained, strict=True) if length and not kept],
+    )
+
+
+def without_zero_advantages(lengths: list[int], step_advantages: list[float]) -> list[int]:
+    """`lengths`, with 0 for the completions whose gradient is 0 when there is no KL term.
+
+    One always stays. An engine with the wrong weights tends to tie every group, and only a pass can expose it.
+    """
+    kept = [length if advantage else 0 for length, advantage in zip(lengths, step_advantages, strict=True)]
+    if not any(kept):
+        longest = lengths.index(max(lengths))
+        kept[longest] = lengths[longest]
+    return kept
+
+
+def _tokens(
+    prompt_lengths: Sequence[int], groups: Sequence[int], lengths: Sequence[int], indices: Sequence[int]
+) -> int:
+    prompts = {groups[index] for index in indices if lengths[index]}
+    return sum(prompt_lengths[group] for group in prompts) + sum(lengths[index] for index in indices)
 
 
 def cut(prompt_lengths: Sequence[int], groups: Sequence[int], lengths: Sequence[int], parts: int) -> list[list[int]]:
@@ -96,9 +133,7 @@ def cut(prompt_lengths: Sequence[int], groups: Sequence[int], lengths: Sequence[
         if lengths[index]:
             members.setdefault(group, []).append(index)
 
-    def tokens(indices: list[int]) -> int:
-        prompts = {groups[index] for index in indices}
-        return sum(prompt_lengths[group] for group in prompts) + sum(lengths[index] for index in indices)
+    tokens = partial(_tokens, prompt_lengths, groups, lengths)
 
     def pieces_of(group: int, count: int) -> list[list[int]]:
         return _balance([([index], lengths[index]) for index in members[group]], count)

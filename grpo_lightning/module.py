@@ -1,6 +1,5 @@
 """GRPO as a LightningModule."""
 
-import time
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -31,12 +30,14 @@ from grpo_lightning.objective import Objective
 from grpo_lightning.objective.correction import importance_correction
 from grpo_lightning.objective.loss import clipped_loss
 from grpo_lightning.optimization import Decay, Optimization
+from grpo_lightning.policy import quantization
 from grpo_lightning.policy.loading import ModelSource
 from grpo_lightning.policy_module import PolicyModule
 from grpo_lightning.rewards import Reward, RewardModel
 from grpo_lightning.rewards.reward_set import RewardSet
 from grpo_lightning.rollout import Collector, Rollout
 from grpo_lightning.seeds import Stream, derive_seed
+from grpo_lightning.stopwatch import Stopwatch
 
 
 class GRPOModule(PolicyModule):
@@ -47,6 +48,7 @@ class GRPOModule(PolicyModule):
         rewards: Functions, each bare or in a `Reward`, and `RewardModel`s. In YAML a function is its import path.
         tokenizer: A tokenizer, hub id or folder. Needed with a built model; otherwise the model's own.
         peft_config: Train a new LoRA adapter, not the model's weights.
+        quantization_config: Load the base under the adapter in 4 bits: a `BitsAndBytesConfig`, or its arguments.
         objective: What is optimised.
         sampling: How completions are drawn.
         engine: Who generates: `TorchEngine()`, the default, `VLLMEngine(...)` or `VLLMServerEngine(url)`.
@@ -72,6 +74,7 @@ class GRPOModule(PolicyModule):
         *,
         tokenizer: str | PreTrainedTokenizerBase | None = None,
         peft_config: LoraConfig | None = None,
+        quantization_config: dict | Any = None,
         objective: Objective = Objective(),
         sampling: Sampling = Sampling(),
         engine: Engine | None = None,
@@ -102,7 +105,8 @@ class GRPOModule(PolicyModule):
         require_instance("engine", engine, Engine)
         if engine.overlap and not objective.vllm_importance_sampling_correction:
             raise ValueError("`overlap` trains on stale samples, so it needs `vllm_importance_sampling_correction`.")
-        source = ModelSource(model, tokenizer, model_init_kwargs or {}, trust_remote_code)
+        init_kwargs = quantization.loading_options(model_init_kwargs or {}, quantization_config)
+        source = ModelSource(model, tokenizer, init_kwargs, trust_remote_code)
         reward_set = RewardSet(rewards)
         rates: dict[str, Any] = {"learning_rate": learning_rate, "weight_decay": weight_decay}
         rates |= {"lr_scheduler_type": lr_scheduler_type, "warmup_ratio": warmup_ratio}
@@ -120,7 +124,7 @@ class GRPOModule(PolicyModule):
 
         self._rewards = reward_set
         self._reference = ReferencePolicy()
-        self._health = Health()
+        self._health, self._stopwatch = Health(), Stopwatch()
         self._rollout_metrics, self._val_metrics, self._loss_metrics = RolloutMetrics(), RolloutMetrics(), LossMetrics()
         self._correction_metrics = CorrectionMetrics()
         self._rollout: Rollout | None = None
@@ -154,7 +158,7 @@ class GRPOModule(PolicyModule):
         return loss.value * strategies.loss_scale(self.trainer)
 
     def _begin_step(self) -> None:
-        self._step_started = time.perf_counter()
+        self._stopwatch.restart(self.device)
         forget_logged_values(self.trainer)
         ranks, step, iterations = self._ranks, self.global_step, self.objective.num_iterations
         finish, self._next_rollout = self._next_rollout, None
@@ -166,12 +170,13 @@ class GRPOModule(PolicyModule):
             self._rollout = finish()
             self._health.observe(self._rollout, self.objective.mask_truncated_completions)
         assert self._rollout is not None
-        parts = self.trainer.accumulate_grad_batches * ranks.size
-        plan = plan_step(self._rollout, self.objective, self.sampling.max_completion_length, parts)
-        self._micro_batches = plan[ranks.rank :: ranks.size]
+        limit, passes = self.sampling.max_completion_length, self.trainer.accumulate_grad_batches
+        plan = plan_step(self._rollout, self.objective, limit, ranks.size, passes)
+        self._micro_batches = plan.micro_batches[ranks.rank :: ranks.size]
+        self._loss_metrics.count_skipped(plan.skipped[ranks.rank :: ranks.size])
 
         if self.objective.beta and self._rollout.is_new:
-            with self._reference.use() as reference:
+            with self._stopwatch.phase("reference"), self._reference.use() as reference:
                 for batch in self._micro_batches:
                     scores = self._policy.score_with(reference, batch.groups, self.sampling.temperature)
                     batch.record(reference=scores.logprobs)
@@ -208,7 +213,8 @@ class GRPOModule(PolicyModule):
     def on_train_batch_end(self, outputs: Any, ticket: int, batch_idx: int) -> None:
         super().on_train_batch_end(outputs, ticket, batch_idx)
         if not window_is_open(self.trainer):
-            self._log({"step_time": time.perf_counter() - self._step_started})
+            assert self._rollout is not None
+            self._log(self._stopwatch.metrics(self._rollout.completion_tokens))
 
     @override
     def on_train_end(self) -> None:
@@ -241,7 +247,7 @@ class GRPOModule(PolicyModule):
 
     @property
     def _collector(self) -> Collector:
-        return Collector(self._policy, self.tokenizer, self.engine, self.sampling, self._rewards)
+        return Collector(self._policy, self.tokenizer, self.engine, self.sampling, self._rewards, self._stopwatch)
 
     @override
     def configure_callbacks(self) -> list[L.Callback]:

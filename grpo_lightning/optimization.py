@@ -68,6 +68,8 @@ class Optimization:
     def configure(self, model: nn.Module, total_steps: int | None) -> Any:
         """What `configure_optimizers` returns."""
         optimizer = self._build_optimizer(model)
+        # A fused optimizer offers to undo the loss scale itself. Lightning then refuses to clip, and skips unscaling.
+        vars(optimizer).pop("_step_supports_amp_scaling", None)
         scheduler: Any
         if self.lr_scheduler is not None:
             scheduler = self.lr_scheduler(optimizer)
@@ -92,7 +94,8 @@ class Optimization:
     def _build_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
         if self.optimizer is None:
             rate = DEFAULT_LEARNING_RATE if self.learning_rate is None else self.learning_rate
-            return torch.optim.AdamW(decay_groups(model, self.weight_decay or 0.0), lr=rate)
+            fused = all(parameter.device.type in ("cpu", "cuda") for parameter in model.parameters())
+            return torch.optim.AdamW(decay_groups(model, self.weight_decay or 0.0), lr=rate, fused=fused)
         if self.weight_decay is None:
             return self.optimizer([parameter for parameter in model.parameters() if parameter.requires_grad])
         return self.optimizer(decay_groups(model, self.weight_decay))

@@ -24,6 +24,7 @@ from grpo_lightning.modes import keeping_rotary_precision
 from grpo_lightning.optimization import Optimization, OptimizerSettings
 from grpo_lightning.policy.loading import ModelSource, load_policy
 from grpo_lightning.policy.policy import Policy
+from grpo_lightning.policy.quantization import quantization_of
 from grpo_lightning.progress_bar import SHOWN_METRICS
 from grpo_lightning.rewards import RewardModel
 
@@ -116,6 +117,9 @@ class PolicyModule(L.LightningModule):
         self._saved_optimizer_settings = None
         if stage == "fit" and self._optimization.has_built_in_schedule and not self._run_has_length:
             raise ValueError("A warm-up or decay needs the run's length. Set `max_steps` or `max_epochs`.")
+        is_sharding = zero.is_stage_3(self.trainer) or isinstance(self.trainer.strategy, ModelParallelStrategy)
+        if is_sharding and getattr(self._source.config, "quantization_config", None):
+            raise ValueError('ZeRO-3 and FSDP2 cannot shard quantized weights. Use `strategy="ddp"`.')
 
     @override
     def configure_optimizers(self) -> Any:
@@ -179,7 +183,9 @@ class PolicyModule(L.LightningModule):
         tensors, prefix = super().state_dict(*args, **kwargs), kwargs.get("prefix", "")
         base = state.base_weights(self.model) if "model" in self._modules else set()
         for key in list(tensors):
-            if key.removeprefix(prefix) in base or key.startswith(f"{prefix}reward_models."):
+            name = key.removeprefix(prefix)
+            # A quantized weight brings its scales, as "<its name>.absmax" and the like.
+            if name in base or f"{name.partition('.weight.')[0]}.weight" in base or name.startswith("reward_models."):
                 del tensors[key]
         return tensors
 
@@ -230,7 +236,8 @@ class PolicyModule(L.LightningModule):
         if not isinstance(self.model, PeftModel):
             return {}
         adapter = {name: getattr(self.model.active_peft_config, name, None) for name in ("lora_alpha", "use_rslora")}
-        return {"model": self._source.location, "revision": self._source.init_kwargs.get("revision"), **adapter}
+        base = {"model": self._source.location, "revision": self._source.init_kwargs.get("revision")}
+        return base | adapter | {"quantization": quantization_of(self.model).get("bnb_4bit_quant_type")}
 
     @property
     def _is_fitting(self) -> bool:

@@ -1,6 +1,7 @@
 """A rollout, the scored completions of some prompts, and the collector that makes one."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from itertools import groupby
 from operator import itemgetter
@@ -15,6 +16,8 @@ from grpo_lightning.objective.advantages import total_rewards
 from grpo_lightning.policy.policy import Policy
 from grpo_lightning.policy.tokens import decode_completion, encode_prompt, stop_token_ids
 from grpo_lightning.rewards.reward_set import RewardSet
+from grpo_lightning.stopwatch import Stopwatch
+from grpo_lightning.transfer.receiver import WeightReceiver
 
 
 @dataclass
@@ -54,6 +57,10 @@ class Rollout:
         """All tokens, with a prompt counted once per completion."""
         return sum(len(self.prompts[sample.group]) + len(sample.token_ids) for sample in self.samples)
 
+    @property
+    def completion_tokens(self) -> int:
+        return sum(len(sample.token_ids) for sample in self.samples)
+
     def share_records(self, ranks: Ranks) -> None:
         """Give every rank what the others recorded, so that a checkpoint can continue on any layout."""
         own = [
@@ -80,6 +87,7 @@ class Collector:
     engine: Engine
     sampling: Sampling
     rewards: RewardSet
+    stopwatch: Stopwatch
 
     def submit(
         self, rows: Sequence[Mapping[str, Any]], seeds: Sequence[list[int]], ranks: Ranks
@@ -90,16 +98,32 @@ class Collector:
         wanted = [(group, seed) for group, group_seeds in enumerate(seeds) for seed in group_seeds]
         own = groupby((wanted[index] for index in ranks.share(len(wanted))), key=itemgetter(0))
         requests = [Request(prompts[group], [seed for _, seed in members]) for group, members in own]
-        own_completions = self.engine.submit(requests, self.sampling, stop_ids)
+        with self._generating():
+            own_completions = self.engine.submit(requests, self.sampling, stop_ids)
 
         def finish() -> Rollout:
+            with self._generating():
+                completions = ranks.join(own_completions())
             samples = [
                 Sample(group, completion.token_ids, completion.logprobs, completion.truncated)
-                for (group, _), completion in zip(wanted, ranks.join(own_completions()), strict=True)
+                for (group, _), completion in zip(wanted, completions, strict=True)
             ]
-            texts = [decode_completion(self.tokenizer, rows[one.group]["prompt"], one.token_ids) for one in samples]
-            scores = self.rewards.score(rows, texts, [sample.token_ids for sample in samples], ranks)
+            with self.stopwatch.phase("reward"):
+                texts = [decode_completion(self.tokenizer, rows[one.group]["prompt"], one.token_ids) for one in samples]
+                scores = self.rewards.score(rows, texts, [sample.token_ids for sample in samples], ranks)
             by_name = dict(zip(self.rewards.names, scores.unbind(-1), strict=True))
             return Rollout(prompts, samples, by_name, total_rewards(scores, self.rewards.weights))
 
         return finish
+
+    @contextmanager
+    def _generating(self) -> Iterator[None]:
+        """An engine asks for its weights from inside a generation."""
+
+        def pushing() -> float:
+            return self.engine.seconds_receiving if isinstance(self.engine, WeightReceiver) else 0.0
+
+        before = pushing()
+        with self.stopwatch.phase("generate"):
+            yield
+        self.stopwatch.reassign(pushing() - before, "generate", "push")

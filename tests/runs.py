@@ -79,6 +79,10 @@ def fit(module, data=None, ckpt_path=None, **options):
     return fitted
 
 
+def is_timing(name):
+    return name in ("step_time", "tokens_per_second") or name.startswith("time/")
+
+
 def weights(model, trainable=True):
     named = model.named_parameters()
     return {name: parameter.detach().clone() for name, parameter in named if parameter.requires_grad == trainable}

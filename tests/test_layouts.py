@@ -15,7 +15,7 @@ from grpo_lightning.engines import TorchEngine
 from grpo_lightning.policy.paths import FAST
 from tests import tiny
 from tests.ranks import LOOPBACK, SHARDED, STRATEGIES, RankFailure, on_ranks, spread, stored_share, whole_weights
-from tests.runs import TOLERANCE, assert_identical, fit, grpo, hashed, prompts, update_error, weights
+from tests.runs import TOLERANCE, assert_identical, fit, grpo, hashed, is_timing, prompts, update_error, weights
 
 OFF_POLICY = Objective(beta=0.1, num_iterations=2, epsilon=0.05)
 SEVEN = Sampling(num_generations=7, max_completion_length=8)
@@ -41,7 +41,7 @@ def check_same_as_one_process(strategy, build, data=prompts, steps=4, ranks=2, z
     assert first["stored"] == pytest.approx(1 / ranks if strategy in SHARDED else 1, abs=0.03)
     assert first["is_fast"] == alone["is_fast"]
     assert [row.keys() for row in first["log"].rows] == [row.keys() for row in alone["log"].rows]
-    for name in {name for row in alone["log"].rows for name in row} - {"step_time"}:
+    for name in {name for row in alone["log"].rows for name in row if not is_timing(name)}:
         assert first["log"][name] == pytest.approx(alone["log"][name], rel=1e-3, abs=1e-4), name
     return first
 

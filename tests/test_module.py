@@ -54,6 +54,7 @@ def test_metrics_come_once_a_step_under_trls_names():
     by_reward = {f"rewards/{name}/{statistic}" for name in ("first", "hashed") for statistic in ("mean", "std")}
     gaps = {f"sampling/sampling_logp_difference/{name}" for name in ("mean", "max")}
     others = "step epoch loss kl entropy grad_norm learning_rate num_tokens step_time completions/clipped_ratio"
+    others += " tokens_per_second time/generate time/reward time/reference time/train time/push"
     names = {"reward", "reward_std", "frac_reward_zero_std", *others.split()} | lengths | clipping | by_reward | gaps
     assert [row.keys() for row in log.rows] == [names, names]
 

@@ -6,7 +6,18 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from grpo_lightning import Objective, Sampling
 from tests import tiny
-from tests.runs import TOLERANCE, Recorder, assert_identical, fit, grpo, prompts, trainer, update_error, weights
+from tests.runs import (
+    TOLERANCE,
+    Recorder,
+    assert_identical,
+    fit,
+    grpo,
+    is_timing,
+    prompts,
+    trainer,
+    update_error,
+    weights,
+)
 
 STEPS = 8  # Two steps a rollout and three rollouts an epoch, so the run crosses an epoch's end.
 
@@ -30,7 +41,7 @@ def saving(**options):
 
 
 def without_time(rows):
-    return [{name: value for name, value in row.items() if name != "step_time"} for row in rows]
+    return [{name: value for name, value in row.items() if not is_timing(name)} for row in rows]
 
 
 @pytest.mark.parametrize("kind", ["full", "fresh", "trained"])

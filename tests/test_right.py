@@ -2,11 +2,15 @@
 
 import math
 from dataclasses import replace
+from functools import partial
+from itertools import filterfalse
 
 import pytest
+import torch
 
 from grpo_lightning import Objective, Reward, Sampling
 from grpo_lightning.engines import TorchEngine
+from grpo_lightning.policy.policy import Policy
 from tests import tiny
 from tests.oracle import Oracle
 from tests.runs import (
@@ -17,6 +21,7 @@ from tests.runs import (
     fit,
     grpo,
     hashed,
+    is_timing,
     prompts,
     update_error,
     weights,
@@ -151,7 +156,7 @@ def test_accumulation_only_cuts_the_step(accumulation):
     assert rollouts == expected_rollouts
     assert update_error(weights(tiny.model()), actual, expected) < TOLERANCE
     assert log["step"] == list(range(12))
-    for name in expected_log.rows[0].keys() - {"step_time"}:
+    for name in filterfalse(is_timing, expected_log.rows[0]):
         assert log[name] == pytest.approx(expected_log[name], abs=1e-4), name
 
 
@@ -194,3 +199,41 @@ def test_the_importance_sampling_modes(mode):
     assert (
         log["sampling/importance_sampling_ratio/max"][0] <= 1.15 < log["sampling/raw_importance_sampling_ratio/max"][0]
     )
+
+
+def mostly_tied(completion_ids):
+    """Only the second of a step's groups can vary."""
+    return [score if 3 <= place < 6 else 1.0 for place, score in enumerate(hashed(completion_ids))]
+
+
+@pytest.mark.parametrize("loss_type", ["grpo", "dapo"])
+@pytest.mark.parametrize("accumulation", [1, 5])
+@pytest.mark.parametrize("beta", [0, 0.1])
+def test_tied_groups_are_skipped_only_where_that_is_exact(loss_type, accumulation, beta, monkeypatch):
+    passed, score = [], Policy.score
+
+    def counting(self, groups, *args):
+        passed.extend(own for group in groups for own in group.completions if group.prompt != [0, 0])
+        return score(self, groups, *args)
+
+    monkeypatch.setattr(Policy, "score", counting)
+    objective = replace(OFF_POLICY, beta=beta, loss_type=loss_type)
+    log, oracle = check_against_oracle(score=mostly_tied, objective=objective, accumulation=accumulation)
+    assert len(passed) == 4 * (9 if beta else 3)
+    assert max(log["clip_ratio/region_mean"]) > 0
+    for name in ("loss", "clip_ratio/region_mean"):
+        assert log[name] == pytest.approx([step[name] for step in oracle.history], abs=1e-5)
+
+
+def test_a_step_in_which_everything_ties_still_moves_by_momentum_and_checks_the_sampler():
+    """The third step has one group, which ties."""
+
+    def run(**options):
+        module = grpo(rewards=[mostly_tied], optimizer=partial(torch.optim.SGD, lr=LEARNING_RATE, momentum=0.9))
+        return fit(module, **options).logger, weights(module.model)
+
+    (_, first), (_, second), (log, third) = (run(max_steps=steps) for steps in (1, 2, 3))
+    coasted = {name: weight + 0.9 * (weight - first[name]) for name, weight in second.items()}
+    assert update_error(second, third, coasted) < TOLERANCE
+    assert log["grad_norm"][2] == 0
+    assert len(log["sampling/sampling_logp_difference/mean"]) == len(log["entropy"]) == 3

@@ -36,6 +36,7 @@ PLAIN_FAMILIES = {
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},  # No attention at all.
 }
 FAMILIES = FAST_FAMILIES | PLAIN_FAMILIES
+FOUR_BITS = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 
 
 def tokenizer(**options):

@@ -41,6 +41,9 @@ def restore(saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any
     }
     if isinstance(given.get("model"), torch.nn.Module):
         arguments["model_init_kwargs"] = {}
+    if "quantization_config" in given:
+        options = arguments["model_init_kwargs"].items()
+        arguments["model_init_kwargs"] = {name: value for name, value in options if name != "quantization_config"}
     if isinstance(given.get("model"), PeftModel):
         arguments["peft_config"] = None
     if given.get("optimizer") is not None:

@@ -11,6 +11,7 @@ from torch import nn
 
 from grpo_lightning.distributed import fsdp
 from grpo_lightning.distributed.weights import unsharded_copy
+from grpo_lightning.policy.quantization import quantization_of
 
 # An earlier export that was split differently leaves these, and a loader might prefer them to the new files.
 WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
@@ -26,7 +27,7 @@ def check_can_export(model: Any, folder: Path, merge: bool) -> None:
     base = model.name_or_path if isinstance(model, PeftModel) else ""
     if base and Path(str(base)).resolve() == folder.resolve():
         raise FileExistsError(f"{folder} holds the base that this run's checkpoints need. Export to another folder.")
-    if merge and isinstance(model, PeftModel) and getattr(model.get_base_model(), "is_quantized", False):
+    if merge and isinstance(model, PeftModel) and quantization_of(model):
         raise ValueError(
             "Merging into quantized weights would round the adapter away. Export the adapter, and merge it into the"
             " unquantized model."

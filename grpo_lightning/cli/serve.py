@@ -11,6 +11,7 @@ from peft import get_peft_model
 from transformers import AutoModelForCausalLM
 
 from grpo_lightning.engines import VLLMServerEngine
+from grpo_lightning.engines.vllm_rules import check_can_quantize
 from grpo_lightning.module import GRPOModule
 
 DTYPES = {"bf16": torch.bfloat16, "16": torch.float16, "32": torch.float32}
@@ -31,6 +32,7 @@ def serve(module: GRPOModule, precision: Any) -> None:
     policy.tie_weights()
     if adapter := module._peft_config or source.saved_adapter:
         policy = get_peft_model(policy, adapter, low_cpu_mem_usage=True)
+    check_can_quantize(policy)
     dtype = DTYPES[str(precision or "32").partition("-")[0]]
     command = engine._serving.command(policy, dtype, on_gpus=torch.cuda.is_available())
     for option, flag in HUB_FLAGS.items():

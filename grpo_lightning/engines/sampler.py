@@ -28,7 +28,7 @@ class Sampler:
         self._logprobs = torch.zeros(uniforms.shape, dtype=torch.float32, device=device)
         self._finished = torch.zeros(len(seeds), dtype=torch.bool, device=device)
 
-    def choose(self, logits: Tensor, rows: Tensor, position: int) -> Tensor:
+    def choose(self, logits: Tensor, rows: Tensor, position: Tensor | int) -> Tensor:
         logprobs = tempered_logprobs(logits, self._sampling.temperature)
         cumulative = candidates(logprobs.exp(), self._sampling).cumsum(-1, dtype=self._uniforms.dtype)
         # The threshold lies in (0, total], so the first entry to reach it is a token with some probability.

@@ -5,14 +5,18 @@ from collections.abc import Sequence
 from torch import Tensor
 from typing_extensions import override
 
+from grpo_lightning.arguments import require_number
 from grpo_lightning.distributed.ranks import Ranks
 from grpo_lightning.distributed.weights import ranks_sharing
 from grpo_lightning.engines.protocol import Completion, Engine, Request
 from grpo_lightning.engines.sampler import Sampler
 from grpo_lightning.engines.sampling import Sampling
 from grpo_lightning.modes import without_gradients
+from grpo_lightning.policy.paths import FAST
 from grpo_lightning.policy.policy import Policy
+from grpo_lightning.policy.room import default_gigabytes, room_within
 from grpo_lightning.policy.split import causal_lm
+from grpo_lightning.policy.types import Room
 
 # Keeps a rank with fewer prompts than the others running its part of a sharded model.
 IDLE = Request(prompt=[0, 0], seeds=[0])
@@ -24,9 +28,14 @@ class TorchEngine(Engine):
     Args:
         ds3_gather_for_generation: Under ZeRO-3 or FSDP2, generate from an unsharded copy on each rank. Without it the
             model need not fit on one device, but is gathered layer by layer for every token, which is far slower.
+        decoding_gigabytes: A bound on the keys, values and logits of decoding. Completions beyond it wait for others to
+            finish. By default a quarter of the GPU, or 4 on a CPU.
     """
 
-    def __init__(self, ds3_gather_for_generation: bool = True) -> None:
+    def __init__(self, ds3_gather_for_generation: bool = True, decoding_gigabytes: float | None = None) -> None:
+        if decoding_gigabytes is not None:
+            require_number("decoding_gigabytes", decoding_gigabytes, above=0)
+        self.decoding_gigabytes = decoding_gigabytes
         self.ds3_gather_for_generation = ds3_gather_for_generation
 
     @override
@@ -37,16 +46,44 @@ class TorchEngine(Engine):
     def generate(self, requests: Sequence[Request], sampling: Sampling, stop_ids: frozenset[int]) -> list[Completion]:
         policy = self._policy.unsharded() if self.ds3_gather_for_generation else self._policy
         ranks = ranks_sharing(policy.model)
-        wanted = sum(len(request.seeds) for request in requests)
-        requests = [*requests, *[IDLE] * (ranks.maximum(len(requests)) - len(requests))]
-        if not requests:
+        if not (prompts := ranks.maximum(len(requests))):
             return []
-        seeds = [seed for request in requests for seed in request.seeds]
+        sizes = ranks.join([(len(request.seeds), len(request.prompt)) for request in requests])
+        group_size, prompt_length = map(max, zip(*sizes, strict=True))
         with without_gradients():
-            sampler = Sampler(seeds, sampling, stop_ids, causal_lm(policy.model).device)
-            prompts, counts = [request.prompt for request in requests], [len(request.seeds) for request in requests]
-            policy.decode(prompts, counts, sampler if ranks.size == 1 else _InLockstep(sampler, wanted, ranks))
-        return sampler.completions()[:wanted]
+            room = room_within(
+                self.decoding_gigabytes or default_gigabytes(causal_lm(policy.model).device),
+                policy.model,
+                prompts=prompts,
+                group_size=group_size,
+                prompt_length=prompt_length,
+                completion_length=sampling.max_completion_length,
+                shares_prompts=policy.path is FAST,
+            )
+            waves = [requests] if ranks.size == 1 else _waves(requests, room, group_size, ranks)
+            return [one for wave in waves for one in _complete(policy, wave, sampling, stop_ids, room, ranks)]
+
+
+def _waves(requests: Sequence[Request], room: Room, group_size: int, ranks: Ranks) -> list[list[Request]]:
+    """Parts that each fit at once, equally many on every rank: ranks in lockstep cannot refill at their own pace."""
+    size = min(group_size, room.rows)
+    pieces = [
+        Request(one.prompt, one.seeds[at : at + size]) for one in requests for at in range(0, len(one.seeds), size)
+    ]
+    per_wave = min(room.prompts, room.rows // size)
+    return [pieces[at : at + per_wave] for at in range(0, ranks.maximum(len(pieces)), per_wave)]
+
+
+def _complete(
+    policy: Policy, requests: Sequence[Request], sampling: Sampling, stop_ids: frozenset[int], room: Room, ranks: Ranks
+) -> list[Completion]:
+    wanted = sum(len(request.seeds) for request in requests)
+    requests = [*requests, *[IDLE] * (ranks.maximum(len(requests)) - len(requests))]
+    seeds = [seed for request in requests for seed in request.seeds]
+    sampler = Sampler(seeds, sampling, stop_ids, causal_lm(policy.model).device)
+    prompts, counts = [request.prompt for request in requests], [len(request.seeds) for request in requests]
+    policy.decode(prompts, counts, sampler if ranks.size == 1 else _InLockstep(sampler, wanted, ranks), room)
+    return sampler.completions()[:wanted]
 
 
 class _InLockstep:
@@ -56,7 +93,7 @@ class _InLockstep:
         self._sampler, self._wanted, self._ranks = sampler, wanted, ranks
         self.max_tokens = sampler.max_tokens
 
-    def choose(self, logits: Tensor, rows: Tensor, position: int) -> Tensor:
+    def choose(self, logits: Tensor, rows: Tensor, position: Tensor | int) -> Tensor:
         return self._sampler.choose(logits, rows, position)
 
     def finished(self, rows: Tensor) -> Tensor:

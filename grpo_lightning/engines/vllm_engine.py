@@ -22,6 +22,7 @@ from grpo_lightning.engines import vllm_rules as rules
 from grpo_lightning.engines.protocol import Completion, Engine, Request
 from grpo_lightning.engines.sampling import Sampling
 from grpo_lightning.engines.vllm_launch import launch
+from grpo_lightning.policy.quantization import quantization_of
 from grpo_lightning.policy.split import causal_lm
 from grpo_lightning.transfer.adapter import Adapter, adapter_rank_limit
 from grpo_lightning.transfer.buckets import Bucket, keeps_head_tied
@@ -122,6 +123,7 @@ class VLLMEngine(Engine, WeightReceiver):
         if ranks.size % self._group_size:
             raise ValueError(f"`tensor_parallel_size` {self._group_size} must divide the {ranks.size} ranks.")
         rules.check_can_reload(model, on_cpu=causal_lm(model).device.type == "cpu")
+        rules.check_can_quantize(model)
         for other in _RUNNING:
             other._shut_down()
         self._model, self._ranks, self._device = model, ranks, causal_lm(model).device
@@ -148,7 +150,7 @@ class VLLMEngine(Engine, WeightReceiver):
     def _options(self, model: nn.Module, dtype: torch.dtype) -> dict[str, Any]:
         base, rank_limit = causal_lm(model), adapter_rank_limit(model)
         options: dict[str, Any] = {
-            "dtype": dtype,
+            "dtype": rules.engine_dtype(model, dtype),
             "gpu_memory_utilization": self._memory_share,
             "tensor_parallel_size": self._group_size,
             "max_model_len": self._max_model_len or self._needed_length,
@@ -161,7 +163,9 @@ class VLLMEngine(Engine, WeightReceiver):
             "generation_config": "vllm",
             "distributed_executor_backend": "external_launcher" if self._ranks.size > 1 else "uni",
         }
-        if self._name is None and not hasattr(base.config, "auto_map"):
+        if method := quantization_of(model).get("quant_method"):
+            options["quantization"] = method
+        elif self._name is None and not hasattr(base.config, "auto_map"):
             # The first push fills it, so it is the policy even if that was built or changed in memory.
             config = copy.deepcopy(base.config)
             config.architectures = [next(kind for kind in type(base).__mro__ if "FSDP" not in kind.__name__).__name__]

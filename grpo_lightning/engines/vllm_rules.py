@@ -1,12 +1,15 @@
 """What both vLLM engines ask for and check, so that they sample as TorchEngine does."""
 
 from collections.abc import Sequence
+from importlib.util import find_spec
 from typing import Any
 
+import torch
 from torch import nn
 
 from grpo_lightning.engines.protocol import Completion, Request
 from grpo_lightning.engines.sampling import Sampling
+from grpo_lightning.policy.quantization import quantization_of
 
 ADAPTER_NAME = "grpo-lightning"
 # Scored with and without an adapter, to see that vLLM applies it.
@@ -43,6 +46,17 @@ def check_length(needed: int, limit: int) -> None:
 def check_can_reload(model: nn.Module, on_cpu: bool) -> None:
     if on_cpu and any("experts" in name for name, _ in model.named_parameters()):
         raise ValueError("On a CPU, vLLM scrambles a mixture of experts when it reloads one. Use TorchEngine there.")
+
+
+def check_can_quantize(model: nn.Module) -> None:
+    if quantization_of(model).get("quant_method") == "bitsandbytes" and find_spec("vllm_bnb_plugin") is None:
+        raise ImportError("vLLM needs a plugin for a 4-bit base. Install it with `pip install vllm-bnb-plugin`.")
+
+
+def engine_dtype(model: nn.Module, dtype: torch.dtype) -> torch.dtype:
+    """The trainer's `dtype`, except that vLLM's 4-bit layers cannot load in fp32."""
+    is_4_bit = quantization_of(model).get("load_in_4bit")
+    return torch.bfloat16 if is_4_bit and dtype == torch.float32 else dtype
 
 
 def longest(requests: Sequence[Request], sampling: Sampling) -> int:

@@ -10,11 +10,19 @@ from typing import Any
 import torch
 from peft import PeftConfig, PeftModel, get_peft_model
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers.utils import cached_file
 
 from grpo_lightning.arguments import require_choice
 from grpo_lightning.distributed.zero import partitioning_paused
+from grpo_lightning.policy import quantization
 from grpo_lightning.policy.split import causal_lm
 
 # The options of `from_pretrained` that say where files come from, and so apply to the config and tokenizer too.
@@ -50,7 +58,9 @@ class ModelSource:
             if tokenizer is None:
                 raise ValueError("A built model needs its tokenizer too. Pass `tokenizer=`.")
             if init_kwargs:
-                raise ValueError("`model_init_kwargs` cannot change a built model. Pass them when you load it.")
+                raise ValueError(
+                    f"`model_init_kwargs` cannot change a built model. Load it with {sorted(init_kwargs)}."
+                )
         else:
             raise TypeError(
                 f"`model` must be a hub id, a folder or a model from `{auto_class.__name__}`, not"
@@ -58,6 +68,8 @@ class ModelSource:
             )
         self._tokenizer = tokenizer
         self.init_kwargs = dict(init_kwargs)
+        if isinstance(given := init_kwargs.get("quantization_config"), BitsAndBytesConfig | Mapping):
+            self.init_kwargs["quantization_config"] = quantization.plain_options(given)
         if isinstance(dtype := init_kwargs.get("dtype"), str):
             require_choice("dtype", dtype, ("float32", "bfloat16", "float16", "float64", "auto"))
         # Never None, at which transformers asks on the terminal.
@@ -86,7 +98,9 @@ class ModelSource:
         if self.built is not None:
             return causal_lm(self.built).config
         name, options = self._loading_options()
-        config, _ = AutoConfig.from_pretrained(name, return_unused_kwargs=True, **_without_dtype(options))
+        config, unused = AutoConfig.from_pretrained(name, return_unused_kwargs=True, **_without_dtype(options))
+        if unused.get("quantization_config"):
+            config.quantization_config = unused["quantization_config"]
         return config
 
     @cached_property
@@ -122,7 +136,10 @@ class ModelSource:
     def _loading_options(self) -> tuple[str, dict[str, Any]]:
         # An adapter brings a classifier's head, but does not record its size.
         head = {"num_labels": 1} if self.saved_adapter and not self._is_policy else {}
-        return self._base(head | self.init_kwargs | self._trust)
+        options = head | self.init_kwargs | self._trust
+        if isinstance(plain := options.get("quantization_config"), dict):
+            options["quantization_config"] = BitsAndBytesConfig(**plain)
+        return self._base(options)
 
     @cached_property
     def saved_adapter(self) -> PeftConfig | None:
@@ -169,6 +186,7 @@ def load_policy(source: ModelSource, peft_config: PeftConfig | None, adapter_see
     model = source.load()
     if peft_config is not None:
         model = _add_adapter(model, peft_config, adapter_seed, source.init_kwargs.get("revision"))
+    quantization.prepare_for_training(model)
     _check_trainable(model)
     return model.train()
 

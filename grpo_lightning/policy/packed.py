@@ -5,20 +5,28 @@ prompt's. A completion's last token predicts nothing that is trained, so it is l
 """
 
 from collections.abc import Sequence
-from itertools import islice
+from functools import cached_property, partial
+from itertools import accumulate, chain, islice
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.bias import causal_lower_right
+from torch.nn.attention.varlen import varlen_attn
 from typing_extensions import override
 
 from grpo_lightning.distributed.weights import ranks_sharing
 from grpo_lightning.modes import evaluating
 from grpo_lightning.policy.attention import Layout
 from grpo_lightning.policy.head import score_in_chunks
+from grpo_lightning.policy.partial_attention import Block, BlockAttention, has_cpu_kernel
 from grpo_lightning.policy.split import SplitModel, causal_lm, vocabulary_size
 from grpo_lightning.policy.types import Group, Summarise, TokenScores
+
+# The CPU kernel computes whole tiles, hidden or not, so smaller blocks waste less on the causal diagonal.
+CPU_BLOCK_KEYS = 256
+LARGEST_FLASH_HEAD = 256
 
 
 def score_packed(
@@ -52,21 +60,20 @@ class PackedRow(Layout):
         positions: list[int] = []
         targets: list[int] = []
         predictors: list[int] = []
-        self._segment_lengths: list[int] = []
-        self._completion_counts = [len(group.completions) for group in groups]
         self._masks: dict[tuple[int, int, int | None], Tensor] = {}
+        self._spans: list[tuple[range, list[range]]] = []
 
         def append(segment: list[int], first_position: int) -> range:
-            self._segment_lengths.append(len(segment))
             token_ids.extend(segment)
             positions.extend(range(first_position, first_position + len(segment)))
             return range(len(token_ids) - len(segment), len(token_ids))
 
         for group in groups:
-            prompt_end = append(group.prompt, 0)[-1]
-            for completion in group.completions:
-                predictors += [prompt_end, *append(completion[:-1], len(group.prompt))]
-                targets += completion
+            prompt = append(group.prompt, 0)
+            owns = [append(completion[:-1], len(prompt)) for completion in group.completions]
+            predictors += [index for own in owns for index in (prompt[-1], *own)]
+            targets += [token for completion in group.completions for token in completion]
+            self._spans.append((prompt, [own for own in owns if own]))
 
         self.token_ids, self.positions, self.targets, self.predictors = (
             torch.tensor(values, dtype=torch.long, device=device)
@@ -75,15 +82,60 @@ class PackedRow(Layout):
 
     @override
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        segments = zip(*(tensor.split(self._segment_lengths, dim=2) for tensor in (query, key, value)), strict=True)
+        if query.is_cuda and _can_flash(query, value):
+            return self._attend_in_one_launch(query, key, value, scale, window)
+        if has_cpu_kernel(query, value) and (window is None or window >= self._longest):
+            return BlockAttention.apply(query, key, value, self._blocks, scale)
+        return self._attend_by_sequence(query, key, value, scale, window)
+
+    @cached_property
+    def _longest(self) -> int:
+        return max(len(prompt) + max(map(len, owns), default=0) for prompt, owns in self._spans)
+
+    @cached_property
+    def _blocks(self) -> list[Block]:
+        blocks = []
+        for prompt, owns in self._spans:
+            end = (owns[-1] if owns else prompt).stop
+            for start in prompt[::CPU_BLOCK_KEYS]:
+                blocks.append(Block(slice(start, end), slice(start, min(start + CPU_BLOCK_KEYS, prompt.stop))))
+            blocks += [Block(slice(own.start, own.stop), slice(own.start, own.stop)) for own in owns]
+        return blocks
+
+    @cached_property
+    def _sequences(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The index in the row of every sequence's keys, and where each sequence's queries and keys begin."""
+        queries = [span for prompt, owns in self._spans for span in (prompt, *owns)]
+        keys = [[*prompt, *own] for prompt, owns in self._spans for own in ((), *owns)]
+        query_starts, key_starts = (list(accumulate(map(len, spans), initial=0)) for spans in (queries, keys))
+        as_tensor = partial(torch.tensor, dtype=torch.int32, device=self.token_ids.device)
+        return as_tensor(list(chain(*keys))), as_tensor(query_starts), as_tensor(key_starts)
+
+    def _attend_in_one_launch(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+    ) -> Tensor:
+        """Flash attention over sequences of unequal length. It takes a sequence's queries to be its last tokens."""
+        index, query_starts, key_starts = self._sequences
+        key, value = (tensor[0].transpose(0, 1).index_select(0, index) for tensor in (key, value))
+        visible = (-1 if window is None else window - 1, 0)
+        options: dict[str, Any] = {"scale": scale, "window_size": visible, "enable_gqa": True}
+        output: Any = varlen_attn(
+            query[0].transpose(0, 1), key, value, query_starts, key_starts, self._longest, self._longest, **options
+        )
+        return output.transpose(0, 1)[None]
+
+    def _attend_by_sequence(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+    ) -> Tensor:
+        lengths = [len(span) for prompt, owns in self._spans for span in (prompt, *owns)]
+        segments = zip(*(tensor.split(lengths, dim=2) for tensor in (query, key, value)), strict=True)
         outputs = []
-        for count in self._completion_counts:
+        for _, owns in self._spans:
             prompt_query, prompt_key, prompt_value = next(segments)
             outputs.append(self._attend_causally(prompt_query, prompt_key, prompt_value, scale, window))
-            for own_query, own_key, own_value in islice(segments, count):
-                if own_query.shape[2]:
-                    keys, values = torch.cat([prompt_key, own_key], 2), torch.cat([prompt_value, own_value], 2)
-                    outputs.append(self._attend_causally(own_query, keys, values, scale, window))
+            for own_query, own_key, own_value in islice(segments, len(owns)):
+                keys, values = torch.cat([prompt_key, own_key], 2), torch.cat([prompt_value, own_value], 2)
+                outputs.append(self._attend_causally(own_query, keys, values, scale, window))
         # Joined token by token, which is the order in memory that the model wants back.
         return torch.cat([output.transpose(1, 2) for output in outputs], dim=1).transpose(1, 2)
 
@@ -91,8 +143,8 @@ class PackedRow(Layout):
         """Attention of the last tokens of a sequence to all of it."""
         queries, keys = query.shape[2], key.shape[2]
         window = window if window is not None and window < keys else None
-        if query.is_cuda and (window is not None or not _can_flash(query)):
-            # Flash attention takes no mask, and the other fused CUDA kernel needs a key head per query head.
+        if query.is_cuda:
+            # The fused kernel that takes fp32 and old GPUs needs a key head per query head.
             key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
 
         mask: Tensor | None
@@ -117,6 +169,8 @@ class PackedRow(Layout):
         return self._masks[queries, keys, window]
 
 
-def _can_flash(query: Tensor) -> bool:
+def _can_flash(query: Tensor, value: Tensor) -> bool:
+    size = query.shape[-1]
+    fits = query.element_size() == 2 and size == value.shape[-1] and size % 8 == 0 and size <= LARGEST_FLASH_HEAD
     is_recent = torch.cuda.get_device_capability(query.device) >= (8, 0)
-    return query.dtype != torch.float32 and is_recent and torch.backends.cuda.is_flash_attention_available()
+    return fits and is_recent and torch.backends.cuda.is_flash_attention_available()

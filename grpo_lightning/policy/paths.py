@@ -21,7 +21,7 @@ from grpo_lightning.policy.loading import context_length
 from grpo_lightning.policy.packed import PackedRow, score_packed
 from grpo_lightning.policy.plain import decode_plain, decode_uncached, score_plain
 from grpo_lightning.policy.split import SplitModel, causal_lm, vocabulary_size
-from grpo_lightning.policy.types import Chooser, Group, Summarise, TokenScores
+from grpo_lightning.policy.types import Chooser, Group, Room, Summarise, TokenScores
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ LONGEST_PROBED_WINDOW = 256
 
 
 Scorer = Callable[[nn.Module, Sequence[Group], float, Summarise], TokenScores]
-Decoder = Callable[[nn.Module, Sequence[list[int]], Sequence[int], Chooser], None]
+Decoder = Callable[[nn.Module, Sequence[list[int]], Sequence[int], Chooser, Room], None]
 
 
 class Path(NamedTuple):
@@ -160,7 +160,8 @@ def _replay(decode: Decoder, model: nn.Module, groups: list[Group]) -> Tensor:
     """The log-probs that `decode` gives the groups' completions."""
     completions = [completion for group in groups for completion in group.completions]
     replay = _Replay(torch.tensor(completions, device=causal_lm(model).device))
-    decode(model, [group.prompt for group in groups], [len(group.completions) for group in groups], replay)
+    room = Room(len(completions), len(groups), len(groups), copies_weights=False)
+    decode(model, [group.prompt for group in groups], [len(group.completions) for group in groups], replay, room)
     return replay.logprobs.flatten()
 
 
@@ -172,7 +173,7 @@ class _Replay:
         self.max_tokens = tokens.shape[1]
         self.logprobs = torch.zeros_like(tokens, dtype=torch.float32)
 
-    def choose(self, logits: Tensor, rows: Tensor, position: int) -> Tensor:
+    def choose(self, logits: Tensor, rows: Tensor, position: Tensor | int) -> Tensor:
         tokens = self._tokens[rows, position]
         self.logprobs[rows, position] = tempered_logprobs(logits, 1.0).gather(1, tokens[:, None])[:, 0]
         return tokens

@@ -11,7 +11,7 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 
 from grpo_lightning.policy.head import score_in_chunks
 from grpo_lightning.policy.split import causal_lm
-from grpo_lightning.policy.types import Chooser, Group, Summarise, TokenScores
+from grpo_lightning.policy.types import Chooser, Group, Room, Summarise, TokenScores
 
 
 def score_plain(
@@ -37,22 +37,26 @@ def score_plain(
     )
 
 
-def decode_plain(model: nn.Module, prompts: Sequence[list[int]], counts: Sequence[int], chooser: Chooser) -> None:
+def decode_plain(
+    model: nn.Module, prompts: Sequence[list[int]], counts: Sequence[int], chooser: Chooser, room: Room
+) -> None:
     """Feed `chooser` the logits of `counts[i]` completions of each `prompts[i]`. A group at a time needs no padding."""
     language_model = causal_lm(model)
     # `generate` fills every unset option from the checkpoint's own, a repetition penalty for one.
     checkpoint_options, language_model.generation_config = language_model.generation_config, GenerationConfig()
     try:
-        for prompt, rows in zip(prompts, _rows_by_prompt(counts, language_model.device), strict=True):
+        for prompt, rows in _batches(prompts, counts, room, language_model.device):
             _decode_group(language_model, prompt, rows, chooser)
     finally:
         language_model.generation_config = checkpoint_options
 
 
-def decode_uncached(model: nn.Module, prompts: Sequence[list[int]], counts: Sequence[int], chooser: Chooser) -> None:
+def decode_uncached(
+    model: nn.Module, prompts: Sequence[list[int]], counts: Sequence[int], chooser: Chooser, room: Room
+) -> None:
     """The same with a whole forward pass per token, for a model whose cache changes its answers."""
     language_model = causal_lm(model)
-    for prompt, rows in zip(prompts, _rows_by_prompt(counts, language_model.device), strict=True):
+    for prompt, rows in _batches(prompts, counts, room, language_model.device):
         token_ids = torch.tensor([prompt] * len(rows), device=rows.device)
         for position in range(chooser.max_tokens):
             logits = _last_logits(language_model, token_ids, torch.ones_like(token_ids), 1)[:, 0]
@@ -67,8 +71,12 @@ def _last_logits(language_model: Any, token_ids: Tensor, mask: Tensor, count: in
     return language_model(input_ids=token_ids, attention_mask=mask, use_cache=False, **options).logits[:, -count:]
 
 
-def _rows_by_prompt(counts: Sequence[int], device: torch.device) -> Sequence[Tensor]:
-    return torch.arange(sum(counts), device=device).split(list(counts))
+def _batches(
+    prompts: Sequence[list[int]], counts: Sequence[int], room: Room, device: torch.device
+) -> list[tuple[list[int], Tensor]]:
+    """Each prompt with the numbers of its rows, in as many parts as `room` needs."""
+    groups = zip(prompts, torch.arange(sum(counts), device=device).split(list(counts)), strict=True)
+    return [(prompt, part) for prompt, rows in groups for part in rows.split(room.rows)]
 
 
 def _decode_group(language_model: Any, prompt: list[int], rows: Tensor, chooser: Chooser) -> None:

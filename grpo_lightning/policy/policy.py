@@ -12,7 +12,7 @@ from grpo_lightning.modes import evaluating, without_gradients
 from grpo_lightning.policy.paths import Path, choose_path
 from grpo_lightning.policy.recomputation import recomputing, repeated_layers
 from grpo_lightning.policy.split import causal_lm
-from grpo_lightning.policy.types import Chooser, Group, Summarise, TokenScores
+from grpo_lightning.policy.types import Chooser, Group, Room, Summarise, TokenScores
 
 
 class Policy:
@@ -55,8 +55,8 @@ class Policy:
         with evaluating(reference), without_gradients():
             return as_one_pass(reference, lambda: score(reference, groups, temperature, None))
 
-    def decode(self, prompts: Sequence[list[int]], counts: Sequence[int], chooser: Chooser) -> None:
+    def decode(self, prompts: Sequence[list[int]], counts: Sequence[int], chooser: Chooser, room: Room) -> None:
         """Run `counts[i]` completions of each `prompts[i]`, whose tokens `chooser` picks."""
         decode = self.path.decode
         with evaluating(self.model), without_gradients():
-            as_one_pass(self.model, lambda: decode(self.model, prompts, counts, chooser))
+            as_one_pass(self.model, lambda: decode(self.model, prompts, counts, chooser, room))

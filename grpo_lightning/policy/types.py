@@ -26,12 +26,26 @@ class TokenScores(NamedTuple):
     summary: Tensor
 
 
+class Room(NamedTuple):
+    """What a decoder may hold at once.
+
+    Attributes:
+        prompts_per_pass: How many prompts it computes together.
+        copies_weights: Whether there is room for a copy of the weights that decodes faster.
+    """
+
+    rows: int
+    prompts: int
+    prompts_per_pass: int
+    copies_weights: bool
+
+
 class Chooser(Protocol):
     """Picks the tokens while a decoder runs the model. Rows number the completions of all prompts in order."""
 
     max_tokens: int
 
-    def choose(self, logits: Tensor, rows: Tensor, position: int) -> Tensor:
+    def choose(self, logits: Tensor, rows: Tensor, position: Tensor | int) -> Tensor:
         """The token at `position` of each of `rows`, from its `logits` [rows, vocabulary]."""
 
     def finished(self, rows: Tensor) -> Tensor:

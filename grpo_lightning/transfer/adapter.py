@@ -13,6 +13,8 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from grpo_lightning.distributed.weights import gather
+from grpo_lightning.policy.quantization import quantization_of
+from grpo_lightning.policy.split import causal_lm
 from grpo_lightning.transfer.buckets import adapted_modules
 
 FACTOR = re.compile(r"\.lora_(A|B)\.[^.]+\.weight$")
@@ -76,3 +78,21 @@ def adapter_rank_limit(model: nn.Module) -> int | None:
         return None
     rank = max([config.r, *(config.rank_pattern or {}).values()])
     return next((limit for limit in RANK_LIMITS if limit >= rank), None)
+
+
+def check_quantized_base(model: nn.Module) -> None:
+    """A quantized base is never sent, so vLLM has to arrive at the same one, and apply the adapter itself."""
+    if not (options := quantization_of(model)):
+        return
+    if adapter_rank_limit(model) is None:
+        raise ValueError(
+            "On a quantized base, vLLM needs a plain LoRA on linear layers: no DoRA, `modules_to_save`, biases, head or"
+            " embeddings. Use one, or TorchEngine."
+        )
+    was_saved_quantized = getattr(getattr(causal_lm(model), "hf_quantizer", None), "pre_quantized", False)
+    scheme = options.get("bnb_4bit_quant_type"), options.get("bnb_4bit_use_double_quant")
+    if not was_saved_quantized and (scheme != ("nf4", True) or options.get("llm_int8_skip_modules")):
+        raise ValueError(
+            'vLLM quantizes every layer with `bnb_4bit_quant_type="nf4"` and `bnb_4bit_use_double_quant=True`. Give'
+            " `quantization_config` the same, or start from a model that was saved quantized."
+        )

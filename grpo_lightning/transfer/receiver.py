@@ -1,5 +1,6 @@
 """What an engine with weights of its own offers to whoever keeps them current."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 
@@ -20,11 +21,13 @@ class WeightReceiver(ABC):
         has_base: Whether it has been sent the weights that the adapter belongs on. A model's name does not prove them.
         ties_head: Whether its output head is its embedding matrix.
         dtype: That of its weights.
+        seconds_receiving: The time that all pushes so far have taken.
     """
 
     is_stale = True
     takes_adapter = has_base = ties_head = False
     dtype = torch.float32
+    seconds_receiving = 0.0
     _push_if_stale: Callable[[], None] | None = None
 
     def subscribe(self, push_if_stale: Callable[[], None] | None) -> None:
@@ -37,7 +40,9 @@ class WeightReceiver(ABC):
                 f"{type(self).__name__} would generate from stale weights. Give the Trainer `VLLMWeightSync(engine)`,"
                 " and generate while that Trainer runs."
             )
+        start = time.perf_counter()
         self._push_if_stale()
+        self.seconds_receiving += time.perf_counter() - start
 
     @abstractmethod
     def start(self, model: nn.Module, dtype: torch.dtype, ranks: Ranks) -> None:

@@ -58,6 +58,35 @@ def test_every_kind_of_push(tied, lora, takes_adapter, strategy):
         assert adapter_only == takes_adapter
 
 
+def test_a_4_bit_base_gets_only_the_adapter():
+    """vLLM's plugin multiplies in bf16, so the limit is far below the gap of an unquantized base, not at rounding."""
+    folder = tiny.saved(real_vllm.model(intermediate_size=128), "base")
+    options = {"peft_config": tiny.lora(), "quantization_config": tiny.FOUR_BITS, "max_logprob_gap": None}
+
+    def run(**llm_options):
+        engine = VLLMEngine(**SMALL, **llm_options)
+        engine.load_weights = None
+        log, pushes = train(folder, engine, options)
+        return log["sampling/sampling_logp_difference/mean"], pushes
+
+    (gaps, pushes), (unquantized_gaps, _) = alone(run), alone(lambda: run(quantization=None))
+    assert pushes == 3
+    assert max(gaps) < min(unquantized_gaps) / 5
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"quantization_config": {"load_in_4bit": True}}, "Give `quantization_config` the same"),
+        ({"peft_config": tiny.lora(use_dora=True)}, "vLLM needs a plain LoRA"),
+    ],
+)
+def test_a_4_bit_run_that_vllm_could_not_follow_is_refused(options, message):
+    defaults = {"peft_config": tiny.lora(), "quantization_config": tiny.FOUR_BITS}
+    with pytest.raises(ValueError, match=message):
+        train(tiny.saved(real_vllm.model(intermediate_size=128), "base"), VLLMEngine(), defaults | options)
+
+
 @pytest.mark.parametrize(("strategy", "group_size"), [("fsdp2", 1), ("ddp", 2)])
 def test_other_layouts(strategy, group_size):
     def run():

@@ -281,3 +281,9 @@ class TestShippedConfigs:
         engine = ["--model.engine.dict_kwargs", json.dumps(SMALL), "--model.model_init_kwargs.dtype", "float32"]
         on_ranks(lambda: self.run("gsm8k_7b_lora", server.model, *engine), 1)
         assert Path("runs/gsm8k_7b_lora/model/adapter_model.safetensors").exists()
+
+    def test_qlora_colocated(self):
+        model = tiny.saved(real_vllm.model(intermediate_size=128), "base")
+        on_ranks(lambda: self.run("gsm8k_7b_qlora", model, "--model.engine.dict_kwargs", json.dumps(SMALL)), 1)
+        assert Path("runs/gsm8k_7b_qlora/model/adapter_model.safetensors").exists()
+        assert "bnb_4bit_quant_type: nf4" in Path("runs/gsm8k_7b_qlora/config.yaml").read_text()

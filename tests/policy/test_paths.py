@@ -1,10 +1,13 @@
 """Fast paths are checked, and give way with one log line."""
 
 import random
+from itertools import pairwise
 
 import pytest
 import torch
+import torch.nn.functional as F
 
+from grpo_lightning.policy import packed
 from grpo_lightning.policy.paths import FAST, PLAIN, UNCACHED, choose_path
 from grpo_lightning.policy.policy import Policy
 from grpo_lightning.policy.types import Group
@@ -83,3 +86,41 @@ def test_the_model_is_left_as_it_was():
     fit(grpo(model, gradient_checkpointing=True))
     assert model.config._attn_implementation == "sdpa"
     assert all(module.training and "forward" not in vars(module) for module in model.modules())
+
+
+def flash_varlen(query, key, value, query_starts, key_starts, max_queries, max_keys, *, scale, window_size, enable_gqa):
+    """What torch documents for its GPU kernel, spelled out."""
+    outputs = []
+    for (first, last), (start, end) in zip(pairwise(query_starts), pairwise(key_starts), strict=True):
+        assert last - first <= max_queries
+        assert end - start <= max_keys
+        distance = torch.arange(end - start)[first - last :, None] - torch.arange(end - start)
+        visible = (distance >= -window_size[1]) & ((distance <= window_size[0]) | (window_size[0] < 0))
+        inputs = [tensor.transpose(0, 1) for tensor in (query[first:last], key[start:end], value[start:end])]
+        outputs.append(F.scaled_dot_product_attention(*inputs, visible, scale=scale, enable_gqa=enable_gqa))
+    return torch.cat(outputs, 1).transpose(0, 1)
+
+
+@pytest.mark.parametrize("window", [None, 4])
+@pytest.mark.parametrize("seed", range(8))
+def test_every_way_to_attend_in_a_packed_row_gives_the_same_values_and_gradients(seed, window, monkeypatch):
+    draw = random.Random(seed)
+    monkeypatch.setattr(packed, "varlen_attn", flash_varlen)
+    monkeypatch.setattr(packed, "CPU_BLOCK_KEYS", draw.choice([7, 256, 1000]))
+
+    def tokens():
+        return [0] * draw.choice([1, 2, 9, 70, 600])
+
+    groups = [Group(tokens(), [tokens() for _ in range(draw.randint(0, 3))]) for _ in range(draw.randint(1, 3))]
+    row, generator = packed.PackedRow(groups, torch.device("cpu")), torch.Generator().manual_seed(seed)
+    *inputs, gradient = (
+        torch.randn(1, row.token_ids.shape[1], heads, 8, generator=generator).transpose(1, 2).requires_grad_()
+        for heads in (4, 2, 2, 4)
+    )
+
+    def results(attend):
+        output = attend(*inputs, 0.4, window)
+        return output, *torch.autograd.grad(output, inputs, gradient)
+
+    for attend in (row.attend, row._attend_in_one_launch):
+        torch.testing.assert_close(results(attend), results(row._attend_by_sequence), atol=1e-4, rtol=0)

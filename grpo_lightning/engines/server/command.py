@@ -10,6 +10,8 @@ from urllib.parse import urlsplit
 import torch
 from torch import nn
 
+from grpo_lightning.engines.vllm_rules import engine_dtype
+from grpo_lightning.policy.quantization import quantization_of
 from grpo_lightning.policy.split import causal_lm
 from grpo_lightning.transfer.adapter import adapter_rank_limit
 from grpo_lightning.transfer.buckets import keeps_head_tied
@@ -44,9 +46,10 @@ class ServeOptions:
         options = {
             "--host": "127.0.0.1",
             "--port": urlsplit(self.url).port or 80,
-            "--dtype": str(dtype).removeprefix("torch."),
+            "--dtype": str(engine_dtype(policy, dtype)).removeprefix("torch."),
             "--gpu-memory-utilization": self.gpu_memory_utilization,
             "--max-model-len": self.max_model_len,
+            "--quantization": quantization_of(policy).get("quant_method"),
             "--logprobs-mode": "processed_logprobs",
             "--generation-config": "vllm",
             "--weight-transfer-config": json.dumps({"backend": "nccl" if on_gpus else "gloo"}),

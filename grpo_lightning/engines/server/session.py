@@ -21,6 +21,7 @@ from grpo_lightning.engines.protocol import Completion, Request
 from grpo_lightning.engines.sampling import Sampling
 from grpo_lightning.engines.server.channels import BroadcastChannel, Channel, FolderChannel
 from grpo_lightning.engines.server.client import Client, ServerError, ServerUnavailable
+from grpo_lightning.policy.quantization import quantization_of
 from grpo_lightning.policy.split import causal_lm
 from grpo_lightning.transfer.adapter import Adapter, adapter_rank_limit
 from grpo_lightning.transfer.buckets import Bucket, keeps_head_tied
@@ -78,6 +79,8 @@ class Session:
             raise ServerError(str(error)) from None
         if self.abilities.ties_head and not keeps_head_tied(policy):
             raise ServerError("The server ties its head to its embeddings, and the adapter trains them apart.")
+        if quantization_of(policy) and not model_config["quantization"]:
+            raise ServerError("The policy's base is quantized, and the server's is not.")
         if model_config["logprobs_mode"].endswith("logits"):
             raise ServerError("The server returns logits, not log-probs.")
         self._claim()

@@ -1,0 +1,87 @@
+"""Attention to one part of the keys at a time, so that a prompt's part can serve all of its completions.
+
+Parts combine exactly, given the log of each one's softmax denominator, its "mass".
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+# Added to the score of a hidden key. It is finite so that a part with no visible key has no mass, and no NaN.
+HIDDEN = -1e30
+
+# The kernels behind `scaled_dot_product_attention`, which itself does not return the mass.
+_cpu_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+_cpu_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+
+
+class Part(NamedTuple):
+    """`output` is [batch, heads, queries, head size], and `log_mass` [batch, heads, queries]."""
+
+    output: Tensor
+    log_mass: Tensor
+
+
+def has_cpu_kernel(query: Tensor, value: Tensor) -> bool:
+    return query.is_cpu and query.shape[-1] == value.shape[-1]
+
+
+def attend_part(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Part:
+    """Without gradients. `mask` is fp32, and is added to the scores."""
+    if has_cpu_kernel(query, value) and query.dtype != torch.float64:
+        return Part(*_cpu_forward(query, key, value, attn_mask=mask, scale=scale))
+    scores = torch.add(mask, _scores(query, key), alpha=scale)
+    return Part(scores.softmax(-1).to(value.dtype) @ value, scores.logsumexp(-1))
+
+
+def combined(first: Part, second: Part) -> Tensor:
+    share = (second.log_mass - first.log_mass).sigmoid_()
+    return first.output.lerp(second.output, share[..., None].to(first.output.dtype))
+
+
+def _scores(query: Tensor, keys: Tensor) -> Tensor:
+    """Dot products in fp32, as fused kernels compute them: they can be too large for 16 bits to resolve."""
+    if query.is_cuda and query.dtype in (torch.float16, torch.bfloat16):
+        flat = torch.bmm(query.flatten(0, 1), keys.flatten(0, 1).mT, out_dtype=torch.float32)
+        return flat.unflatten(0, query.shape[:2])
+    return query.float() @ keys.float().mT
+
+
+class Block(NamedTuple):
+    """The n-th of `queries` attends to the first n of `keys`, or to all of them if there are fewer."""
+
+    queries: slice
+    keys: slice
+
+
+class BlockAttention(torch.autograd.Function):
+    """Attention that is a union of blocks, on a CPU, with gradients. It needs no mask, and copies no key."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: Sequence[Block], scale: float) -> Tensor:
+        output = torch.zeros_like(query)
+        log_mass = torch.full(query.shape[:3], HIDDEN, dtype=torch.promote_types(query.dtype, torch.float32))
+        for queries, keys in blocks:
+            inputs = query[:, :, queries], key[:, :, keys], value[:, :, keys]
+            part, so_far = Part(*_cpu_forward(*inputs, is_causal=True, scale=scale)), log_mass[:, :, queries]
+            share = (part.log_mass - so_far).sigmoid_()
+            output[:, :, queries].lerp_(part.output, share[..., None].to(output.dtype))
+            so_far.copy_(so_far.logaddexp(part.log_mass))
+        ctx.save_for_backward(query, key, value, output, log_mass)
+        ctx.blocks, ctx.scale = blocks, scale
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        query, key, value, output, log_mass = ctx.saved_tensors
+        totals = [torch.zeros_like(tensor) for tensor in (query, key, value)]
+        for queries, keys in ctx.blocks:
+            # Given the output and mass of the whole, the kernel returns this block's share of each gradient.
+            inputs = query[:, :, queries], key[:, :, keys], value[:, :, keys]
+            results = output[:, :, queries], log_mass[:, :, queries]
+            shares = _cpu_backward(gradient[:, :, queries], *inputs, *results, 0.0, True, scale=ctx.scale)
+            for total, tokens, share in zip(totals, (queries, keys, keys), shares, strict=True):
+                total[:, :, tokens] += share
+        return *totals, None, None
