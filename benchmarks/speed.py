@@ -1,61 +1,53 @@
-"""Completion tokens per second beside TRL, on the CPU. Run `python -m benchmarks.speed` on an idle machine."""
+"""Tokens per second and memory beside TRL, on a GPU if there is one. Run `python -m benchmarks.speed` when idle."""
 
 import argparse
-import contextlib
-import resource
-import statistics
-import sys
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
+import torch
+
+from benchmarks.arithmetic import best_gigaflops, needed_gigaflop
+from benchmarks.meter import ON_GPU, Meter, in_new_process, print_header, print_row
 from benchmarks.trainers import TRAINERS
-from benchmarks.workloads import PROMPTS_PER_STEP, WORKLOADS, Meter, gsm8k
+from benchmarks.workloads import GSM8K_HELP, WORKLOADS, gsm8k
+from grpo_lightning.stopwatch import PHASES
 
-# Each side is credited with the faster of its accumulations. On the few-shot workload TRL needs 18 GB at 4.
-ACCUMULATIONS: dict[str, dict[str, tuple[int, ...]]] = {
-    "few-shot": {"grpo-lightning": (2, 4), "trl": (16,)},
-    "zero-shot": {"grpo-lightning": (2, 4), "trl": (4, 16)},
-}
-
-
-def measure(trainer: str, workload: str, rows: list[dict[str, Any]], accumulation: int) -> tuple[list[float], float]:
-    """Each step's tokens per second, and the process's peak memory in GB."""
-    meter = Meter()
-    with contextlib.redirect_stdout(sys.stderr):
-        TRAINERS[trainer](WORKLOADS[workload], rows, accumulation, meter)
-    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
-    return meter.tokens_per_second(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit / 1e9
+COMPARED_FOR_MEMORY = 4
+# Each side is credited with its fastest. On a CPU, TRL's few-shot step does not fit in 24 GB below 4.
+CPU_ACCUMULATIONS = {"grpo-lightning": (2, 4), "TRL": (4, 16)}
+GPU_ACCUMULATIONS = (1, 2, 4)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gsm8k", type=Path, help="GSM8K's train.jsonl. By default it comes from the hub.")
+    parser.add_argument("--gsm8k", type=Path, help=GSM8K_HELP)
     parser.add_argument("--steps", type=int, default=3, help="Optimizer steps per measurement.")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="Which to run.")
     parser.add_argument("--trainers", nargs="+", choices=TRAINERS, default=list(TRAINERS), help="Which to time.")
     options = parser.parse_args()
-    problems = gsm8k(options.gsm8k)
+    problems, machine_rate = gsm8k(options.gsm8k), best_gigaflops()
+    machine = torch.cuda.get_device_name() if ON_GPU else f"{torch.get_num_threads()} CPU threads"
+    print(f"{machine}: {machine_rate:.0f} GFLOP/s")
 
-    print("| workload | trainer | accumulation | tokens/s, median | each step | peak memory |\n" + "| --- " * 6 + "|")
-    verdicts = []
-    for workload in options.workloads:
-        rows = WORKLOADS[workload].prompts(problems, options.steps * PROMPTS_PER_STEP)
-        best = dict.fromkeys(options.trainers, 0.0)
-        for trainer in options.trainers:
-            for accumulation in ACCUMULATIONS[workload][trainer]:
-                # A new process, so that the peak memory is this measurement's alone.
-                with ProcessPoolExecutor(1, get_context("spawn")) as process:
-                    rates, memory = process.submit(measure, trainer, workload, rows, accumulation).result()
-                median, each = statistics.median(rates), ", ".join(f"{rate:.1f}" for rate in rates)
-                best[trainer] = max(best[trainer], median)
-                print(
-                    f"| {workload} | {trainer} | {accumulation} | {median:.1f} | {each} | {memory:.1f} GB |", flush=True
-                )
-        if best.keys() == TRAINERS.keys():
-            verdicts.append(f"{workload}: {best['grpo-lightning'] / best['trl']:.2f}x TRL")
-    print("", *verdicts, sep="\n")
+    for name in options.workloads:
+        rows = WORKLOADS[name].prompts(problems, options.steps)
+        meters: dict[str, dict[int, Meter]] = {trainer: {} for trainer in options.trainers}
+        print_header(name, "accumulation", "tokens/s, median", "each step", "peak GB")
+        for trainer, own in meters.items():
+            for accumulation in GPU_ACCUMULATIONS if ON_GPU else CPU_ACCUMULATIONS[trainer]:
+                workload = replace(WORKLOADS[name], accumulation=accumulation)
+                meter = own[accumulation] = in_new_process(TRAINERS[trainer], workload, rows, Meter())
+                each = ", ".join(f"{rate:.1f}" for rate in meter.rates)
+                print_row(trainer, accumulation, meter.rate, each, meter.gigabytes)
+
+        best = {trainer: max(own.values(), key=lambda meter: meter.rate) for trainer, own in meters.items()}
+        if ours := best.get("grpo-lightning"):
+            share = needed_gigaflop(WORKLOADS[name], rows, ours) / sum(ours.seconds) / machine_rate
+            phases = ", ".join(f"{phase} {ours.mean(f'time/{phase}'):.2f} s" for phase in PHASES)
+            print(f"\nA step: {phases}. That is {share:.0%} of the machine's rate.")
+        if ours and "TRL" in best:
+            own_memory, other_memory = (meters[trainer][COMPARED_FOR_MEMORY].gigabytes for trainer in TRAINERS)
+            print(f"{ours.rate / best['TRL'].rate:.2f}x TRL's speed, in {own_memory / other_memory:.2f} of its memory.")
 
 
 if __name__ == "__main__":

@@ -1,70 +1,85 @@
-"""The same few steps with each trainer, on the CPU: fp32, AdamW, clipping at 1, no gradient checkpointing."""
+"""The same steps with each trainer: AdamW, clipping at 1, no gradient checkpointing, and fp32 or, on a GPU, bf16."""
 
 import tempfile
+from collections.abc import Callable
 from typing import Any
 
 import datasets
 import lightning as L
 from transformers import TrainerCallback
 
-from benchmarks.workloads import LEARNING_RATE, MODEL, NUM_GENERATIONS, PROMPTS_PER_STEP, Meter, Workload
+from benchmarks.meter import ON_GPU, Meter
+from benchmarks.workloads import Rows, Workload
 from grpo_lightning import GRPOModule, Objective, PromptDataModule, Sampling
+from tests.runs import Log
 
 
-def run_grpo_lightning(workload: Workload, rows: list[dict[str, Any]], accumulation: int, meter: Meter) -> None:
+def run_grpo_lightning(workload: Workload, rows: Rows, meter: Meter, **options: Any) -> Meter:
     class Marks(L.Callback):
         def on_train_start(self, *_: Any) -> None:
-            meter.mark()
+            meter.start()
 
         def on_train_batch_end(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
-            if trainer.global_step == len(meter.marks):
-                meter.mark()
+            if trainer.global_step > len(meter.seconds):
+                trainer.should_stop = meter.end_step(module.model)
 
     module = GRPOModule(
-        MODEL,
+        workload.model,
         [meter.reward],
         peft_config=workload.peft_config(),
         objective=Objective(beta=workload.beta),
-        sampling=Sampling(num_generations=NUM_GENERATIONS, max_completion_length=workload.max_completion_length),
-        learning_rate=LEARNING_RATE,
+        sampling=Sampling(
+            num_generations=workload.num_generations, max_completion_length=workload.max_completion_length
+        ),
+        learning_rate=workload.learning_rate,
+        seed=workload.seed,
+        **options,
     )
     trainer = L.Trainer(
-        accelerator="cpu",
+        accelerator="cuda" if ON_GPU else "cpu",
+        devices=1,
+        precision="bf16-mixed" if ON_GPU else "32-true",
         max_epochs=1,
-        accumulate_grad_batches=accumulation,
+        accumulate_grad_batches=workload.accumulation,
         gradient_clip_val=1.0,
         callbacks=[Marks()],
-        logger=False,
+        logger=(log := Log()),
+        log_every_n_steps=1,
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    trainer.fit(module, datamodule=PromptDataModule(rows, prompts_per_step=PROMPTS_PER_STEP, shuffle=False))
+    data = PromptDataModule(rows, prompts_per_step=workload.prompts_per_step, shuffle=False)
+    trainer.fit(module, datamodule=data)
+    meter.logged = log.rows
+    return meter
 
 
-def run_trl(workload: Workload, rows: list[dict[str, Any]], accumulation: int, meter: Meter) -> None:
+def run_trl(workload: Workload, rows: Rows, meter: Meter) -> Meter:
     from trl import GRPOConfig, GRPOTrainer
 
     class Marks(TrainerCallback):
         def on_train_begin(self, *_: Any, **__: Any) -> None:
-            meter.mark()
+            meter.start()
 
-        on_step_end = on_train_begin
+        def on_step_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+            control.should_training_stop |= meter.end_step(objects["model"])
 
     with tempfile.TemporaryDirectory() as folder:
         config = GRPOConfig(
             output_dir=folder,
-            use_cpu=True,
-            bf16=False,
+            use_cpu=not ON_GPU,
+            bf16=ON_GPU,
             gradient_checkpointing=False,
             model_init_kwargs={"dtype": "float32"},
-            max_steps=len(rows) // PROMPTS_PER_STEP,
-            per_device_train_batch_size=PROMPTS_PER_STEP * NUM_GENERATIONS // accumulation,
-            gradient_accumulation_steps=accumulation,
-            num_generations=NUM_GENERATIONS,
+            max_steps=len(rows) // workload.prompts_per_step,
+            per_device_train_batch_size=workload.prompts_per_step * workload.num_generations // workload.accumulation,
+            gradient_accumulation_steps=workload.accumulation,
+            num_generations=workload.num_generations,
             max_completion_length=workload.max_completion_length,
             beta=workload.beta,
-            learning_rate=LEARNING_RATE,
+            learning_rate=workload.learning_rate,
+            seed=workload.seed,
             lr_scheduler_type="constant",
             shuffle_dataset=False,
             save_strategy="no",
@@ -72,13 +87,14 @@ def run_trl(workload: Workload, rows: list[dict[str, Any]], accumulation: int, m
             disable_tqdm=True,
         )
         GRPOTrainer(
-            model=MODEL,
+            model=workload.model,
             reward_funcs=meter.reward,
             args=config,
             train_dataset=datasets.Dataset.from_list(rows),
             peft_config=workload.peft_config(),
             callbacks=[Marks()],
         ).train()
+    return meter
 
 
-TRAINERS = {"grpo-lightning": run_grpo_lightning, "trl": run_trl}
+TRAINERS: dict[str, Callable[[Workload, Rows, Meter], Meter]] = {"grpo-lightning": run_grpo_lightning, "TRL": run_trl}

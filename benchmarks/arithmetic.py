@@ -1,0 +1,37 @@
+"""The matrix products that a step needs, and the rate at which this machine can do them."""
+
+import torch
+from transformers import AutoConfig, AutoTokenizer
+
+from benchmarks.meter import ON_GPU, Meter, now
+from benchmarks.workloads import Rows, Workload
+from grpo_lightning.policy.tokens import encode_prompt
+
+
+def best_gigaflops() -> float:
+    """On a large square product."""
+    size, options = (8192, {"device": "cuda", "dtype": torch.bfloat16}) if ON_GPU else (2048, {})
+    matrix, fastest = torch.randn(size, size).to(**options), float("inf")
+    for _ in range(10):
+        start = now()
+        matrix @ matrix
+        fastest = min(fastest, now() - start)
+    return 2 * size**3 / fastest / 1e9
+
+
+def needed_gigaflop(workload: Workload, rows: Rows, meter: Meter) -> float:
+    """For a Llama-like model, with each prompt computed once per pass and nothing recomputed. LoRA's own are few."""
+    config, tokenizer = AutoConfig.from_pretrained(workload.model), AutoTokenizer.from_pretrained(workload.model)
+    width, queries = config.hidden_size, config.num_attention_heads * config.head_dim
+    keys = config.num_key_value_heads * config.head_dim
+    trunk = config.num_hidden_layers * width * (2 * queries + 2 * keys + 3 * config.intermediate_size)
+
+    prompts = [len(encode_prompt(tokenizer, row["prompt"])) for row in rows]
+    lengths = [length for step in meter.lengths for length in step]
+    weights = trunk * (sum(prompts) + sum(lengths)) + width * config.vocab_size * sum(lengths)
+    pairs = sum(prompt**2 / 2 for prompt in prompts)
+    pairs += sum(own * (prompts[index // workload.num_generations] + own / 2) for index, own in enumerate(lengths))
+    attention = 2 * config.num_hidden_layers * queries * pairs
+
+    forwards = 3 if workload.beta else 2
+    return 2 * (weights * (forwards + (1 if workload.lora else 2)) + attention * (forwards + 2)) / 1e9

@@ -1,0 +1,101 @@
+"""How every trainer is measured."""
+
+import contextlib
+import os
+import resource
+import statistics
+import sys
+import time
+import zlib
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
+from multiprocessing import get_context
+from typing import Any
+
+import torch
+from torch import nn
+
+# TRL's Trainer would spread itself over all GPUs.
+os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+ON_GPU = torch.cuda.is_available()
+
+
+def now() -> float:
+    if ON_GPU:
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+@dataclass
+class Meter:
+    """Counts tokens from inside the reward, and is told when training starts and when each step ends.
+
+    Attributes:
+        lengths: Those of each step's completions.
+        logged: Each step's metrics, from grpo-lightning only.
+        gigabytes: The peak memory of the process or its GPU, once `in_new_process` has run.
+    """
+
+    lengths: list[list[int]] = field(default_factory=list)
+    seconds: list[float] = field(default_factory=list)
+    logged: list[dict[str, float]] = field(default_factory=list)
+    gigabytes: float = 0.0
+
+    def reward(self, completion_ids: list[list[int]], **columns: Any) -> list[float | None]:
+        self.lengths.append(list(map(len, completion_ids)))
+        return self.score(completion_ids, columns)
+
+    def score(self, completion_ids: list[list[int]], columns: dict[str, Any]) -> list[float | None]:
+        """A hash, so that no group ties and no trainer can skip work."""
+        return [zlib.crc32(repr(token_ids).encode()) / 2**32 for token_ids in completion_ids]
+
+    def is_done(self, model: nn.Module) -> bool:
+        """Asked after each step, off the clock."""
+        return False
+
+    def start(self) -> None:
+        self._started = now()
+
+    def end_step(self, model: nn.Module) -> bool:
+        self.seconds.append(now() - self._started)
+        is_done = self.is_done(model)
+        self.start()
+        return is_done
+
+    @property
+    def rates(self) -> list[float]:
+        """Each step's completion tokens per second."""
+        return [sum(lengths) / seconds for lengths, seconds in zip(self.lengths, self.seconds, strict=True)]
+
+    @property
+    def rate(self) -> float:
+        return statistics.median(self.rates)
+
+    def mean(self, metric: str) -> float:
+        return statistics.mean(row[metric] for row in self.logged if metric in row)
+
+
+def in_new_process(run: Callable[..., Meter], *arguments: Any) -> Meter:
+    """So that the peak memory is this run's alone."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        return process.submit(_with_memory, run, *arguments).result()
+
+
+def _with_memory(run: Callable[..., Meter], *arguments: Any) -> Meter:
+    with contextlib.redirect_stdout(sys.stderr):
+        meter = run(*arguments)
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    meter.gigabytes = (torch.cuda.max_memory_allocated() if ON_GPU else resident) / 1e9
+    return meter
+
+
+def print_row(*cells: object) -> None:
+    texts = [f"{cell:.{1 if cell >= 10 else 2}f}" if isinstance(cell, float) else str(cell) for cell in cells]
+    print("|", " | ".join(texts), "|", flush=True)
+
+
+def print_header(*titles: str) -> None:
+    print()
+    print_row(*titles)
+    print_row(*["---"] * len(titles))
