@@ -5,7 +5,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+
+Forwards = dict[nn.Module, Callable[..., Any]]
 
 
 @contextmanager
@@ -28,6 +30,13 @@ def without_gradients() -> Iterator[None]:
         yield
 
 
+def autocast_dtype(weight: Tensor) -> torch.dtype | None:
+    """What autocast would turn `weight` into, if anything."""
+    device = weight.device.type
+    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if is_on and weight.dtype == torch.float32 else None
+
+
 def forbid_inference_mode(trainer: Any) -> None:
     """Lightning enters it for `validate`, `test` and `predict`. Weights gathered or cast in it can never be trained."""
     for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
@@ -35,17 +44,19 @@ def forbid_inference_mode(trainer: Any) -> None:
 
 
 @contextmanager
-def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    """Run `forward` in place of the module's own. Its hooks still fire."""
-    previous = vars(module).get("forward")
-    module.forward = forward
+def replaced_forwards(forwards: Forwards) -> Iterator[None]:
+    """Run each function in place of its module's own `forward`. The module's hooks still fire."""
+    previous = {module: vars(module).get("forward") for module in forwards}
+    for module, forward in forwards.items():
+        vars(module)["forward"] = forward
     try:
         yield
     finally:
-        if previous is None:
-            del module.forward
-        else:
-            module.forward = previous
+        for module, own in previous.items():
+            if own is None:
+                del module.forward
+            else:
+                module.forward = own
 
 
 @contextmanager

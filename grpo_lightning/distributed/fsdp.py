@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
-from grpo_lightning.modes import replaced_forward
+from grpo_lightning.modes import replaced_forwards
 
 T = TypeVar("T")
 
@@ -39,7 +39,7 @@ def as_one_pass(model: Any, work: Callable[[], T]) -> T:
             stack.close()
             return work()
 
-        stack.enter_context(replaced_forward(root, forward))
+        stack.enter_context(replaced_forwards({root: forward}))
         try:
             return root(None)
         finally:

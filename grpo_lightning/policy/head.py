@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ from grpo_lightning.policy.types import Summarise, TokenScores
 # Logits held at once. A GPU needs more rows than a CPU to keep its matrix units busy.
 CPU_CHUNK_LOGITS = 2**24
 GPU_CHUNK_LOGITS = 2**26
+# So few stay in a CPU's cache from one operation to the next.
+CPU_BLOCK_LOGITS = 2**19
 
 
 def tempered_logprobs(logits: Tensor, temperature: float) -> Tensor:
@@ -36,9 +39,7 @@ def score_in_chunks(
     """
 
     def score(chunk: Tensor, chunk_targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        logprobs = tempered_logprobs(to_logits(chunk), temperature)
-        chosen, logprobs = logprobs.gather(-1, chunk_targets[:, None])[:, 0], logprobs.detach()
-        return chosen, _entropy(logprobs), summarise(logprobs) if summarise else torch.zeros_like(chosen)
+        return _Scores.apply(to_logits(chunk), chunk_targets, temperature, summarise)
 
     rows = max(1, (CPU_CHUNK_LOGITS if states.is_cpu else GPU_CHUNK_LOGITS) // vocabulary_size)
     tokens, count = len(targets), ranks.maximum(math.ceil(len(targets) / rows))
@@ -49,6 +50,38 @@ def score_in_chunks(
     # The last chunk is the first that backward needs, so it is cheaper kept than recomputed.
     scores = [checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks[:-1]] + [score(*chunks[-1])]
     return TokenScores(*(torch.cat(parts)[:tokens] for parts in zip(*scores, strict=True)))
+
+
+class _Scores(torch.autograd.Function):
+    """From logits to `TokenScores`. Autograd's own would make five more tensors as large as the logits."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, temperature: float, summarise: Summarise) -> Any:
+        scores = logits.new_zeros(3, len(logits), dtype=torch.float32)
+        for rows in _blocks(logits):
+            logprobs = tempered_logprobs(logits[rows], temperature)
+            scores[0, rows], scores[1, rows] = logprobs.gather(1, targets[rows, None])[:, 0], _entropy(logprobs)
+            if summarise:
+                scores[2, rows] = summarise(logprobs)
+        chosen, entropy, summary = map(torch.clone, scores)
+        ctx.save_for_backward(logits, targets)
+        ctx.mark_non_differentiable(entropy, summary)
+        ctx.temperature = temperature
+        return chosen, entropy, summary
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor, *_: Tensor) -> Any:
+        logits, targets = ctx.saved_tensors
+        scale, result = gradient[:, None] / ctx.temperature, torch.empty_like(logits)
+        for rows in _blocks(logits):
+            pull = tempered_logprobs(logits[rows], ctx.temperature).exp_().mul_(-scale[rows])
+            result[rows] = pull.scatter_add_(1, targets[rows, None], scale[rows])
+        return result, None, None, None
+
+
+def _blocks(logits: Tensor) -> list[slice]:
+    size = max(1, (CPU_BLOCK_LOGITS if logits.is_cpu else GPU_CHUNK_LOGITS) // logits.shape[1])
+    return [slice(start, start + size) for start in range(0, len(logits), size)]
 
 
 def _entropy(logprobs: Tensor) -> Tensor:

@@ -17,9 +17,10 @@ from torch.nn.attention.varlen import varlen_attn
 from typing_extensions import override
 
 from grpo_lightning.distributed.weights import ranks_sharing
-from grpo_lightning.modes import evaluating
+from grpo_lightning.modes import evaluating, replaced_forwards
 from grpo_lightning.policy.attention import Layout
 from grpo_lightning.policy.head import score_in_chunks
+from grpo_lightning.policy.linears import scoring_linears
 from grpo_lightning.policy.partial_attention import Block, BlockAttention, has_cpu_kernel
 from grpo_lightning.policy.split import SplitModel, causal_lm, vocabulary_size
 from grpo_lightning.policy.types import Group, Summarise, TokenScores
@@ -32,12 +33,14 @@ LARGEST_FLASH_HEAD = 256
 def score_packed(
     model: nn.Module, groups: Sequence[Group], temperature: float, summarise: Summarise = None
 ) -> TokenScores:
-    split = SplitModel(model)
+    split, linears = SplitModel(model), scoring_linears(model)
     row = PackedRow(groups, causal_lm(model).device)
-    states = split.states(row.token_ids, row.positions, row)[row.predictors]
+    with replaced_forwards(linears):
+        states = split.states(row.token_ids, row.positions, row)[row.predictors]
 
     def to_logits(chunk: Tensor) -> Tensor:
-        with evaluating(model):  # Backward calls this again, after the caller has restored the mode.
+        # Backward calls this again, after the caller has restored the mode.
+        with evaluating(model), replaced_forwards(linears):
             return split.logits(chunk)
 
     return score_in_chunks(

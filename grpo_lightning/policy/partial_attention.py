@@ -74,7 +74,7 @@ class BlockAttention(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, output, log_mass = ctx.saved_tensors
         totals = [torch.zeros_like(tensor) for tensor in (query, key, value)]
         for queries, keys in ctx.blocks:

@@ -5,7 +5,7 @@ backward runs.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from grpo_lightning.modes import evaluating, replaced_forward
+from grpo_lightning.modes import evaluating, replaced_forwards
 from grpo_lightning.policy.attention import attention_implementation
 from grpo_lightning.policy.split import causal_lm
 
@@ -32,14 +32,13 @@ def recomputing(model: nn.Module) -> Iterator[None]:
 
     def checkpointed(layer: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         attention = config._attn_implementation
+        stand_ins = {inner: inner.forward for inner in layer.modules() if "forward" in vars(inner)}
 
         def run(*inputs: Any) -> Any:
-            with evaluating(layer), attention_implementation(config, attention):
+            with evaluating(layer), attention_implementation(config, attention), replaced_forwards(stand_ins):
                 return forward(*inputs, **kwargs)
 
         return checkpoint(run, *args, use_reentrant=False)
 
-    with ExitStack() as stack:
-        for layer in repeated_layers(model):
-            stack.enter_context(replaced_forward(layer, partial(checkpointed, layer, layer.forward)))
+    with replaced_forwards({layer: partial(checkpointed, layer, layer.forward) for layer in repeated_layers(model)}):
         yield

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from grpo_lightning.policy.decoding_weights import copied_bytes
+from grpo_lightning.policy.linears import copied_bytes
 from grpo_lightning.policy.split import causal_lm, vocabulary_size
 from grpo_lightning.policy.types import Room
 

@@ -6,7 +6,7 @@ import torch
 from peft import PeftModel
 from torch import Tensor, nn
 
-from grpo_lightning.modes import replaced_forward
+from grpo_lightning.modes import replaced_forwards
 from grpo_lightning.policy.attention import Layout, attention_implementation
 
 
@@ -42,5 +42,5 @@ class SplitModel:
         """
         output = self._output_type(last_hidden_state=states[None])
         unread_ids = torch.zeros(1, len(states), dtype=torch.long, device=states.device)
-        with replaced_forward(self._trunk, lambda *args, **kwargs: output):
+        with replaced_forwards({self._trunk: lambda *args, **kwargs: output}):
             return self._model(input_ids=unread_ids, use_cache=False).logits[0]

@@ -9,7 +9,7 @@ from grpo_lightning.engines import TorchEngine
 from grpo_lightning.engines.protocol import Request
 from grpo_lightning.policy import decoding
 from grpo_lightning.policy.cache import Cache
-from grpo_lightning.policy.decoding_weights import copied_bytes
+from grpo_lightning.policy.linears import copied_bytes
 from grpo_lightning.policy.paths import FAST, PLAIN, UNCACHED
 from grpo_lightning.policy.policy import Policy
 from grpo_lightning.policy.types import Room

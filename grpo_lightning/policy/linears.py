@@ -1,0 +1,97 @@
+"""Faster stand-ins for a model's linear layers, for the length of a pass. The model itself never changes."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from peft.tuners import lora
+from torch import Tensor, nn
+
+from grpo_lightning.distributed.weights import is_sharded
+from grpo_lightning.modes import Forwards, autocast_dtype
+from grpo_lightning.policy import onednn
+
+# Smaller weights stay in the processor's cache, where no layout or library matters.
+FEWEST_WEIGHTS_FOR_ONEDNN = 2**15
+
+
+def scoring_linears(model: nn.Module) -> Forwards:
+    """On a CPU: oneDNN's products, with an adapter's added in place."""
+    return {layer: partial(_scoring_forward, layer) for layer in _layers(model) if _suits_onednn(layer.weight)}
+
+
+def decoding_linears(model: nn.Module, rows: int) -> Forwards:
+    """On copies of the weights, for many products with few `rows`: adapters merged, casts and layouts made once."""
+    return {layer: _decoding_forward(layer, rows) for layer in _copied_layers(model)}
+
+
+def copied_bytes(model: nn.Module) -> int:
+    """What `decoding_linears` takes."""
+    weights = [layer.weight for layer in _copied_layers(model)]
+    return sum(weight.numel() * (autocast_dtype(weight) or weight.dtype).itemsize for weight in weights)
+
+
+def _copied_layers(model: nn.Module) -> list[Any]:
+    return [
+        layer
+        for layer in _layers(model)
+        if isinstance(layer, lora.Linear) or autocast_dtype(layer.weight) or _suits_onednn(layer.weight)
+    ]
+
+
+def _layers(model: nn.Module) -> list[Any]:
+    """The linear layers, with or without an adapter, that do nothing more than their class says."""
+
+    def below(module: nn.Module) -> list[Any]:
+        if "forward" in vars(module) and isinstance(module, nn.Linear | lora.Linear):
+            return []
+        if type(module) is nn.Linear or _has_simple_adapter(module):
+            return [module]
+        return [layer for child in module.children() for layer in below(child)]
+
+    # Sharded weights are there only while their layer runs.
+    return [] if is_sharded(model) else below(model)
+
+
+def _has_simple_adapter(module: Any) -> bool:
+    """A base plus one product of two factors, all in fp32: merged in fewer bits, a young adapter would round away."""
+    if type(module) is not lora.Linear or module.disable_adapters or module.merged or module.lora_variant:
+        return False
+    names, base = module.active_adapters, module.base_layer
+    if len(names) != 1 or names[0] not in module.lora_A or module.lora_bias[names[0]] or type(base) is not nn.Linear:
+        return False
+    is_hooked = base._forward_hooks or base._forward_pre_hooks or "forward" in vars(base)
+    weights = base.weight, *_factors(module)[:2]
+    return not is_hooked and all(weight.dtype == torch.float32 for weight in weights) and not autocast_dtype(weights[0])
+
+
+def _factors(layer: Any) -> tuple[Tensor, Tensor, float]:
+    [name] = layer.active_adapters
+    return layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name]
+
+
+def _suits_onednn(weight: Tensor) -> bool:
+    return weight.numel() >= FEWEST_WEIGHTS_FOR_ONEDNN and onednn.suits(weight)
+
+
+def _scoring_forward(layer: Any, inputs: Tensor) -> Tensor:
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    outputs = onednn.Linear.apply(rows, layer.weight, layer.bias)
+    if isinstance(layer, lora.Linear):
+        down, up, scale = _factors(layer)
+        outputs.addmm_(rows @ down.T, up.T, alpha=scale)
+    return outputs.view(*inputs.shape[:-1], outputs.shape[-1])
+
+
+def _decoding_forward(layer: Any, rows: int) -> Callable[[Tensor], Tensor]:
+    weight, bias = layer.weight, layer.bias
+    if isinstance(layer, lora.Linear):
+        down, up, scale = _factors(layer)
+        weight = torch.addmm(weight, up, down, alpha=scale)
+    if dtype := autocast_dtype(weight):
+        weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+    if _suits_onednn(weight):
+        return partial(onednn.linear, weight=onednn.laid_out(weight, rows), bias=bias)
+    return partial(F.linear, weight=weight, bias=bias)

@@ -1,0 +1,47 @@
+"""fp32 linear layers on an x86 CPU through oneDNN, which PyTorch ships but leaves unused for them.
+
+It can lay a weight out once for many products, and unlike MKL it uses AVX-512 on AMD's processors too.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from grpo_lightning.modes import autocast_dtype
+
+
+def suits(weight: Tensor) -> bool:
+    is_usable = torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
+    is_plain = type(weight) in (Tensor, nn.Parameter) and weight.is_cpu and weight.dtype == torch.float32
+    has_avx = "AVX" in torch.backends.cpu.get_cpu_capability()
+    # With any other strides, oneDNN falls back to a loop that is a thousand times slower.
+    return is_usable and is_plain and has_avx and weight.is_contiguous() and not autocast_dtype(weight)
+
+
+def laid_out(weight: Tensor, rows: int) -> Tensor:
+    """A copy for `linear` alone, in the order that is fastest for about so many rows."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Without gradients."""
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
+
+
+class Linear(torch.autograd.Function):
+    """`linear` of [rows, features], with gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
+        return linear(inputs, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (inputs, weight), (for_inputs, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        return (
+            linear(gradient, weight.T) if for_inputs else None,
+            gradient.T @ inputs if for_weight else None,
+            gradient.sum(0) if for_bias else None,
+        )

@@ -1,0 +1,79 @@
+"""The stand-ins for linear layers compute what the layers do. Tiny weights get them only once the floor is lowered."""
+
+import random
+
+import pytest
+import torch
+from torch import nn
+
+from grpo_lightning.engines import Request
+from grpo_lightning.modes import replaced_forwards
+from grpo_lightning.policy import linears, onednn
+from grpo_lightning.policy.policy import Policy
+from grpo_lightning.policy.types import Group
+from tests import tiny
+from tests.engines.test_torch_engine import generate
+
+GROUPS = [Group([1, 9, 7, 8], [[6, 7, 8], [9], [11, 12]]), Group([1, 10], [[13, 6], [7, 7, 7]])]
+MODELS = {
+    "full": lambda family: tiny.model(family),
+    "adapter": lambda family: tiny.trained_adapter(tiny.model(family)),
+    "dora": lambda family: tiny.trained_adapter(tiny.model(family), use_dora=True),
+}
+
+
+@pytest.fixture
+def products(monkeypatch):
+    calls, linear = [], onednn.linear
+    monkeypatch.setattr(linears, "FEWEST_WEIGHTS_FOR_ONEDNN", 0)
+    monkeypatch.setattr(onednn, "linear", lambda *args, **kwargs: calls.append(1) or linear(*args, **kwargs))
+    yield
+    assert bool(calls) == onednn.suits(torch.zeros(1, 1))
+
+
+def logprobs_and_gradient(model, **options):
+    model.zero_grad()
+    logprobs = Policy(model, **options).score(GROUPS, 0.7).logprobs
+    (logprobs * torch.linspace(-1, 2, len(logprobs))).sum().backward()
+    return logprobs, torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.requires_grad])
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_scores_and_gradients_are_the_models_own(family, kind, recomputes, products, monkeypatch):
+    monkeypatch.setattr("grpo_lightning.policy.head.CPU_CHUNK_LOGITS", 100)
+    model = MODELS[kind](family)
+    expected = logprobs_and_gradient(model, fast_path=False)
+    torch.testing.assert_close(logprobs_and_gradient(model, gradient_checkpointing=recomputes), expected)
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_decoding_gives_what_pytorchs_products_give(kind, products):
+    model, requests = MODELS[kind]("qwen2"), [Request([1, 9, 7], range(5)), Request([1, 8], range(3))]
+    with torch.backends.mkldnn.flags(enabled=False):
+        expected = generate(model, requests)
+    for completion, other in zip(generate(model, requests), expected, strict=True):
+        assert completion.token_ids == other.token_ids
+        assert completion.logprobs == pytest.approx(other.logprobs, abs=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_inputs_of_any_shape_and_strides(seed, products):
+    draw = random.Random(seed)
+    torch.manual_seed(seed)
+    layer = nn.Linear(draw.randint(1, 40), draw.randint(1, 40), bias=seed % 2)
+    # An expert that no token chose gets no rows.
+    shape = [draw.randint(0, 3) for _ in range(draw.randint(0, 3))]
+    inputs = torch.randn(*shape, 2 * layer.in_features, requires_grad=True)
+
+    def results():
+        outputs = layer(inputs[..., ::2])
+        return outputs, torch.autograd.grad(outputs.sum(), [inputs, *layer.parameters()])
+
+    expected = results()
+    with replaced_forwards(linears.scoring_linears(layer)):
+        torch.testing.assert_close(results(), expected)
+    with replaced_forwards(linears.decoding_linears(layer, 4)), torch.no_grad():
+        torch.testing.assert_close(layer(inputs[..., ::2]), expected[0])
