@@ -1,20 +1,23 @@
 """The matrix products that a step needs, and the rate at which this machine can do them."""
 
 import torch
+import torch.nn.functional as F
 from transformers import AutoConfig, AutoTokenizer
 
 from benchmarks.meter import ON_GPU, Meter, now
 from benchmarks.workloads import Rows, Workload
+from grpo_lightning.policy import onednn
 from grpo_lightning.policy.tokens import encode_prompt
 
 
 def best_gigaflops() -> float:
-    """On a large square product."""
-    size, options = (8192, {"device": "cuda", "dtype": torch.bfloat16}) if ON_GPU else (2048, {})
-    matrix, fastest = torch.randn(size, size).to(**options), float("inf")
-    for _ in range(10):
+    """On a large square product, with the faster of a CPU's two libraries."""
+    size = 8192 if ON_GPU else 2048
+    matrix = torch.randn(size, size, device="cuda", dtype=torch.bfloat16) if ON_GPU else torch.randn(size, size)
+    fastest = float("inf")
+    for product in [F.linear, onednn.linear if onednn.suits(matrix) else F.linear] * 10:
         start = now()
-        matrix @ matrix
+        product(matrix, matrix)
         fastest = min(fastest, now() - start)
     return 2 * size**3 / fastest / 1e9
 

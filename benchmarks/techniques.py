@@ -1,0 +1,66 @@
+"""What each technique saves: a step with it switched off. Run `python -m benchmarks.techniques` on an idle machine."""
+
+import argparse
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from benchmarks.learning import SumsMeter, sums
+from benchmarks.meter import Meter, in_new_process, print_header, print_row
+from benchmarks.trainers import run_grpo_lightning
+from benchmarks.workloads import GSM8K_HELP, QUICK_START, WORKLOADS, Rows, Workload, gsm8k
+
+SHARED_PROMPTS = "The fast path"
+DECODING = "Decoding from merged, laid-out copies"
+DROPPING = "Dropping finished rows"
+SCORING = "oneDNN and in-place adapters in training"
+ATTENTION = "Attention in blocks"
+SKIPPING = "Skipping zero advantages"
+# What each one is, and what stands in for it.
+SWITCHES: dict[str, tuple[str, Callable[..., Any]]] = {
+    DECODING: ("policy.decoding.decoding_linears", lambda *_: {}),
+    DROPPING: ("engines.sampler.Sampler.finished", lambda _, rows: torch.zeros_like(rows).bool()),
+    SCORING: ("policy.packed.scoring_linears", lambda _: {}),
+    ATTENTION: ("policy.packed.has_cpu_kernel", lambda *_: False),
+    SKIPPING: ("micro_batches.without_zero_advantages", lambda lengths, _: lengths),
+}
+TRIED = {"few-shot": (SHARED_PROMPTS, DECODING, SCORING, ATTENTION), "zero-shot": (DECODING, DROPPING, SCORING)}
+QUICK_START_STEPS = 15
+
+
+def run_without(technique: str | None, workload: Workload, rows: Rows, meter: Meter) -> Meter:
+    if technique == SHARED_PROMPTS:  # A row for each completion needs smaller micro-batches.
+        return run_grpo_lightning(replace(workload, accumulation=16), rows, meter, fast_path=False)
+    if technique is None:
+        return run_grpo_lightning(workload, rows, meter)
+    name, stand_in = SWITCHES[technique]
+    with patch(f"grpo_lightning.{name}", stand_in):
+        return run_grpo_lightning(workload, rows, meter)
+
+
+def compare(name: str, techniques: tuple[str, ...], workload: Workload, rows: Rows, meter: Meter) -> None:
+    print_header(f"{name}, without", "generate, s", "reference, s", "train, s", "step, s", "tied groups")
+    for technique in (None, *techniques):
+        result = in_new_process(run_without, technique, workload, rows, meter)
+        metrics = "time/generate", "time/reference", "time/train", "step_time", "frac_reward_zero_std"
+        print_row(technique or "Nothing", *map(result.mean, metrics))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gsm8k", type=Path, help=GSM8K_HELP)
+    parser.add_argument("--steps", type=int, default=1, help="Optimizer steps per measurement.")
+    options = parser.parse_args()
+    problems = gsm8k(options.gsm8k)
+    for name, workload in WORKLOADS.items():
+        compare(name, TRIED[name], workload, workload.prompts(problems, options.steps), Meter())
+    rows = sums(QUICK_START.seed)[: QUICK_START_STEPS * QUICK_START.prompts_per_step]
+    compare("quick start", (SKIPPING,), QUICK_START, rows, SumsMeter())
+
+
+if __name__ == "__main__":
+    main()
