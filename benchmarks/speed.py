@@ -14,7 +14,10 @@ from grpo_lightning.stopwatch import PHASES
 
 COMPARED_FOR_MEMORY = 4
 # Each side is credited with its fastest. On a CPU, TRL's few-shot step does not fit in 24 GB below 4.
-CPU_ACCUMULATIONS = {"grpo-lightning": (2, 4), "TRL": (4, 16)}
+CPU_ACCUMULATIONS = {
+    "few-shot": {"grpo-lightning": [2, 4], "TRL": [4, 16]},
+    "zero-shot": {"grpo-lightning": [2, 4], "TRL": [2, 4, 16]},
+}
 GPU_ACCUMULATIONS = (1, 2, 4)
 
 
@@ -34,18 +37,22 @@ def main() -> None:
         meters: dict[str, dict[int, Meter]] = {trainer: {} for trainer in options.trainers}
         print_header(name, "accumulation", "tokens/s, median", "each step", "peak GB")
         for trainer, own in meters.items():
-            for accumulation in GPU_ACCUMULATIONS if ON_GPU else CPU_ACCUMULATIONS[trainer]:
+            for accumulation in GPU_ACCUMULATIONS if ON_GPU else CPU_ACCUMULATIONS[name][trainer]:
                 workload = replace(WORKLOADS[name], accumulation=accumulation)
-                meter = own[accumulation] = in_new_process(TRAINERS[trainer], workload, rows, Meter())
+                try:
+                    meter = own[accumulation] = in_new_process(TRAINERS[trainer], workload, rows, Meter())
+                except torch.OutOfMemoryError:
+                    print_row(trainer, accumulation, "does not fit", "", "")
+                    continue
                 each = ", ".join(f"{rate:.1f}" for rate in meter.rates)
                 print_row(trainer, accumulation, meter.rate, each, meter.gigabytes)
 
-        best = {trainer: max(own.values(), key=lambda meter: meter.rate) for trainer, own in meters.items()}
+        best = {trainer: max(own.values(), key=lambda meter: meter.rate) for trainer, own in meters.items() if own}
         if ours := best.get("grpo-lightning"):
             share = needed_gigaflop(WORKLOADS[name], rows, ours) / sum(ours.seconds) / machine_rate
             phases = ", ".join(f"{phase} {ours.mean(f'time/{phase}'):.2f} s" for phase in PHASES)
             print(f"\nA step: {phases}. That is {share:.0%} of the machine's rate.")
-        if ours and "TRL" in best:
+        if ours and COMPARED_FOR_MEMORY in meters.get("TRL", {}):
             own_memory, other_memory = (meters[trainer][COMPARED_FOR_MEMORY].gigabytes for trainer in TRAINERS)
             print(f"{ours.rate / best['TRL'].rate:.2f}x TRL's speed, in {own_memory / other_memory:.2f} of its memory.")
 

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import datasets
@@ -14,9 +15,14 @@ from grpo_lightning import GRPOModule, Objective, PromptDataModule, Sampling
 from tests.runs import Log
 
 
-def run_grpo_lightning(workload: Workload, rows: Rows, meter: Meter, **options: Any) -> Meter:
+def run_grpo_lightning(workload: Workload, rows: Rows, meter: Meter, warms_up: bool = True, **options: Any) -> Meter:
+    """If it `warms_up`, the one check of the fast path is made before the clock starts."""
+
     class Marks(L.Callback):
         def on_train_start(self, *_: Any) -> None:
+            if warms_up:
+                with trainer.precision_plugin.forward_context():
+                    _ = module._policy.path
             meter.start()
 
         def on_train_batch_end(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
@@ -97,4 +103,7 @@ def run_trl(workload: Workload, rows: Rows, meter: Meter) -> Meter:
     return meter
 
 
-TRAINERS: dict[str, Callable[[Workload, Rows, Meter], Meter]] = {"grpo-lightning": run_grpo_lightning, "TRL": run_trl}
+TRAINERS: dict[str, Callable[[Workload, Rows, Meter], Meter]] = {
+    "grpo-lightning": partial(run_grpo_lightning, warms_up=False),
+    "TRL": run_trl,
+}

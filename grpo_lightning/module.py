@@ -231,6 +231,7 @@ class GRPOModule(PolicyModule):
     @override
     def on_validation_epoch_end(self) -> None:
         self._log({f"val/{name}": value for name, value in self._val_metrics.drain().items()}, sync_dist=True)
+        super().on_validation_epoch_end()
 
     def _seeds(self, stream: Stream, *position: int) -> list[int]:
         return [derive_seed(self.seed, stream, *position, index) for index in range(self.sampling.num_generations)]
@@ -270,6 +271,7 @@ class GRPOModule(PolicyModule):
                     longest, preflight.check_prompts(prompts, self._source, self.sampling.max_completion_length)
                 )
         self.engine.expect(self.sampling, longest)
+        self.engine.locate_base(self._source.base_options)
         if stage == "fit":
             preflight.align_trainer(self.trainer, self._data, self.val_every_n_steps)
         super().setup(stage)

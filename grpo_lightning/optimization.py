@@ -16,6 +16,8 @@ from grpo_lightning.distributed.weights import whole_shape
 
 Decay = Literal["constant", "linear", "cosine"]
 DEFAULT_LEARNING_RATE = 1e-6
+# A fused optimizer keeps its state on other devices, so a resumed one has to stay as it was saved.
+NOT_SETTINGS = {"params", "fused"}
 
 
 @dataclass(frozen=True)
@@ -116,6 +118,16 @@ def decay_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
     return [group for group in groups if group["params"]]
 
 
+def unheard_readings(trainer: Any) -> dict[str, float]:
+    """The metrics that a plateau scheduler is about to get. Lightning saves a step's checkpoint before it does."""
+    metrics = trainer.callback_metrics
+    return {
+        config.monitor: float(metrics[config.monitor])
+        for config in trainer.lr_scheduler_configs
+        if config.monitor in metrics and config.frequency == 1 and config.scheduler.last_epoch < trainer.global_step
+    }
+
+
 class OptimizerSettings:
     """What a new optimizer and scheduler were configured with.
 
@@ -125,7 +137,7 @@ class OptimizerSettings:
 
     def __init__(self, optimizer: torch.optim.Optimizer, scheduler: Any) -> None:
         self._optimizer, self._scheduler = optimizer, scheduler
-        self._groups = [{key: group[key] for key in group.keys() - {"params"}} for group in optimizer.param_groups]
+        self._groups = [{key: group[key] for key in group.keys() - NOT_SETTINGS} for group in optimizer.param_groups]
         self._schedule = scheduler.state_dict() if scheduler else None
 
     def describe(self) -> dict[str, Any]:
@@ -147,15 +159,17 @@ class OptimizerSettings:
 
     def restore(self, saved: dict[str, Any], schedules: list[dict[str, Any]], step: int) -> None:
         self.check_can_restore(saved)
-        current = self.describe()
-        if current == saved:
+        groups = [{key: group[key] for key in group.keys() - NOT_SETTINGS} for group in saved["groups"]]
+        if self.describe() == saved | {"groups": groups}:
             for schedule in schedules:
                 self._scheduler.load_state_dict(schedule)
             return
         for group, fresh, before in zip(self._optimizer.param_groups, self._groups, saved["groups"], strict=True):
             group.update({key: value for key, value in fresh.items() if key == "lr" or repr(value) != before.get(key)})
-        if self._scheduler:
+        if isinstance(self._scheduler, ReduceLROnPlateau):
+            self._scheduler.last_epoch = step
+        elif self._scheduler:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", message="Detected call of `lr_scheduler.step")
-                for _ in range(0 if isinstance(self._scheduler, ReduceLROnPlateau) else step):
+                for _ in range(step):
                     self._scheduler.step()

@@ -21,7 +21,7 @@ from grpo_lightning.distributed import fsdp, zero
 from grpo_lightning.distributed.windows import window_is_open
 from grpo_lightning.health import GradientGuard, gradient_norm, warn_of_coarse_weights
 from grpo_lightning.modes import keeping_rotary_precision
-from grpo_lightning.optimization import Optimization, OptimizerSettings
+from grpo_lightning.optimization import Optimization, OptimizerSettings, unheard_readings
 from grpo_lightning.policy.loading import ModelSource, load_policy
 from grpo_lightning.policy.policy import Policy
 from grpo_lightning.policy.quantization import quantization_of
@@ -142,6 +142,9 @@ class PolicyModule(L.LightningModule):
             self.trainer.optimizers[0].state.clear()
         if self._saved_optimizer_settings:
             self._optimizer_settings.restore(self._saved_optimizer_settings, self._saved_schedules, self.global_step)
+            for config in self.trainer.lr_scheduler_configs:
+                if config.monitor in self._saved_readings:
+                    self.lr_scheduler_step(config.scheduler, self._saved_readings[config.monitor])
 
     @override
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
@@ -165,7 +168,8 @@ class PolicyModule(L.LightningModule):
             self._observe_gradient(norm, self.global_step - 1, engine.fp16_enabled())
 
     @override
-    def on_validation_end(self) -> None:
+    def on_validation_epoch_end(self) -> None:
+        """Not `on_validation_end`, in which a checkpoint is saved first."""
         for config in (
             self.trainer.lr_scheduler_configs if self._is_fitting and not self.trainer.sanity_checking else ()
         ):
@@ -217,6 +221,7 @@ class PolicyModule(L.LightningModule):
             "base_fingerprint": state.base_fingerprint(self.model),
             "frozen": sorted(state.frozen_weights(self.model) - state.base_weights(self.model)),
             "optimizer_settings": self._optimizer_settings.describe() if self.trainer.optimizers else None,
+            "plateau_readings": unheard_readings(self.trainer),
         }
 
     @override
@@ -228,6 +233,7 @@ class PolicyModule(L.LightningModule):
         if self._is_fitting:
             strategies.check_can_continue(self.trainer, saved["kind"])
             self._saved_optimizer_settings = saved["optimizer_settings"]
+            self._saved_readings = saved.get("plateau_readings", {})
             # Restored in `on_train_start` instead, once it is known to be the same kind of scheduler.
             self._saved_schedules, checkpoint["lr_schedulers"] = checkpoint.get("lr_schedulers", []), []
 

@@ -140,8 +140,8 @@ def test_the_public_names_and_their_arguments():
         name: " ".join(inspect.signature(getattr(grpo_lightning, name)).parameters) for name in grpo_lightning.__all__
     }
     assert signatures == {
-        "GRPOModule": "model rewards tokenizer peft_config objective sampling engine optimizer lr_scheduler"
-        " learning_rate weight_decay lr_scheduler_type warmup_ratio model_init_kwargs trust_remote_code"
+        "GRPOModule": "model rewards tokenizer peft_config quantization_config objective sampling engine optimizer"
+        " lr_scheduler learning_rate weight_decay lr_scheduler_type warmup_ratio model_init_kwargs trust_remote_code"
         " gradient_checkpointing fast_path max_logprob_gap val_every_n_steps seed",
         "RewardModel": "model tokenizer label name weight batch_size model_init_kwargs trust_remote_code",
         "Objective": "loss_type beta epsilon epsilon_high scale_rewards mask_truncated_completions num_iterations"

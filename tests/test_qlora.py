@@ -6,9 +6,11 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from grpo_lightning import GRPOModule, Objective
+from grpo_lightning import GRPOModule, Objective, RewardModel
 from grpo_lightning.callbacks import HFExport
+from grpo_lightning.engines import VLLMEngine
 from grpo_lightning.policy.paths import FAST
+from grpo_lightning.policy.quantization import prepare_for_training
 from tests import tiny
 from tests.ranks import RankFailure, on_ranks, spread
 from tests.runs import TOLERANCE, assert_identical, fit, grpo, hashed, update_error, weights
@@ -65,6 +67,7 @@ def test_the_export_loads_and_trains_on(base):
     fit(module, callbacks=[HFExport("export")])
     ids = torch.tensor([[1, 7, 8, 9]])
     exported = PeftModel.from_pretrained(quantized(base), "export")
+    prepare_for_training(exported)  # Or, on some CPUs, bitsandbytes would multiply in bf16.
     torch.testing.assert_close(exported(ids).logits, module.model.eval()(ids).logits)
     kl = fit(qlora("export", peft_config=None)).logger["kl"]
     assert kl[0] == pytest.approx(0, abs=1e-6)
@@ -106,3 +109,21 @@ def test_bad_options(base, options, message):
 def test_it_is_never_merged_into(base):
     with pytest.raises(ValueError, match="would round the adapter away"):
         fit(qlora(base), callbacks=[HFExport("export", merge=True)])
+
+
+def test_vllm_is_told_which_files_hold_the_base(base):
+    engine = VLLMEngine()
+    module = qlora(base, engine=engine, model_init_kwargs={"revision": "v2", "cache_dir": "hub"})
+    engine._device = torch.device("cpu")
+    engine.locate_base(module._source.base_options)
+    options = engine._options(module.model, torch.float32)
+    assert (options["model"], options["revision"], options["download_dir"]) == (base, "v2", "hub")
+    engine.locate_base({"subfolder": "final"})
+    with pytest.raises(ValueError, match="cannot load a model from a `subfolder`"):
+        engine._options(module.model, torch.float32)
+
+
+def test_a_reward_model_may_have_8_bits(classifier_folder):
+    options = {"quantization_config": BitsAndBytesConfig(load_in_8bit=True)}
+    classifier = RewardModel(classifier_folder, model_init_kwargs=options).load()
+    assert isinstance(classifier.model.layers[0].mlp.up_proj, bnb.nn.Linear8bitLt)

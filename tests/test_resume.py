@@ -1,8 +1,12 @@
 """Stopping at any optimizer step and resuming gives the unbroken run."""
 
+from functools import partial
+from itertools import product
+
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.cli import ReduceLROnPlateau
 
 from grpo_lightning import Objective, Sampling
 from tests import tiny
@@ -149,3 +153,30 @@ def test_an_adapter_at_another_scale_gets_a_warning():
     rescaled, _ = build(peft_config=tiny.lora(lora_alpha=64))
     with pytest.warns(UserWarning, match="lora_alpha 8 -> 64"):
         trainer().validate(rescaled, datamodule=prompts(val=["1"]), ckpt_path="stopped.ckpt", verbose=False)
+
+
+def test_an_optimizer_resumes_fused_or_not_as_it_was_saved():
+    def run(fused, **options):
+        plateau = partial(ReduceLROnPlateau, monitor="reward", mode="max", patience=0, threshold=10)
+        module = grpo(optimizer=partial(torch.optim.AdamW, lr=1e-2, fused=fused), lr_scheduler=plateau)
+        return fit(module, max_steps=5, **options)
+
+    unbroken, resumed = run(None, **saving(every_n_train_steps=1)), run(True, ckpt_path="saved/3.ckpt")
+    assert resumed.logger["learning_rate"] == unbroken.logger["learning_rate"][3:]
+    assert not resumed.optimizers[0].param_groups[0]["fused"]
+
+
+@pytest.mark.parametrize(
+    ("monitor", "saved_in"), [("reward", "the step"), *product(["reward", "val/reward"], ["validation", "the end"])]
+)
+def test_a_plateau_scheduler_hears_of_every_step_once(monitor, saved_in):
+    def run(**options):
+        plateau = partial(ReduceLROnPlateau, monitor=monitor, mode="max", patience=0, threshold=10, factor=0.5)
+        module = grpo(lr_scheduler=plateau, val_every_n_steps=1)
+        return fit(module, prompts(val=["1"]), **{"max_steps": 6} | options)
+
+    if saved_in == "the end":
+        run(max_steps=4).save_checkpoint("saved/4.ckpt")
+    else:
+        run(**saving(every_n_train_steps=1) if saved_in == "the step" else saving(save_on_train_epoch_end=False))
+    assert run(ckpt_path="saved/4.ckpt").logger["learning_rate"] == run().logger["learning_rate"][4:]

@@ -11,12 +11,10 @@ from peft import get_peft_model
 from transformers import AutoModelForCausalLM
 
 from grpo_lightning.engines import VLLMServerEngine
-from grpo_lightning.engines.vllm_rules import check_can_quantize
+from grpo_lightning.engines.vllm_rules import check_can_quantize, file_options
 from grpo_lightning.module import GRPOModule
 
 DTYPES = {"bf16": torch.bfloat16, "16": torch.float16, "32": torch.float32}
-# The options that tell vLLM where the model's files are.
-HUB_FLAGS = {"revision": "--revision", "cache_dir": "--download-dir"}
 
 
 def serve(module: GRPOModule, precision: Any) -> None:
@@ -35,11 +33,8 @@ def serve(module: GRPOModule, precision: Any) -> None:
     check_can_quantize(policy)
     dtype = DTYPES[str(precision or "32").partition("-")[0]]
     command = engine._serving.command(policy, dtype, on_gpus=torch.cuda.is_available())
-    for option, flag in HUB_FLAGS.items():
-        if source.init_kwargs.get(option) and not source.saved_adapter:
-            command.arguments.extend([flag, str(source.init_kwargs[option])])
-    if source.trusts_remote_code:
-        command.arguments.append("--trust-remote-code")
+    for name, value in file_options(source.base_options).items():
+        command.arguments.extend([f"--{name.replace('_', '-')}", *([] if value is True else [value])])
 
     print(command, flush=True)
     # In the environment, where neither a process list nor a log shows it.

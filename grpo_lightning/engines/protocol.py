@@ -1,8 +1,9 @@
 """What every engine does: token ids in, token ids out."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from grpo_lightning.engines.sampling import Sampling
 from grpo_lightning.policy.policy import Policy
@@ -49,6 +50,9 @@ class Engine(ABC):
 
     def expect(self, sampling: Sampling, longest_sequence: int) -> None:  # noqa: B027 (optional)
         """Learn what the run will ask for, in order to size itself or to refuse early."""
+
+    def locate_base(self, options: Mapping[str, Any]) -> None:  # noqa: B027 (optional)
+        """Learn the options of `from_pretrained` that say which files hold the base, in order to load it itself."""
 
     @abstractmethod
     def generate(self, requests: Sequence[Request], sampling: Sampling, stop_ids: frozenset[int]) -> list[Completion]:

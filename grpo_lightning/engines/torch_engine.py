@@ -50,9 +50,10 @@ class TorchEngine(Engine):
             return []
         sizes = ranks.join([(len(request.seeds), len(request.prompt)) for request in requests])
         group_size, prompt_length = map(max, zip(*sizes, strict=True))
+        gigabytes = min(ranks.gather(self.decoding_gigabytes or default_gigabytes(causal_lm(policy.model).device)))
         with without_gradients():
             room = room_within(
-                self.decoding_gigabytes or default_gigabytes(causal_lm(policy.model).device),
+                gigabytes,
                 policy.model,
                 prompts=prompts,
                 group_size=group_size,

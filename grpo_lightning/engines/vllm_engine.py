@@ -4,7 +4,7 @@ import copy
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -69,6 +69,7 @@ class VLLMEngine(Engine, WeightReceiver):
         self._max_model_len, self._memory_share = max_model_len, gpu_memory_utilization
         self._llm_options = dict(llm_options)
         self._needed_length: int | None = None
+        self._base_options: Mapping[str, Any] = {}
         self._asleep: set[str] = set()
         self._adapter: Any = None
         self._model: nn.Module | None = None
@@ -79,6 +80,10 @@ class VLLMEngine(Engine, WeightReceiver):
     def expect(self, sampling: Sampling, longest_sequence: int) -> None:
         self._needed_length = longest_sequence
         rules.check_length(longest_sequence, self._max_model_len or longest_sequence)
+
+    @override
+    def locate_base(self, options: Mapping[str, Any]) -> None:
+        self._base_options = options
 
     @override
     def generate(self, requests: Sequence[Request], sampling: Sampling, stop_ids: frozenset[int]) -> list[Completion]:
@@ -174,6 +179,8 @@ class VLLMEngine(Engine, WeightReceiver):
             return options | {"model": self._folder.name, "load_format": "dummy"} | self._llm_options
         if not keeps_head_tied(model) and getattr(base.config, "tie_word_embeddings", False):
             options |= {"hf_overrides": {"tie_word_embeddings": False}, "load_format": "dummy"}
+        if self._name is None:
+            options |= rules.file_options(self._base_options)
         return options | {"model": self._name or base.name_or_path} | self._llm_options
 
     @override

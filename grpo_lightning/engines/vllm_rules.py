@@ -1,6 +1,6 @@
 """What both vLLM engines ask for and check, so that they sample as TorchEngine does."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from typing import Any
 
@@ -51,6 +51,15 @@ def check_can_reload(model: nn.Module, on_cpu: bool) -> None:
 def check_can_quantize(model: nn.Module) -> None:
     if quantization_of(model).get("quant_method") == "bitsandbytes" and find_spec("vllm_bnb_plugin") is None:
         raise ImportError("vLLM needs a plugin for a 4-bit base. Install it with `pip install vllm-bnb-plugin`.")
+
+
+def file_options(base_options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `from_pretrained`, under vLLM's names."""
+    if base_options.get("subfolder"):
+        raise ValueError("vLLM cannot load a model from a `subfolder`. Download it, and give that folder as `model`.")
+    names = {"revision": "revision", "cache_dir": "download_dir", "trust_remote_code": "trust_remote_code"}
+    given = {own: base_options[name] for name, own in names.items() if name in base_options}
+    return {name: value if value is True else str(value) for name, value in given.items()}
 
 
 def engine_dtype(model: nn.Module, dtype: torch.dtype) -> torch.dtype:

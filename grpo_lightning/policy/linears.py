@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from peft.tuners import lora
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
 from grpo_lightning.distributed.weights import is_sharded
@@ -45,7 +46,9 @@ def _layers(model: nn.Module) -> list[Any]:
     """The linear layers, with or without an adapter, that do nothing more than their class says."""
 
     def below(module: nn.Module) -> list[Any]:
-        if "forward" in vars(module) and isinstance(module, nn.Linear | lora.Linear):
+        # Other kinds of adapter, and hooks that run first, may change a weight for the length of a call.
+        is_linear = isinstance(module, nn.Linear | lora.Linear)
+        if _is_altered(module) if is_linear else isinstance(module, BaseTunerLayer):
             return []
         if type(module) is nn.Linear or _has_simple_adapter(module):
             return [module]
@@ -62,9 +65,13 @@ def _has_simple_adapter(module: Any) -> bool:
     names, base = module.active_adapters, module.base_layer
     if len(names) != 1 or names[0] not in module.lora_A or module.lora_bias[names[0]] or type(base) is not nn.Linear:
         return False
-    is_hooked = base._forward_hooks or base._forward_pre_hooks or "forward" in vars(base)
+    is_hooked = base._forward_hooks or _is_altered(base)
     weights = base.weight, *_factors(module)[:2]
     return not is_hooked and all(weight.dtype == torch.float32 for weight in weights) and not autocast_dtype(weights[0])
+
+
+def _is_altered(layer: nn.Module) -> bool:
+    return "forward" in vars(layer) or bool(layer._forward_pre_hooks)
 
 
 def _factors(layer: Any) -> tuple[Tensor, Tensor, float]:

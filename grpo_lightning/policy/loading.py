@@ -68,7 +68,8 @@ class ModelSource:
             )
         self._tokenizer = tokenizer
         self.init_kwargs = dict(init_kwargs)
-        if isinstance(given := init_kwargs.get("quantization_config"), BitsAndBytesConfig | Mapping):
+        given = init_kwargs.get("quantization_config")
+        if self._is_policy and isinstance(given, BitsAndBytesConfig | Mapping):
             self.init_kwargs["quantization_config"] = quantization.plain_options(given)
         if isinstance(dtype := init_kwargs.get("dtype"), str):
             require_choice("dtype", dtype, ("float32", "bfloat16", "float16", "float64", "auto"))
@@ -88,6 +89,12 @@ class ModelSource:
         return (
             _absolute(os.fspath(self._tokenizer) if is_named else getattr(self._tokenizer, "name_or_path", "")) or None
         )
+
+    @property
+    def base_options(self) -> dict[str, Any]:
+        """What another loader needs, beside the base's name, to find the same files."""
+        options = self._base(self._hub_options)[1] | self._trust
+        return {name: value for name, value in options.items() if value}
 
     @property
     def has_adapter(self) -> bool:

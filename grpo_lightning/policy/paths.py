@@ -17,9 +17,11 @@ from grpo_lightning.modes import evaluating, without_gradients
 from grpo_lightning.policy.attention import Unsupported
 from grpo_lightning.policy.decoding import decode_shared
 from grpo_lightning.policy.head import tempered_logprobs
+from grpo_lightning.policy.linears import copied_bytes
 from grpo_lightning.policy.loading import context_length
 from grpo_lightning.policy.packed import PackedRow, score_packed
 from grpo_lightning.policy.plain import decode_plain, decode_uncached, score_plain
+from grpo_lightning.policy.room import default_gigabytes
 from grpo_lightning.policy.split import SplitModel, causal_lm, vocabulary_size
 from grpo_lightning.policy.types import Chooser, Group, Room, Summarise, TokenScores
 
@@ -55,12 +57,15 @@ def choose_path(model: nn.Module, try_fast: bool = True) -> Path:
     """The fastest path that agrees with the model's forward. Logs one line if that is slower than was asked for."""
     language_model = causal_lm(model)
     groups = _probe_groups(model)
-    with evaluating(model), without_gradients(), _widest_precision(model, groups):
-        expected = score_plain(model, groups, 1.0).logprobs
-        obstacle = _obstacle(FAST, model, groups, expected) if try_fast else None
+    with evaluating(model), without_gradients():
+        with _widest_precision(model, groups):
+            obstacle = _obstacle(FAST, model, groups) if try_fast else None
+        if try_fast and not obstacle and torch.is_autocast_enabled(language_model.device.type):
+            obstacle = _obstacle(FAST, model, groups)  # 16 bits take other kernels.
         if try_fast and not obstacle:
             return FAST
-        cache_obstacle = _obstacle(PLAIN, model, groups, expected)
+        with _widest_precision(model, groups):
+            cache_obstacle = _obstacle(PLAIN, model, groups)
 
     name = type(language_model).__name__
     warn = rank_zero_only(log.warning)
@@ -84,9 +89,9 @@ def _widest_precision(model: nn.Module, groups: list[Group]) -> AbstractContextM
     return torch.autocast(device, enabled=False)
 
 
-def _obstacle(path: Path, model: nn.Module, groups: list[Group], expected: Tensor) -> str | None:
+def _obstacle(path: Path, model: nn.Module, groups: list[Group]) -> str | None:
     """Why `path` does not hold for `model`, if it does not."""
-    results = {}
+    expected, results = score_plain(model, groups, 1.0).logprobs, {}
     try:
         if path is FAST:
             _check_windows(model)
@@ -160,7 +165,8 @@ def _replay(decode: Decoder, model: nn.Module, groups: list[Group]) -> Tensor:
     """The log-probs that `decode` gives the groups' completions."""
     completions = [completion for group in groups for completion in group.completions]
     replay = _Replay(torch.tensor(completions, device=causal_lm(model).device))
-    room = Room(len(completions), len(groups), len(groups), copies_weights=False)
+    can_copy = copied_bytes(model) <= default_gigabytes(causal_lm(model).device) * 1e9 / 2
+    room = Room(len(completions), len(groups), len(groups), can_copy)
     decode(model, [group.prompt for group in groups], [len(group.completions) for group in groups], replay, room)
     return replay.logprobs.flatten()
 

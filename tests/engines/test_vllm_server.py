@@ -30,8 +30,23 @@ from tests.test_resume import saving
 pytestmark = needs_vllm
 
 KEY = "key-that-must-not-leak"
+# The plugin for 4 bits multiplies in bf16.
+BF16_ROUNDING = 0.05
 TRAIN = Path(__file__).parents[2] / "train.py"
 KINDS = {"tied": None, "adapter": {}, "merged": {"use_dora": True}}
+
+
+def serve(folder, port, model, **options):
+    """What `grpo-lightning serve` starts for a LoRA run."""
+    engine = {"url": f"http://127.0.0.1:{port}", "api_key": KEY, "max_model_len": 200, "serve_args": SMALL_FLAGS}
+    options |= {
+        "model": model,
+        "rewards": ["grpo_lightning.rewards.last_number"],
+        "peft_config": {"target_modules": "all-linear"},
+        "engine": {"class_path": "grpo_lightning.engines.VLLMServerEngine", "init_args": engine},
+    }
+    (folder / "run.yaml").write_text(yaml.safe_dump({"model": options, "data": {"train": "elsewhere.jsonl"}}))
+    return Server([TRAIN, "serve", "--config", folder / "run.yaml"], port, folder / "ours.log")
 
 
 @pytest.fixture(scope="module")
@@ -40,15 +55,7 @@ def servers(tmp_path_factory):
     tied = tiny.saved(real_vllm.model(tie_word_embeddings=True), folder / "tied")
     untied = tiny.saved(real_vllm.model(), folder / "untied")
 
-    engine = {"url": f"http://127.0.0.1:{ports[0]}", "api_key": KEY, "max_model_len": 200, "serve_args": SMALL_FLAGS}
-    model = {
-        "model": tied,
-        "rewards": ["grpo_lightning.rewards.last_number"],
-        "peft_config": {"target_modules": "all-linear"},
-    }
-    model["engine"] = {"class_path": "grpo_lightning.engines.VLLMServerEngine", "init_args": engine}
-    (folder / "run.yaml").write_text(yaml.safe_dump({"model": model, "data": {"train": "elsewhere.jsonl"}}))
-    ours = Server([TRAIN, "serve", "--config", folder / "run.yaml"], ports[0], folder / "ours.log")
+    ours = serve(folder, ports[0], tied)
     command = ["-m", "vllm.entrypoints.cli.main", "serve", untied, "--host", "127.0.0.1", "--port", ports[1]]
     stock = Server(
         [*command, "--dtype", "float32", *SMALL_FLAGS], ports[1], folder / "stock.log", VLLM_SERVER_DEV_MODE="1"
@@ -98,6 +105,23 @@ def test_a_resume_with_narrowed_sampling(server, kind):
     assert_agrees(*resumed, expected_pushes=1)
     assert resumed[0]["reward"] == unbroken[0]["reward"][2:]
     assert KEY.encode() not in Path("saved/2.ckpt").read_bytes()
+
+
+def test_a_4_bit_base_needs_a_4_bit_server_and_gets_only_the_adapter(server, tmp_path):
+    base = tiny.saved(real_vllm.model(intermediate_size=128), "base")
+    options = {"peft_config": tiny.lora(), "quantization_config": tiny.FOUR_BITS}
+    with pytest.raises(ServerError, match="--quantization bitsandbytes"):
+        train(server.model, connect(server), options)
+
+    quantized = serve(tmp_path, free_port(), base, quantization_config=tiny.FOUR_BITS)
+    try:
+        engine = connect(quantized.wait())
+        engine.load_weights = None
+        log, pushes = train(base, engine, options)
+    finally:
+        quantized.kill()
+    assert pushes == 3
+    assert max(log["sampling/sampling_logp_difference/mean"]) < BF16_ROUNDING
 
 
 @pytest.mark.parametrize("lora", [False, True])

@@ -4,11 +4,14 @@ import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
 
 from grpo_lightning.engines import Request
 from grpo_lightning.modes import replaced_forwards
 from grpo_lightning.policy import linears, onednn
+from grpo_lightning.policy.paths import FAST, PLAIN, choose_path
 from grpo_lightning.policy.policy import Policy
 from grpo_lightning.policy.types import Group
 from tests import tiny
@@ -77,3 +80,32 @@ def test_inputs_of_any_shape_and_strides(seed, products):
         torch.testing.assert_close(results(), expected)
     with replaced_forwards(linears.decoding_linears(layer, 4)), torch.no_grad():
         torch.testing.assert_close(layer(inputs[..., ::2]), expected[0])
+
+
+def with_an_adapter_on_a_parameter():
+    options = {"target_modules": [], "target_parameters": ["mlp.down_proj.weight"], "lora_dropout": 0.0}
+    return tiny.trained_adapter(tiny.model(), **options)
+
+
+def with_a_weight_that_a_hook_sets():
+    model = tiny.model()
+    layer = prune.l1_unstructured(model.model.layers[0].mlp.up_proj, "weight", 0.3)
+    layer.weight_orig.data *= 3
+    return model
+
+
+@pytest.mark.parametrize("build", [with_an_adapter_on_a_parameter, with_a_weight_that_a_hook_sets])
+def test_a_weight_that_is_changed_for_each_call_is_not_copied(build, products):
+    model, requests = build(), [Request([1, 9, 7], range(3))]
+    completions, expected = generate(model, requests, FAST), generate(model, requests, PLAIN)
+    for completion, other in zip(completions, expected, strict=True):
+        assert completion.logprobs == pytest.approx(other.logprobs, abs=1e-4)
+
+
+@pytest.mark.parametrize("under_autocast", [False, True])
+def test_the_check_of_the_fast_path_covers_the_copies(under_autocast, monkeypatch):
+    model = tiny.model() if under_autocast else tiny.trained_adapter()
+    with torch.autocast("cpu", torch.bfloat16, enabled=under_autocast):
+        assert choose_path(model) is FAST
+        monkeypatch.setattr(linears, "_decoding_forward", lambda layer, _: lambda x: -F.linear(x, layer.weight))
+        assert choose_path(model) is PLAIN

@@ -79,8 +79,8 @@ class Session:
             raise ServerError(str(error)) from None
         if self.abilities.ties_head and not keeps_head_tied(policy):
             raise ServerError("The server ties its head to its embeddings, and the adapter trains them apart.")
-        if quantization_of(policy) and not model_config["quantization"]:
-            raise ServerError("The policy's base is quantized, and the server's is not.")
+        if (method := quantization_of(policy).get("quant_method")) and model_config["quantization"] != method:
+            raise ServerError(f"The policy's base is quantized with {method}, and the server's is not.")
         if model_config["logprobs_mode"].endswith("logits"):
             raise ServerError("The server returns logits, not log-probs.")
         self._claim()
