@@ -1,9 +1,10 @@
 """Callbacks for any LightningModule that holds a Hugging Face model."""
 
 from grpo_lightning.callbacks.aligned_checkpoint import AlignedCheckpoint
+from grpo_lightning.callbacks.completion_logger import CompletionLogger
 from grpo_lightning.callbacks.hf_export import HFExport
 from grpo_lightning.callbacks.reference_policy import ReferencePolicy
 from grpo_lightning.callbacks.vllm_weight_sync import VLLMWeightSync
 from grpo_lightning.callbacks.zero3_cleanup import Zero3Cleanup
 
-__all__ = ["AlignedCheckpoint", "HFExport", "ReferencePolicy", "VLLMWeightSync", "Zero3Cleanup"]
+__all__ = ["AlignedCheckpoint", "CompletionLogger", "HFExport", "ReferencePolicy", "VLLMWeightSync", "Zero3Cleanup"]

@@ -5,5 +5,6 @@ from grpo_lightning.engines import Sampling
 from grpo_lightning.module import GRPOModule
 from grpo_lightning.objective import Objective
 from grpo_lightning.rewards import Reward, RewardModel
+from grpo_lightning.validation import PassAtK
 
-__all__ = ["GRPOModule", "Objective", "PromptDataModule", "Reward", "RewardModel", "Sampling"]
+__all__ = ["GRPOModule", "Objective", "PassAtK", "PromptDataModule", "Reward", "RewardModel", "Sampling"]

@@ -1,7 +1,9 @@
 """Watches a run for the faults that would otherwise waste it without a crash."""
 
 import math
+from collections import deque
 from collections.abc import Iterable, Mapping
+from statistics import fmean
 
 import torch
 from lightning.pytorch.utilities import rank_zero_warn
@@ -14,6 +16,11 @@ from grpo_lightning.rollout import Rollout
 
 # A few tied rollouts happen by chance.
 TIED_ROLLOUTS_BEFORE_WARNING = 5
+# A trend is judged on the mean of so many steps.
+WATCHED_STEPS = 10
+MOST = 0.75
+# Entropy has collapsed once it is this share of what it was at first.
+COLLAPSED_SHARE = 0.1
 NON_FINITE_STEPS_BEFORE_STOPPING = 5
 # A loss scale overflows on purpose until it has shrunk enough. By this many steps it has shrunk to nothing.
 OVERFLOWS_BEFORE_STOPPING = 40
@@ -41,6 +48,8 @@ class Health:
         self._rollouts = 0
         self._has_varied: dict[str, bool] = {}
         self._warned: set[str] = set()
+        self._recent: deque[Mapping[str, float]] = deque(maxlen=WATCHED_STEPS)
+        self._first_entropy: float | None = None
 
     def observe(self, rollout: Rollout, mask_truncated: bool) -> None:
         self._rollouts += 1
@@ -54,6 +63,32 @@ class Health:
             self._warn_once(
                 "Every completion of a step was cut off, and `mask_truncated_completions` left nothing to learn from."
                 " Raise `max_completion_length`."
+            )
+
+    def observe_step(self, metrics: Mapping[str, float]) -> None:
+        self._recent.append(metrics)
+        if self._first_entropy is None:
+            self._first_entropy = metrics.get("entropy")
+        if len(self._recent) < WATCHED_STEPS:
+            return
+        ties, cut_off, entropy = (
+            fmean(step.get(name, math.nan) for step in self._recent)
+            for name in ("frac_reward_zero_std", "completions/clipped_ratio", "entropy")
+        )
+        if ties > MOST and any(self._has_varied.values()):
+            self._warn_once(
+                "For most prompts, all completions get the same reward, and those teach nothing. The task is too easy"
+                " or too hard by now: change the prompts, give partial credit, or raise `num_generations`."
+            )
+        if cut_off > MOST:
+            self._warn_once(
+                "Most completions are cut off, so the rewards see unfinished answers. Unless that is meant, raise"
+                " `max_completion_length`, or ask for shorter answers."
+            )
+        if entropy < COLLAPSED_SHARE * (self._first_entropy or 0):
+            self._warn_once(
+                "Entropy has fallen to a tenth of where it started: the model writes nearly the same every time, and"
+                " has stopped exploring. If the reward is not yet high, lower the learning rate or raise `beta`."
             )
 
     def warn_of_constant_rewards(self) -> None:

@@ -13,6 +13,7 @@ from grpo_lightning.micro_batches import MicroBatch
 from grpo_lightning.objective.advantages import nanstd, tied
 from grpo_lightning.objective.correction import Correction
 from grpo_lightning.objective.loss import Loss
+from grpo_lightning.rewards.notes import Notes
 from grpo_lightning.rollout import Rollout, Sample
 
 LOGPROB_GAP = "sampling/sampling_logp_difference"
@@ -51,8 +52,12 @@ class _Table(Metric):
 class RolloutMetrics(_Table):
     """Rewards and lengths. A row is a group."""
 
+    _noted: Notes
+
     @override
     def update(self, rollout: Rollout) -> None:
+        self._noted = self._noted if self.rows else Notes()
+        self._noted.add(Notes(rollout.notes.metrics))
         self._names = list(rollout.scores)
         lengths = torch.tensor([len(sample.token_ids) for sample in rollout.samples]).view_as(rollout.rewards)
         truncated = torch.tensor([sample.truncated for sample in rollout.samples]).view_as(rollout.rewards)
@@ -69,7 +74,8 @@ class RolloutMetrics(_Table):
         for statistic in STATISTICS:
             values[f"completions/{statistic}_length"] = getattr(lengths, statistic)()
             values[f"completions/{statistic}_terminated_length"] = getattr(terminated, statistic)()
-        return values | {"completions/clipped_ratio": truncated.mean()}
+        noted = {name: lengths.new_tensor(numbers).nanmean() for name, numbers in self._noted.metrics.items()}
+        return noted | values | {"completions/clipped_ratio": truncated.mean()}
 
 
 class LossMetrics(_Table):

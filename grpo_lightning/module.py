@@ -18,6 +18,7 @@ from grpo_lightning.callbacks import ReferencePolicy
 from grpo_lightning.checkpoints import arguments, state
 from grpo_lightning.checkpoints.reading import read_checkpoint
 from grpo_lightning.data import PromptDataModule
+from grpo_lightning.data.lengths import PromptEncoder
 from grpo_lightning.distributed.ranks import Ranks
 from grpo_lightning.distributed.windows import window_is_open
 from grpo_lightning.engines import Sampling, TorchEngine
@@ -31,13 +32,14 @@ from grpo_lightning.objective.correction import importance_correction
 from grpo_lightning.objective.loss import clipped_loss
 from grpo_lightning.optimization import Decay, Optimization
 from grpo_lightning.policy import quantization
-from grpo_lightning.policy.loading import ModelSource
+from grpo_lightning.policy.loading import ModelSource, context_length
 from grpo_lightning.policy_module import PolicyModule
 from grpo_lightning.rewards import Reward, RewardModel
 from grpo_lightning.rewards.reward_set import RewardSet
 from grpo_lightning.rollout import Collector, Rollout
 from grpo_lightning.seeds import Stream, derive_seed
 from grpo_lightning.stopwatch import Stopwatch
+from grpo_lightning.validation import Validation
 
 
 class GRPOModule(PolicyModule):
@@ -51,6 +53,7 @@ class GRPOModule(PolicyModule):
         quantization_config: Load the base under the adapter in 4 bits: a `BitsAndBytesConfig`, or its arguments.
         objective: What is optimised.
         sampling: How completions are drawn.
+        val_sampling: How they are drawn in validation, if otherwise. `top_k=1` is greedy.
         engine: Who generates: `TorchEngine()`, the default, `VLLMEngine(...)` or `VLLMServerEngine(url)`.
         optimizer: Builds the optimizer from the trainable parameters. Defaults to AdamW.
         lr_scheduler: Builds a scheduler from the optimizer. It advances once per optimizer step.
@@ -77,6 +80,7 @@ class GRPOModule(PolicyModule):
         quantization_config: dict | Any = None,
         objective: Objective = Objective(),
         sampling: Sampling = Sampling(),
+        val_sampling: Sampling | None = None,
         engine: Engine | None = None,
         optimizer: OptimizerCallable | None = None,
         lr_scheduler: LRSchedulerCallable | None = None,
@@ -94,6 +98,10 @@ class GRPOModule(PolicyModule):
     ) -> None:
         require_instance("objective", objective, Objective)
         require_instance("sampling", sampling, Sampling)
+        require_instance("val_sampling", val_sampling or sampling, Sampling)
+        require_integer(
+            "num_generations", sampling.num_generations, 2, "GRPO learns by comparing a prompt's completions."
+        )
         if peft_config is not None:
             require_instance("peft_config", peft_config, PeftConfig)
         require_integer("seed", seed, minimum=0)
@@ -118,15 +126,16 @@ class GRPOModule(PolicyModule):
 
         self.objective, self.sampling, self.engine, self.seed = objective, sampling, engine, seed
         self.max_logprob_gap, self.val_every_n_steps = max_logprob_gap, val_every_n_steps
-        own: dict[str, Any] = {"objective": objective, "sampling": sampling, "seed": seed}
+        self.val_sampling = val_sampling
+        own: dict[str, Any] = {"objective": objective, "sampling": sampling, "val_sampling": val_sampling, "seed": seed}
         own |= {"max_logprob_gap": max_logprob_gap, "val_every_n_steps": val_every_n_steps}
         self.save_hyperparameters(arguments.describe(source, peft_config, own | rates | passes))
 
         self._rewards = reward_set
         self._reference = ReferencePolicy()
         self._health, self._stopwatch = Health(), Stopwatch()
-        self._rollout_metrics, self._val_metrics, self._loss_metrics = RolloutMetrics(), RolloutMetrics(), LossMetrics()
-        self._correction_metrics = CorrectionMetrics()
+        self._rollout_metrics, self._loss_metrics = RolloutMetrics(), LossMetrics()
+        self._correction_metrics, self._validation = CorrectionMetrics(), Validation()
         self._rollout: Rollout | None = None
         self._next_rollout: Callable[[], Rollout] | None = None
         self._micro_batches: list[MicroBatch] = []
@@ -135,7 +144,7 @@ class GRPOModule(PolicyModule):
     # The algorithm. A Lightning batch is one rank's micro-batch of an optimizer step.
 
     @override
-    def training_step(self, ticket: int, batch_idx: int) -> Tensor:
+    def training_step(self, ticket: int, batch_idx: int) -> dict[str, Any]:
         place = batch_idx % self.trainer.accumulate_grad_batches
         if place == 0:
             self._begin_step()
@@ -153,9 +162,11 @@ class GRPOModule(PolicyModule):
         loss = clipped_loss(batch.loss_inputs(logprobs, self._corrections(batch, logprobs)), self.objective)
 
         self._loss_metrics.update(batch, loss, entropy, sampler_gap)
+        outputs: dict[str, Any] = {"loss": loss.value * strategies.loss_scale(self.trainer)}
         if batch is self._micro_batches[-1]:
+            outputs["completions"] = self._rollout.table(self.objective) if self._rollout.is_new else []
             self._finish_step(self._rollout)
-        return loss.value * strategies.loss_scale(self.trainer)
+        return outputs
 
     def _begin_step(self) -> None:
         self._stopwatch.restart(self.device)
@@ -181,10 +192,11 @@ class GRPOModule(PolicyModule):
                     scores = self._policy.score_with(reference, batch.groups, self.sampling.temperature)
                     batch.record(reference=scores.logprobs)
 
-    def _submit_rollout(self, step: int) -> Callable[[], Rollout]:
-        rows = [self._data.train_prompts[index] for index in self._data.schedule.prompt_indices(step)]
-        seeds = [self._seeds(Stream.TRAINING, step, place) for place in range(len(rows))]
-        return self._collector.submit(rows, seeds, self._ranks)
+    def _submit_rollout(self, step: int, prompts: int | None = None) -> Callable[[], Rollout]:
+        rows = [self._data.train_prompts[index] for index in self._data.schedule.prompt_indices(step)[:prompts]]
+        seeds = [self._seeds(self.sampling, Stream.TRAINING, step, place) for place in range(len(rows))]
+        progress = preflight.trainer_state(self.trainer, step)
+        return self._collector(self.sampling).submit(rows, seeds, self._ranks, progress)
 
     def _corrections(self, batch: MicroBatch, logprobs: Tensor) -> Tensor | None:
         if self.engine.is_the_policy or not self.objective.vllm_importance_sampling_correction:
@@ -202,6 +214,7 @@ class GRPOModule(PolicyModule):
         for table in (self._loss_metrics, self._correction_metrics):
             metrics |= table.drain(across_ranks=self._ranks.size > 1)
         check_logprob_gap(metrics, self.max_logprob_gap)
+        self._health.observe_step(metrics)
         if rollout.is_new:
             if self.objective.num_iterations > 1:
                 rollout.share_records(self._ranks)
@@ -221,20 +234,22 @@ class GRPOModule(PolicyModule):
         self._health.warn_of_constant_rewards()
 
     @override
-    def validation_step(self, ticket: int, batch_idx: int) -> None:
-        prompts, indices = self._data.val_prompts, self._data.val_indices(batch_idx)
-        assert prompts is not None
+    def validation_step(self, ticket: int, batch_idx: int) -> dict[str, Any]:
+        name, prompts, indices = self._data.val_batches[batch_idx]
         # The same seeds every time, so that two validations differ by the weights alone.
-        seeds = [self._seeds(Stream.VALIDATION, index) for index in indices]
-        self._val_metrics.update(self._collector.submit([prompts[index] for index in indices], seeds, self._ranks)())
+        seeds = [self._seeds(self._val_sampling, Stream.VALIDATION, index) for index in indices]
+        rows, progress = [prompts[index] for index in indices], preflight.trainer_state(self.trainer, self.global_step)
+        rollout = self._collector(self._val_sampling).submit(rows, seeds, self._ranks, progress)()
+        self._validation.update(name, rollout)
+        return {"completions": [row | ({"set": name} if name else {}) for row in rollout.table(self.objective)]}
 
     @override
     def on_validation_epoch_end(self) -> None:
-        self._log({f"val/{name}": value for name, value in self._val_metrics.drain().items()}, sync_dist=True)
+        self._log(self._validation.drain(), sync_dist=True)
         super().on_validation_epoch_end()
 
-    def _seeds(self, stream: Stream, *position: int) -> list[int]:
-        return [derive_seed(self.seed, stream, *position, index) for index in range(self.sampling.num_generations)]
+    def _seeds(self, sampling: Sampling, stream: Stream, *position: int) -> list[int]:
+        return [derive_seed(self.seed, stream, *position, index) for index in range(sampling.num_generations)]
 
     # Setting up.
 
@@ -247,8 +262,14 @@ class GRPOModule(PolicyModule):
         return Ranks.of(self.trainer)
 
     @property
-    def _collector(self) -> Collector:
-        return Collector(self._policy, self.tokenizer, self.engine, self.sampling, self._rewards, self._stopwatch)
+    def _val_sampling(self) -> Sampling:
+        return self.val_sampling or self.sampling
+
+    def _encoder(self, sampling: Sampling) -> PromptEncoder:
+        return self._data.encoder(self.tokenizer, context_length(self._source.config), sampling.max_completion_length)
+
+    def _collector(self, sampling: Sampling) -> Collector:
+        return Collector(self._policy, self._encoder(sampling), self.engine, sampling, self._rewards, self._stopwatch)
 
     @override
     def configure_callbacks(self) -> list[L.Callback]:
@@ -261,24 +282,26 @@ class GRPOModule(PolicyModule):
 
     @override
     def setup(self, stage: str) -> None:
-        if stage == "validate" and self._data.val_prompts is None:
+        data, longest = self._data, 0
+        if stage == "validate" and not data.has_val:
             raise ValueError("There is nothing to validate on. Give PromptDataModule held-out prompts as `val`.")
-        longest = 0
-        for prompts in (self._data.train_prompts if stage == "fit" else None, self._data.val_prompts):
-            if prompts is not None:
+        if stage == "fit":
+            longest = data.admit_train(self._encoder(self.sampling), self.seed) + self.sampling.max_completion_length
+            self._rewards.check_columns(data.train_prompts.columns)
+        if data.has_val:
+            prompt_length = data.admit_val(self._encoder(self._val_sampling))
+            longest = max(longest, prompt_length + self._val_sampling.max_completion_length)
+            for prompts in {batch.prompts for batch in data.val_batches}:
                 self._rewards.check_columns(prompts.columns)
-                longest = max(
-                    longest, preflight.check_prompts(prompts, self._source, self.sampling.max_completion_length)
-                )
         self.engine.expect(self.sampling, longest)
         self.engine.locate_base(self._source.base_options)
         if stage == "fit":
             preflight.align_trainer(self.trainer, self._data, self.val_every_n_steps)
         super().setup(stage)
         # An interrupted run can have left half a step or half a validation behind.
-        for table in (self._loss_metrics, self._correction_metrics, self._val_metrics):
+        for table in (self._loss_metrics, self._correction_metrics):
             table.reset()
-        self._next_rollout = None
+        self._next_rollout, self._validation = None, Validation()
 
     @override
     def configure_model(self) -> None:
@@ -288,6 +311,8 @@ class GRPOModule(PolicyModule):
     # Checkpoints.
 
     def _run_settings(self) -> dict[str, Any]:
+        if not hasattr(self._data, "train_prompts"):  # After `validate`, or a fit in other processes.
+            self._data.admit_train(self._encoder(self.sampling), self.seed)
         rewards = dict(zip(self._rewards.names, self._rewards.weights.tolist(), strict=True))
         return {"rewards": rewards} | asdict(self.objective) | asdict(self.sampling) | asdict(self._data.schedule)
 

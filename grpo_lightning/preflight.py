@@ -4,11 +4,9 @@ from typing import Any
 
 import lightning as L
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
+from transformers import TrainerState
 
 from grpo_lightning.data import PromptDataModule
-from grpo_lightning.data.prompts import Prompts
-from grpo_lightning.policy.loading import ModelSource, context_length
-from grpo_lightning.policy.tokens import encode_prompt
 
 
 def prompt_data(trainer: L.Trainer) -> PromptDataModule:
@@ -21,29 +19,6 @@ def prompt_data(trainer: L.Trainer) -> PromptDataModule:
     return data
 
 
-def check_prompts(prompts: Prompts, source: ModelSource, max_completion_length: int) -> int:
-    """Every prompt must render, and leave room for a whole completion. Returns the most tokens that the two take."""
-    limit, tokenizer, longest = context_length(source.config), source.tokenizer, 0
-    for index, row in enumerate(prompts):
-        try:
-            length = len(encode_prompt(tokenizer, row["prompt"]))
-        except Exception as error:
-            raise ValueError(f"{prompts.describe(index)} has a prompt that cannot be tokenized: {error}.") from error
-        if not length:
-            raise ValueError(
-                f"{prompts.describe(index)} has a prompt with no tokens. Remove it, or check that the tokenizer's"
-                " files are there."
-            )
-        if limit is not None and length + max_completion_length > limit:
-            raise ValueError(
-                f"{prompts.describe(index)} has a prompt that is too long: its {length} tokens and"
-                f" `max_completion_length` {max_completion_length} exceed the model's {limit} positions. Shorten or"
-                " remove the prompt, or lower `max_completion_length`."
-            )
-        longest = max(longest, length)
-    return longest + max_completion_length
-
-
 def align_trainer(trainer: Any, data: PromptDataModule, val_every_n_steps: int | None) -> None:
     """Make the Trainer's limits, which count micro-batches, fall on whole optimizer steps."""
     accumulation = trainer.accumulate_grad_batches
@@ -54,12 +29,14 @@ def align_trainer(trainer: Any, data: PromptDataModule, val_every_n_steps: int |
     if trainer.fast_dev_run:
         trainer.limit_train_batches = int(trainer.fast_dev_run) * accumulation
         return
+    if data.is_streaming and trainer.max_steps == -1 and trainer.limit_train_batches == 1.0:
+        raise ValueError("A stream starts again when it ends, so it has no epochs. Set `max_steps`.")
     if (batches := batches_per_epoch(trainer, data)) % accumulation:
         raise ValueError(
             f"`limit_train_batches` ends the epoch after {batches} micro-batches, inside an optimizer step. Make it a"
             f" multiple of `accumulate_grad_batches` ({accumulation}), or use `max_steps`."
         )
-    if val_every_n_steps is not None and data.val_prompts is None:
+    if val_every_n_steps is not None and not data.has_val:
         raise ValueError("`val_every_n_steps` needs held-out prompts. Give PromptDataModule `val`, or unset it.")
 
 
@@ -90,3 +67,15 @@ def total_steps(trainer: L.Trainer) -> int | None:
     if trainer.max_epochs is not None and trainer.max_epochs != -1:
         limits.append(trainer.max_epochs * steps_per_epoch(trainer))
     return min(limits, default=None)
+
+
+def trainer_state(trainer: L.Trainer, step: int) -> TrainerState:
+    """As TRL's reward functions expect it. Outside of `fit`, the run's length is unknown."""
+    is_fitting, is_first = trainer.state.fn == "fit", trainer.is_global_zero
+    return TrainerState(
+        global_step=step,
+        max_steps=(total_steps(trainer) or 0) if is_fitting else 0,
+        epoch=step / steps_per_epoch(trainer) if is_fitting else 0.0,
+        is_world_process_zero=is_first,
+        is_local_process_zero=trainer.local_rank == 0,
+    )

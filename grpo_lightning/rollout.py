@@ -3,18 +3,22 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
 from torch import Tensor
 
+from grpo_lightning.data.lengths import PromptEncoder
 from grpo_lightning.distributed.ranks import Ranks
 from grpo_lightning.engines.protocol import Engine, Request
 from grpo_lightning.engines.sampling import Sampling
-from grpo_lightning.objective.advantages import total_rewards
+from grpo_lightning.objective import Objective
+from grpo_lightning.objective.advantages import advantages, total_rewards
 from grpo_lightning.policy.policy import Policy
-from grpo_lightning.policy.tokens import decode_completion, encode_prompt, stop_token_ids
+from grpo_lightning.policy.tokens import decode_completion, readable, stop_token_ids
+from grpo_lightning.rewards.notes import Notes
 from grpo_lightning.rewards.reward_set import RewardSet
 from grpo_lightning.stopwatch import Stopwatch
 from grpo_lightning.transfer.receiver import WeightReceiver
@@ -34,6 +38,7 @@ class Sample:
     sampler_logprobs: list[float]
     truncated: bool
     recorded: dict[str, Tensor] = field(default_factory=dict)
+    text: str = ""
 
 
 @dataclass
@@ -51,6 +56,8 @@ class Rollout:
     scores: dict[str, Tensor]
     rewards: Tensor
     is_new: bool = True
+    prompt_texts: list[str] = field(default_factory=list)
+    notes: Notes = field(default_factory=Notes)
 
     @property
     def num_tokens(self) -> int:
@@ -60,6 +67,20 @@ class Rollout:
     @property
     def completion_tokens(self) -> int:
         return sum(len(sample.token_ids) for sample in self.samples)
+
+    def table(self, objective: Objective) -> list[dict[str, Any]]:
+        """A row for each completion, for people."""
+        numbers = {"reward": self.rewards, "advantage": advantages(self.rewards, objective)}
+        numbers |= {f"rewards/{name}": scores for name, scores in self.scores.items()}
+        columns: dict[str, list[Any]] = {
+            "prompt": [self.prompt_texts[sample.group] for sample in self.samples],
+            "completion": [sample.text for sample in self.samples],
+            **{name: values.flatten().tolist() for name, values in numbers.items()},
+            "tokens": [len(sample.token_ids) for sample in self.samples],
+        }
+        for name, cells in self.notes.columns.items():
+            columns[f"extra/{name}" if name in (*columns, "step", "split") else name] = cells
+        return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
 
     def share_records(self, ranks: Ranks) -> None:
         """Give every rank what the others recorded, so that a checkpoint can continue on any layout."""
@@ -75,7 +96,8 @@ class Rollout:
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Any]) -> "Rollout":
-        return cls(**{**state, "samples": [Sample(**sample) for sample in state["samples"]]})
+        samples = [Sample(**sample) for sample in state["samples"]]
+        return cls(**{**state, "samples": samples, "notes": Notes(**state.get("notes", {}))})
 
 
 @dataclass(frozen=True)
@@ -83,18 +105,18 @@ class Collector:
     """Generates and scores, with the work shared among the ranks."""
 
     policy: Policy
-    tokenizer: Any
+    encoder: PromptEncoder
     engine: Engine
     sampling: Sampling
     rewards: RewardSet
     stopwatch: Stopwatch
 
     def submit(
-        self, rows: Sequence[Mapping[str, Any]], seeds: Sequence[list[int]], ranks: Ranks
+        self, rows: Sequence[Mapping[str, Any]], seeds: Sequence[list[int]], ranks: Ranks, trainer_state: object
     ) -> Callable[[], Rollout]:
         """Start a completion of each row's prompt for each of its `seeds`. The result waits for them and scores."""
-        prompts = [encode_prompt(self.tokenizer, row["prompt"]) for row in rows]
-        stop_ids = stop_token_ids(self.policy.model, self.tokenizer, chat=not isinstance(rows[0]["prompt"], str))
+        prompts, tokenizer = [self.encoder(row["prompt"]) for row in rows], self.encoder.tokenizer
+        stop_ids = stop_token_ids(self.policy.model, tokenizer, chat=not isinstance(rows[0]["prompt"], str))
         wanted = [(group, seed) for group, group_seeds in enumerate(seeds) for seed in group_seeds]
         own = groupby((wanted[index] for index in ranks.share(len(wanted))), key=itemgetter(0))
         requests = [Request(prompts[group], [seed for _, seed in members]) for group, members in own]
@@ -104,15 +126,22 @@ class Collector:
         def finish() -> Rollout:
             with self._generating():
                 completions = ranks.join(own_completions())
-            samples = [
-                Sample(group, completion.token_ids, completion.logprobs, completion.truncated)
-                for (group, _), completion in zip(wanted, completions, strict=True)
-            ]
+            groups, token_ids = [group for group, _ in wanted], [completion.token_ids for completion in completions]
             with self.stopwatch.phase("reward"):
-                texts = [decode_completion(self.tokenizer, rows[one.group]["prompt"], one.token_ids) for one in samples]
-                scores = self.rewards.score(rows, texts, [sample.token_ids for sample in samples], ranks)
+                texts = list(
+                    map(partial(decode_completion, tokenizer), (rows[at]["prompt"] for at in groups), token_ids)
+                )
+                scores, notes = self.rewards.score(rows, texts, token_ids, ranks, trainer_state)
+            samples = [
+                Sample(group, one.token_ids, one.logprobs, one.truncated, text=readable(text))
+                for group, one, text in zip(groups, completions, texts, strict=True)
+            ]
             by_name = dict(zip(self.rewards.names, scores.unbind(-1), strict=True))
-            return Rollout(prompts, samples, by_name, total_rewards(scores, self.rewards.weights))
+            rewards, prompt_texts = (
+                total_rewards(scores, self.rewards.weights),
+                [readable(row["prompt"]) for row in rows],
+            )
+            return Rollout(prompts, samples, by_name, rewards, prompt_texts=prompt_texts, notes=notes)
 
         return finish
 

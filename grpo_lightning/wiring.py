@@ -3,10 +3,12 @@
 from typing import Any
 
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.strategies import DeepSpeedStrategy
 
 from grpo_lightning.callbacks import AlignedCheckpoint, ReferencePolicy, VLLMWeightSync, Zero3Cleanup
 from grpo_lightning.callbacks._graceful_exit import add_graceful_exit
+from grpo_lightning.callbacks._wandb_run import SameWandbRun
 from grpo_lightning.progress_bar import with_step_progress_bar
 from grpo_lightning.transfer.receiver import WeightReceiver
 
@@ -30,5 +32,8 @@ def add_callbacks(trainer: Any, reference: ReferencePolicy, needs_reference: boo
     has_cleanup = any(isinstance(callback, Zero3Cleanup) for callback in trainer.callbacks)
     if isinstance(trainer.strategy, DeepSpeedStrategy) and not has_cleanup:
         trainer.callbacks.insert(0, Zero3Cleanup())
+    uses_wandb = any(isinstance(logger, WandbLogger) for logger in trainer.loggers)
+    if uses_wandb and not any(isinstance(callback, SameWandbRun) for callback in trainer.callbacks):
+        trainer.callbacks.insert(0, SameWandbRun())
     add_graceful_exit(trainer)
     return reference

@@ -1,9 +1,11 @@
 import logging
 import os
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
+import wandb
 
 from tests import tiny
 
@@ -37,3 +39,11 @@ def model_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def classifier_folder(tmp_path_factory):
     return tiny.saved(tiny.classifier(), tmp_path_factory.mktemp("classifier"))
+
+
+@pytest.fixture
+def offline():
+    os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true")
+    os.environ.update({f"WANDB_{name}DIR": str(Path.cwd()) for name in ("", "CACHE_", "CONFIG_", "DATA_")})
+    yield
+    wandb.teardown()

@@ -140,15 +140,17 @@ def test_the_public_names_and_their_arguments():
         name: " ".join(inspect.signature(getattr(grpo_lightning, name)).parameters) for name in grpo_lightning.__all__
     }
     assert signatures == {
-        "GRPOModule": "model rewards tokenizer peft_config quantization_config objective sampling engine optimizer"
-        " lr_scheduler learning_rate weight_decay lr_scheduler_type warmup_ratio model_init_kwargs trust_remote_code"
-        " gradient_checkpointing fast_path max_logprob_gap val_every_n_steps seed",
+        "GRPOModule": "model rewards tokenizer peft_config quantization_config objective sampling val_sampling engine"
+        " optimizer lr_scheduler learning_rate weight_decay lr_scheduler_type warmup_ratio model_init_kwargs"
+        " trust_remote_code gradient_checkpointing fast_path max_logprob_gap val_every_n_steps seed",
         "RewardModel": "model tokenizer label name weight batch_size model_init_kwargs trust_remote_code",
         "Objective": "loss_type beta epsilon epsilon_high scale_rewards mask_truncated_completions num_iterations"
         " use_bias_correction_kl vllm_importance_sampling_correction vllm_importance_sampling_mode"
         " vllm_importance_sampling_clip_max vllm_importance_sampling_clip_min",
-        "PromptDataModule": "train val prompts_per_step shuffle",
-        "Reward": "fn name weight kwargs",
+        "PromptDataModule": "train val prompts_per_step shuffle prompt_column prompt_template system_prompt chat"
+        " chat_template_kwargs val_fraction max_prompt_length long_prompts encoding",
+        "PassAtK": "k sync_on_compute",
+        "Reward": "fn name weight kwargs timeout on_failure",
         "Sampling": "num_generations max_completion_length temperature top_p top_k min_p",
     }
 

@@ -21,10 +21,10 @@ def needs_answer(completions, answer):
 @pytest.mark.parametrize(
     ("module", "data", "options", "message"),
     [
-        ({}, {"train": [{"question": "1"}]}, {}, r"no `prompt` column, only \['question'\]. Rename"),
+        ({}, {"train": [{"question": "1"}]}, {}, r"no `prompt` column, only \['question'\]. Name the one"),
         ({}, {"train": []}, {}, "`train` has no prompts"),
         ({}, {"val": []}, {}, "`val` has no prompts"),
-        ({}, {"train": ["1", "2" * 120]}, {}, "row 1 .* 121 tokens and `max_completion_length` 8 exceed .* 128"),
+        ({}, {"train": ["1", "2" * 120]}, {}, "row 1 .* 121 tokens, and .* 128 positions leave 120"),
         ({}, {"val": ["2" * 120]}, {}, "`val`, row 0 .* too long"),
         ({"tokenizer": tiny.tokenizer(chat_template=None)}, {"train": [tiny.chat("1")]}, {}, "no chat template"),
         ({"rewards": [needs_answer]}, {}, {}, "`needs_answer` cannot be called: .*'answer'"),
@@ -54,7 +54,7 @@ def test_validation_needs_prompts(model_folder):
 @pytest.mark.parametrize(
     ("build", "options", "message"),
     [
-        (Sampling, {"num_generations": 1}, "at least 2, not 1. GRPO learns by comparing"),
+        (grpo, {"sampling": Sampling(num_generations=1)}, "at least 2, not 1. GRPO learns by comparing"),
         (Sampling, {"max_completion_length": 0}, "at least 1"),
         (Sampling, {"temperature": 0}, "above 0"),
         (Sampling, {"temperature": float("nan")}, "finite"),

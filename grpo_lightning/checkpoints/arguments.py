@@ -37,6 +37,7 @@ def restore(saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any
     arguments: dict[str, Any] = dict(saved) | {
         "objective": Objective(**saved["objective"]),
         "sampling": Sampling(**saved["sampling"]),
+        "val_sampling": Sampling(**saved["val_sampling"]) if saved.get("val_sampling") else None,
         "peft_config": saved["peft_config"] and PeftConfig.from_peft_type(**saved["peft_config"]),
     }
     if isinstance(given.get("model"), torch.nn.Module):

@@ -3,6 +3,7 @@
 import inspect
 import os
 import pkgutil
+import shlex
 import sys
 import warnings
 from collections.abc import Callable
@@ -14,13 +15,16 @@ import lightning as L
 from jsonargparse import ArgumentParser, auto_cli
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
-from lightning.pytorch.loggers import Logger
+from lightning.pytorch.loggers import Logger, WandbLogger
 from typing_extensions import override
 
-from grpo_lightning.callbacks import AlignedCheckpoint, HFExport
+from grpo_lightning.callbacks import AlignedCheckpoint, CompletionLogger, HFExport
+from grpo_lightning.callbacks._wandb_run import continue_run
 from grpo_lightning.checkpoints.files import kind_of
+from grpo_lightning.cli.check import check
 from grpo_lightning.cli.export import export
 from grpo_lightning.cli.metrics_file import MetricsFile
+from grpo_lightning.cli.report import report
 from grpo_lightning.cli.run_folder import RunFolder
 from grpo_lightning.cli.run_record import RunRecord
 from grpo_lightning.cli.serve import serve
@@ -31,7 +35,7 @@ from grpo_lightning.strategies import check_can_continue
 
 CHECKPOINT_INTERVAL = timedelta(minutes=10)
 # Subcommands that need no Trainer. Their options and help are their functions' arguments and docstrings.
-TOOLS: dict[str, Callable[..., None]] = {"export": export}
+TOOLS: dict[str, Callable[..., None]] = {"export": export, "report": report}
 
 
 def main() -> None:
@@ -44,12 +48,12 @@ def main() -> None:
     warnings.filterwarnings("ignore", message=r"`isinstance\(treespec, LeafSpec\)` is deprecated")
     os.environ.setdefault("JSONARGPARSE_DEPRECATION_WARNINGS", "off")
     if (name := next(iter(sys.argv[1:]), None)) in TOOLS:
-        auto_cli(TOOLS[name], sys.argv[2:], as_positional=False, prog=f"grpo-lightning {name}")
+        auto_cli(TOOLS[name], sys.argv[2:], as_positional=name == "report", prog=f"grpo-lightning {name}")
         return
-    is_serving = name == "serve"
-    if is_serving:
+    command = {"serve": ServeCommand, "check": CheckCommand}.get(name or "", GRPOCommand)
+    if command is not GRPOCommand:
         sys.argv[1] = "fit"  # It reads the same options.
-    (ServeCommand if is_serving else GRPOCommand)(
+    command(
         GRPOModule,
         PromptDataModule,
         parser_kwargs={"description": "Train a language model with GRPO."},
@@ -73,7 +77,7 @@ class GRPOCommand(LightningCLI):
     @override
     def _add_subcommands(self, parser: Any, **kwargs: Any) -> None:
         super()._add_subcommands(parser, **kwargs)
-        for name, tool in (TOOLS | {"serve": serve}).items():  # Only to list them in --help.
+        for name, tool in (TOOLS | {"serve": serve, "check": check}).items():  # Only to list them in --help.
             parser._subcommands_action.add_subcommand(
                 name, ArgumentParser(), help=(tool.__doc__ or "").partition("\n")[0]
             )
@@ -124,6 +128,11 @@ class GRPOCommand(LightningCLI):
         callbacks.append(self._record)
         if not any(isinstance(callback, HFExport) for callback in callbacks):
             callbacks.append(HFExport(self._folder.model))
+        if not any(isinstance(callback, CompletionLogger) for callback in callbacks):
+            callbacks.append(CompletionLogger())
+        for callback in callbacks:
+            if isinstance(callback, CompletionLogger):
+                callback.path = callback.path or self._folder.completions
         for saver in savers:
             saver.dirpath = saver.dirpath or str(self._folder.checkpoints.resolve())
         if not savers and options.enable_checkpointing is not False:
@@ -147,8 +156,11 @@ class GRPOCommand(LightningCLI):
         checkpoint = self._folder.starting_point(self._config_text, ckpt_path)
         if checkpoint is not None:
             check_can_continue(trainer, kind_of(checkpoint))
+            for logger in trainer.loggers:
+                if isinstance(logger, WandbLogger) and self._folder.wandb_id.exists():
+                    continue_run(logger, self._folder.wandb_id.read_text(encoding="utf-8").strip())
             trainer.print(f"Continuing from {checkpoint}. To start afresh, use a new --trainer.default_root_dir.")
-        validates = datamodule.val_prompts is not None and trainer.limit_val_batches != 0
+        validates = datamodule.has_val and trainer.limit_val_batches != 0
 
         trainer.fit(model, datamodule=datamodule, ckpt_path=checkpoint, **kwargs)
         if validates and trainer.global_step not in self._record.held_out:
@@ -170,6 +182,7 @@ class GRPOCommand(LightningCLI):
         lines += [f"Model: {callback.dirpath}" for callback in trainer.callbacks if isinstance(callback, HFExport)]
         if trainer.loggers:
             lines.append(f"Metrics: {self._folder.metrics}")
+            lines.append(f"Report: grpo-lightning report {shlex.quote(str(self._folder.path))}")
         if trainer.checkpoint_callbacks:
             lines.append(f"Checkpoint: {self._folder.newest_checkpoint()}")
         trainer.print("\n".join(lines))
@@ -182,6 +195,22 @@ class ServeCommand(GRPOCommand):
     def instantiate_classes(self) -> None:
         module = self.parser.instantiate(self.config).fit.model
         serve(module, self.config.fit.trainer.precision)
+
+
+class CheckCommand(GRPOCommand):
+    """Builds no Trainer of the run's own, so that it starts no other rank and writes nothing."""
+
+    @override
+    def instantiate_classes(self) -> None:
+        config = self.config.clone()
+        config.fit.trainer.logger = config.fit.trainer.callbacks = None
+        config.fit.trainer.strategy = "auto"
+        built = self.parser.instantiate(config).fit
+        check(built.model, built.data, built.trainer)
+
+    @override
+    def _run_subcommand(self, subcommand: str) -> None:
+        """There is nothing left to do."""
 
 
 def _as_list(value: Any, kind: type) -> list[Any]:

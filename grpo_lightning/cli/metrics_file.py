@@ -42,7 +42,7 @@ class MetricsFile(Logger):
         row = {"step": step, **metrics}
         columns = self._columns()
         if row.keys() - set(columns):
-            self._rewrite([*self._rows(), row])
+            self._rewrite([*self.rows(), row])
         else:
             with self._path.open("a", newline="", encoding="utf-8") as file:
                 csv.DictWriter(file, columns).writerow(row)
@@ -51,7 +51,7 @@ class MetricsFile(Logger):
     def rewind(self, step: int) -> None:
         """Drop the rows that a run resumed at `step` is about to write again, and any that a kill cut short."""
         if self._path.exists():
-            self._rewrite([row for row in self._rows() if None not in row.values() and int(row["step"]) < step])
+            self._rewrite([row for row in self.rows() if None not in row.values() and int(row["step"]) < step])
 
     def _columns(self) -> list[str]:
         if not self._path.exists():
@@ -59,7 +59,7 @@ class MetricsFile(Logger):
         with self._path.open(newline="", encoding="utf-8") as file:
             return next(csv.reader(file), [])
 
-    def _rows(self) -> list[dict[str, Any]]:
+    def rows(self) -> list[dict[str, Any]]:
         if not self._path.exists():
             return []
         with self._path.open(newline="", encoding="utf-8") as file:

@@ -24,6 +24,14 @@ class RunFolder:
         return self.path / "metrics.csv"
 
     @property
+    def completions(self) -> Path:
+        return self.path / "completions.jsonl"
+
+    @property
+    def wandb_id(self) -> Path:
+        return self.path / "wandb_id"
+
+    @property
     def model(self) -> Path:
         return self.path / "model"
 

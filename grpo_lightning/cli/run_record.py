@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import lightning as L
+from lightning.pytorch.loggers import WandbLogger
 from typing_extensions import override
 
 from grpo_lightning.checkpoints.files import save_atomically
@@ -33,6 +34,9 @@ class RunRecord(L.Callback):
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         if trainer.is_global_zero:
             self._folder.save_config(self._config)
+            for logger in trainer.loggers:
+                if isinstance(logger, WandbLogger):
+                    self._folder.wandb_id.write_text(logger.experiment.id, encoding="utf-8")
         self._metrics.rewind(trainer.global_step)
         for logger in trainer.loggers if self._baseline else ():
             logger.log_metrics(self._baseline, step=0)

@@ -1,6 +1,7 @@
 """Reading prompts, and deciding which of them each step trains on."""
 
 from grpo_lightning.data.datamodule import PromptDataModule
+from grpo_lightning.data.sources import HubDataset
 from grpo_lightning.data.tasks import GSM8K, Addition
 
-__all__ = ["GSM8K", "Addition", "PromptDataModule"]
+__all__ = ["GSM8K", "Addition", "HubDataset", "PromptDataModule"]

@@ -1,18 +1,16 @@
-"""A checked table of prompts, from any of the sources that the data module takes."""
+"""A checked table of prompts."""
 
-import os
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+import copy
+from collections.abc import Iterator
+from typing import Any, Self
 
 import datasets
+import numpy as np
 
-from grpo_lightning.data.jsonl import read_jsonl
-from grpo_lightning.data.tasks import Task
+from grpo_lightning.data.prompt_format import PromptFormat, RowError
+from grpo_lightning.data.spool import Spool
 
-JSONL_SUFFIXES = (".jsonl", ".ndjson", ".json")
-OTHER_FILE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".arrow", ".gz")
-HUB_SPLITS = {"train": ("train",), "val": ("validation", "test")}
+UNKNOWN_SIZE = 2**40
 
 
 class Prompts:
@@ -20,111 +18,74 @@ class Prompts:
 
     Attributes:
         columns: Every column that any row has.
-        chat: Whether the prompts are lists of messages rather than strings.
+        sizes: The bytes of each prompt's text, or `UNKNOWN_SIZE` if it has more than text, or none.
+        shapes: For each prompt, a number that it shares with those whose messages have the same roles.
     """
 
-    def __init__(self, source: object, role: str) -> None:
-        """Read and check `source`, which is the data module's argument `role`."""
-        self._name = os.fspath(source) if isinstance(source, str | os.PathLike) else f"`{role}`"
-        self._line_numbers: list[int] | None = None
-        self._rows = self._read(source, role)
-        if not len(self._rows):
-            raise ValueError(f"{self._name} has no prompts. Give it at least one.")
+    def __init__(self, rows: Any, name: str, form: PromptFormat = PromptFormat(), first_number: int = 0) -> None:
+        self.name, self._rows, self._form, self._first_number = name, rows, form, first_number
+        if not len(rows):
+            raise ValueError(f"{name} has no prompts. Give it at least one.")
+        self._kept = np.arange(len(rows))
+        self.sizes, self.shapes = np.zeros_like(self._kept), np.zeros_like(self._kept)
 
-        columns: dict[str, None] = {}
-        for index, row in enumerate(self._rows):
-            row = self._checked(index, row)
-            columns |= dict.fromkeys(row)
-            is_chat = not isinstance(row["prompt"], str)
-            if index == 0:
-                self.chat = is_chat
-            elif is_chat != self.chat:
-                raise ValueError(f"{self.describe(index)} mixes chat and plain prompts. Use one form throughout.")
+        columns: dict[str, Any] = {}
+        shapes: dict[tuple[str, ...], int] = {}
+        for index, item in enumerate(_each(rows)):
+            try:
+                row = form.apply(item)
+            except RowError as error:
+                raise ValueError(f"{self.describe(index)} {error}") from None
+            columns |= row
+            roles, self.sizes[index] = _roles_and_size(row["prompt"])
+            self.shapes[index] = shapes.setdefault(roles, len(shapes))
+            if len(shapes) > 1 and () in shapes:
+                raise ValueError(
+                    f"{self.describe(index)} mixes chat and plain prompts. Give `chat=True` for all chats."
+                )
         self.columns = list(columns)
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._kept)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        return self._complete(self._rows[index])
+        return dict.fromkeys(self.columns) | self._form.apply(self._rows[int(self._kept[index])])
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        return map(self._complete, self._rows)
+        return map(self.__getitem__, range(len(self)))
+
+    def select(self, is_kept: np.ndarray) -> Self:
+        part = copy.copy(self)
+        part._kept, part.sizes, part.shapes = self._kept[is_kept], self.sizes[is_kept], self.shapes[is_kept]
+        return part
 
     def describe(self, index: int) -> str:
         """Where the user finds this row."""
-        if self._line_numbers is None:
-            return f"{self._name}, row {index} (counting from 0),"
-        return f"{self._name}, line {self._line_numbers[index]},"
-
-    def _complete(self, row: Any) -> dict[str, Any]:
-        return dict.fromkeys(self.columns) | dict(_as_row(row))
-
-    def _read(self, source: object, role: str) -> Sequence[Any]:
-        if isinstance(source, Task):
-            return source.rows()
-        if isinstance(source, datasets.Dataset):
-            return source.with_format(None) if source.format["type"] not in (None, "custom") else source
-        if isinstance(source, list | tuple):
-            return source
-        if isinstance(source, datasets.DatasetDict):
-            raise TypeError(f"`{role}` has several splits. Pass one of them: {', '.join(map(repr, source))}.")
-        if not isinstance(source, str | os.PathLike):
-            raise TypeError(
-                f"`{role}` must be a list, a datasets.Dataset, a JSONL file or a hub id, not {type(source).__name__}."
-            )
-
-        path = Path(source).expanduser()
-        if path.suffix.lower() in OTHER_FILE_SUFFIXES:
-            raise ValueError(f"{path} is not JSON Lines. Convert it, or load it with `datasets` and pass the Dataset.")
-        if path.is_file():
-            lines = dict(read_jsonl(path))
-            self._line_numbers = list(lines)
-            return list(lines.values())
-        if path.suffix.lower() in JSONL_SUFFIXES or (self._name.startswith((".", "/", "~")) and not path.is_dir()):
-            raise FileNotFoundError(f"`{role}` names the file {path}, but there is nothing at {path.resolve()}.")
-        return _from_hub(str(path) if path.is_dir() else self._name, role)
-
-    def _checked(self, index: int, item: Any) -> Mapping[str, Any]:
-        row = _as_row(item)
-        if "prompt" not in row:
-            raise ValueError(
-                f"{self.describe(index)} has no `prompt` column, only {list(row)}. Rename the column that holds the"
-                " prompt to `prompt`."
-            )
-        prompt = row["prompt"]
-        is_chat = isinstance(prompt, list) and all(_is_message(message) for message in prompt)
-        if not (isinstance(prompt, str) or is_chat) or not prompt:
-            raise ValueError(
-                f"{self.describe(index)} has the prompt {prompt!r:.80}. A prompt is a string or a list of messages"
-                ' like {"role": "user", "content": "..."}, and is not empty.'
-            )
-        return row
+        if isinstance(self._rows, Spool):
+            return f"{self.name}, line {self._rows.lines[self._kept[index]]},"
+        return f"{self.name}, row {self._first_number + self._kept[index]} (counting from 0),"
 
 
-def _as_row(item: Any) -> Mapping[str, Any]:
-    """A bare prompt is a row with no other column."""
-    return item if isinstance(item, Mapping) else {"prompt": item}
+def _each(rows: Any) -> Iterator[Any]:
+    if not isinstance(rows, datasets.Dataset):
+        return iter(rows)
+    # Many times faster than a row at a time.
+    batches = rows.iter(batch_size=1000)
+    return (dict(zip(batch, cells, strict=True)) for batch in batches for cells in zip(*batch.values(), strict=True))
 
 
-def _is_message(message: Any) -> bool:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        return False
-    return isinstance(message.get("content"), str | list) or bool(message.get("tool_calls"))
+def _roles_and_size(prompt: Any) -> tuple[tuple[str, ...], int]:
+    if isinstance(prompt, str):
+        return (), _size(prompt)
+    roles, size = [], 0
+    for message in prompt:
+        roles.append(message["role"])
+        size += _size(message.get("content")) if len(message) == 2 else UNKNOWN_SIZE
+    return tuple(roles), min(size, UNKNOWN_SIZE)
 
 
-def _from_hub(name: str, role: str) -> Sequence[Any]:
+def _size(text: Any) -> int:
     try:
-        splits = datasets.load_dataset(name)
-    except Exception as error:
-        raise ValueError(
-            f"`{role}` is {name!r}, which is no file, and loading it as a data set failed: {error}\n"
-            "Check the name, or call `datasets.load_dataset` yourself and pass the Dataset."
-        ) from error
-    for split in HUB_SPLITS[role]:
-        if split in splits:
-            return splits[split]
-    raise ValueError(
-        f"{name} has no {' or '.join(HUB_SPLITS[role])} split for `{role}`, only {list(splits)}. Call"
-        " `datasets.load_dataset` yourself and pass the split that you want."
-    )
+        return len(text.encode()) if text.strip() else UNKNOWN_SIZE
+    except (AttributeError, UnicodeEncodeError):
+        return UNKNOWN_SIZE

@@ -26,7 +26,7 @@ class Sampling:
     min_p: float | None = None
 
     def __post_init__(self) -> None:
-        require_integer("num_generations", self.num_generations, 2, "GRPO learns by comparing a prompt's completions.")
+        require_integer("num_generations", self.num_generations, minimum=1)
         require_integer("max_completion_length", self.max_completion_length, minimum=1)
         require_number("temperature", self.temperature, above=0)
         require_number("top_p", self.top_p, above=0, maximum=1)

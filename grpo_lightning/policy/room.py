@@ -35,7 +35,7 @@ def room_within(
     shares_prompts: bool,
 ) -> Room:
     """For `prompts` groups, each at most this large. Without `shares_prompts`, each row keeps its prompt's keys."""
-    token = _bytes_per_token(model)
+    token = bytes_per_token(model)
     row, prompt = token * completion_length + BYTES_PER_LOGIT * vocabulary_size(model), token * prompt_length
     if not shares_prompts:
         row, prompt = row + prompt, 0
@@ -54,7 +54,7 @@ def room_within(
     return Room((budget - slots * prompt) // row, slots, max(1, PREFILL_TOKENS // prompt_length), copies_weights)
 
 
-def _bytes_per_token(model: nn.Module) -> int:
+def bytes_per_token(model: nn.Module) -> int:
     """Of keys and values, in all layers."""
     language_model = causal_lm(model)
     config, device = language_model.config.get_text_config(), language_model.device.type

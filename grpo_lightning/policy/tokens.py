@@ -1,6 +1,6 @@
 """Between text and token ids: prompts going in, and what ends a completion."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -11,7 +11,7 @@ Prompt = str | list[dict[str, Any]]
 USUAL_ROLES = ("system", "user", "assistant", "tool")
 
 
-def encode_prompt(tokenizer: Any, prompt: Prompt) -> list[int]:
+def encode_prompt(tokenizer: Any, prompt: Prompt, template_kwargs: Mapping[str, Any] | None = None) -> list[int]:
     """The ids that the model continues. A text that brings its own BOS, as chat templates do, gets no second one."""
     if isinstance(prompt, str):
         return tokenizer.encode(prompt, add_special_tokens=lacks_bos(tokenizer, prompt), verbose=False)
@@ -20,7 +20,7 @@ def encode_prompt(tokenizer: Any, prompt: Prompt) -> list[int]:
             "it is a chat, but the tokenizer has no chat template. Use an instruction-tuned model, set"
             " `tokenizer.chat_template`, or give the prompts as plain strings"
         )
-    text = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
+    text = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False, **template_kwargs or {})
     for message in prompt:
         if message["role"] not in USUAL_ROLES and str(message.get("content") or "").strip() not in text:
             raise ValueError(f"the chat template drops the role {message['role']!r}. Use one of {USUAL_ROLES}")
@@ -35,6 +35,14 @@ def decode_completion(tokenizer: Any, prompt: Prompt, token_ids: Sequence[int]) 
     """A completion as rewards see it: text after a text, and one assistant message after a chat."""
     text = tokenizer.decode(token_ids, skip_special_tokens=True)
     return text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
+
+
+def readable(prompt: Prompt) -> str:
+    """A prompt or completion as one text, for people."""
+    if isinstance(prompt, str):
+        return str(prompt)  # A checkpoint could not hold NumPy's subclass.
+    label = "{role}: " if len(prompt) > 1 else ""
+    return "\n".join(label.format(role=message["role"]) + str(message.get("content") or "") for message in prompt)
 
 
 def stop_token_ids(model: nn.Module, tokenizer: Any, chat: bool) -> frozenset[int]:

@@ -1,7 +1,27 @@
 """Calling and combining reward functions, and the built-in ones."""
 
-from grpo_lightning.rewards.builtin import last_number
+from grpo_lightning.rewards.builtin import (
+    exact_match,
+    last_number,
+    length_penalty,
+    regex_match,
+    repetition_penalty,
+    think_answer_format,
+    valid_json,
+)
+from grpo_lightning.rewards.maths import math_answer
 from grpo_lightning.rewards.model import RewardModel
 from grpo_lightning.rewards.reward import Reward
 
-__all__ = ["Reward", "RewardModel", "last_number"]
+__all__ = [
+    "Reward",
+    "RewardModel",
+    "exact_match",
+    "last_number",
+    "length_penalty",
+    "math_answer",
+    "regex_match",
+    "repetition_penalty",
+    "think_answer_format",
+    "valid_json",
+]

@@ -3,17 +3,28 @@
 import copy
 import inspect
 import math
-from collections.abc import Callable, Collection, Mapping
+import time
+import warnings
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from concurrent import futures
 from functools import partial
 from numbers import Real
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
 
-from grpo_lightning.arguments import require_number
+from grpo_lightning.arguments import require_choice, require_number
+from grpo_lightning.rewards.background import run_in_background
+from grpo_lightning.rewards.notes import Notes
 
 LARGEST_SCORE = torch.finfo(torch.float32).max
+# Well within the half hour for which other ranks wait.
+DEFAULT_TIMEOUT = 600.0
+FAILURES_BEFORE_STOPPING = 5
+
+OnFailure = Literal["stop", "skip"]
+Scored = tuple[list[float], Notes]
 
 
 class RewardError(RuntimeError):
@@ -26,9 +37,13 @@ class Reward:
     Args:
         fn: Takes `prompts`, `completions`, `completion_ids` and the data's other columns by keyword, each a list with
             one entry per completion. Returns one number per completion, or None for one that it does not score.
+            It may be async.
         name: Its name in the metrics. Defaults to the function's.
         weight: Its factor in the total reward.
         kwargs: More keyword arguments for every call.
+        timeout: Seconds after which a call of an async function has failed. 600 if unset.
+        on_failure: What a call that raises or times out does: "stop" the run, or "skip", which warns and leaves its
+            completions unscored. Five failures in a row stop the run either way.
     """
 
     def __init__(
@@ -37,6 +52,8 @@ class Reward:
         name: str | None = None,
         weight: float = 1.0,
         kwargs: dict | None = None,  # Under dict[str, Any], the command line would turn "007" into 7.
+        timeout: float | None = None,
+        on_failure: OnFailure = "stop",
     ) -> None:
         if isinstance(fn, str | torch.nn.Module):
             raise TypeError(f"A reward must be a function, not {fn!r:.60}. For a classifier, use `RewardModel(model)`.")
@@ -47,8 +64,15 @@ class Reward:
         self.weight = weight
         self.kwargs = dict(kwargs or {})
         require_number(f"weight of the reward {self.name}", weight)
-        if inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__):
-            raise TypeError(f"The reward `{self.name}` is async. Wrap it in a plain function that waits for it.")
+        require_choice("on_failure", on_failure, get_args(OnFailure))
+        inner = _without_partials(fn)
+        self._is_async = inspect.iscoroutinefunction(inner) or inspect.iscoroutinefunction(type(inner).__call__)
+        if timeout is not None:
+            require_number("timeout", timeout, above=0)
+            if not self._is_async:
+                raise ValueError(f"The reward `{self.name}` is not async, so no `timeout` can interrupt it.")
+        self.timeout, self.on_failure = timeout or DEFAULT_TIMEOUT, on_failure
+        self._failures_in_a_row = 0
 
     def check_arguments(self, available: Collection[str]) -> None:
         """Refuse, before any generation, a function that could not be called with these inputs."""
@@ -62,16 +86,55 @@ class Reward:
                 f" {', '.join(available)}. Add the column to the data, or fix the name."
             ) from None
 
-    def score(self, inputs: Mapping[str, list[Any]]) -> list[float]:
-        """One score per completion, with NaN for "not scored"."""
+    def start(self, inputs: Mapping[str, list[Any]], trainer_state: object) -> Callable[[], Scored]:
+        """What gives one score per completion, with NaN for "not scored". An async function runs meanwhile."""
+        notes, count = Notes(), len(inputs["completions"])
         # Copies, so that a function that edits its inputs changes neither the data nor the trained tokens.
         arguments = {name: [copy.deepcopy(item) for item in items] for name, items in self._accepted(inputs).items()}
-        try:
-            scores = self.fn(**arguments, **self.kwargs)
-        except Exception as error:
-            raise RewardError(f"The reward `{self.name}` raised {type(error).__name__}: {error}") from error
+        tools = {"trainer_state": trainer_state, "log_metric": notes.log_metric, "log_extra": notes.log_extra}
+        call = partial(self.fn, **arguments | self._accepted(tools), **self.kwargs)
+        wait = self._in_background(call()) if self._is_async else call
 
-        scores, expected = _as_python(scores), len(inputs["completions"])
+        def finish() -> Scored:
+            try:
+                scores = wait()
+                if inspect.isawaitable(scores):  # From a plain wrapper of an async function.
+                    scores = self._in_background(scores)()
+                notes.check_columns(count)
+            except Exception as error:
+                self._fail(error)
+                return [math.nan] * count, Notes({f"rewards/{self.name}/failed": [1.0]})
+            self._failures_in_a_row = 0
+            if self.on_failure == "skip":
+                notes.log_metric(f"rewards/{self.name}/failed", 0)
+            return self._checked_scores(_as_python(scores), count), notes
+
+        return finish
+
+    def _in_background(self, awaitable: Awaitable[Any]) -> Callable[[], Any]:
+        future, deadline = run_in_background(awaitable), time.monotonic() + self.timeout
+
+        def wait() -> Any:
+            try:
+                if not futures.wait([future], max(0.0, deadline - time.monotonic())).done:
+                    raise TimeoutError(f"it had not finished within its `timeout` of {self.timeout:g} s")
+                return future.result()
+            finally:
+                future.cancel()
+
+        return wait
+
+    def _fail(self, error: Exception) -> None:
+        self._failures_in_a_row += 1
+        message = f"The reward `{self.name}` raised {type(error).__name__}: {error}"
+        if self.on_failure == "stop":
+            raise RewardError(message) from error
+        if self._failures_in_a_row == FAILURES_BEFORE_STOPPING:
+            self._failures_in_a_row = 0
+            raise RewardError(f"{message}. It has failed {FAILURES_BEFORE_STOPPING} times in a row.") from error
+        warnings.warn(f"{message}. Its completions are left unscored.", stacklevel=2)
+
+    def _checked_scores(self, scores: Any, expected: int) -> list[float]:
         if not isinstance(scores, list | tuple) or len(scores) != expected:
             found = f"{len(scores)} scores" if isinstance(scores, list | tuple) else f"a {type(scores).__name__}"
             raise RewardError(
@@ -97,9 +160,12 @@ class Reward:
         return {name: value for name, value in inputs.items() if takes_all or name in parameters}
 
 
+def _without_partials(fn: Callable[..., Any]) -> Callable[..., Any]:
+    return _without_partials(fn.func) if isinstance(fn, partial) else fn
+
+
 def _name_of(fn: Callable[..., Any]) -> str:
-    while isinstance(fn, partial):
-        fn = fn.func
+    fn = _without_partials(fn)
     return getattr(fn, "__name__", type(fn).__name__)
 
 

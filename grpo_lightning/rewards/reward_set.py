@@ -1,7 +1,6 @@
 """All of a run's rewards together."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from itertools import chain
 from typing import Any
 
 import torch
@@ -9,10 +8,12 @@ from torch import Tensor
 
 from grpo_lightning.distributed.ranks import Ranks
 from grpo_lightning.rewards.model import RewardModel
-from grpo_lightning.rewards.reward import Reward
+from grpo_lightning.rewards.notes import Notes
+from grpo_lightning.rewards.reward import Reward, Scored
 
 COMPLETION_INPUTS = ("prompts", "completions", "completion_ids")
-WITHHELD_COLUMNS = frozenset({"prompt", "completion", *COMPLETION_INPUTS})
+TOOLS = ("trainer_state", "log_metric", "log_extra")
+WITHHELD_COLUMNS = frozenset({"prompt", "completion", *COMPLETION_INPUTS, *TOOLS})
 
 
 class RewardSet:
@@ -39,7 +40,7 @@ class RewardSet:
             self.names.append(name)
 
     def check_columns(self, columns: Collection[str]) -> None:
-        available = [*COMPLETION_INPUTS, *(column for column in columns if column not in WITHHELD_COLUMNS)]
+        available = [*COMPLETION_INPUTS, *(column for column in columns if column not in WITHHELD_COLUMNS), *TOOLS]
         for reward in self._rewards:
             if isinstance(reward, RewardModel):
                 reward.check()
@@ -52,21 +53,33 @@ class RewardSet:
         completions: list[Any],
         completion_ids: list[list[int]],
         ranks: Ranks = Ranks(),
-    ) -> Tensor:
+        trainer_state: object = None,
+    ) -> tuple[Tensor, Notes]:
         """The scores [rows, completions of each, rewards], NaN where not scored. The `ranks` share the work."""
         size = len(completions) // len(rows)
         repeated = [row for row in rows for _ in range(size)]
-        inputs = {column: [row[column] for row in repeated] for column in rows[0] if column not in WITHHELD_COLUMNS}
+        names = [column for column in rows[0] if column not in WITHHELD_COLUMNS]
+        inputs: dict[str, list[Any]] = {name: [row.get(name) for row in repeated] for name in names}
         inputs |= {"prompts": [row["prompt"] for row in repeated], "completions": completions}
         inputs |= {"completion_ids": completion_ids}
         # Whole groups, so that a function may compare a prompt's completions on any number of ranks.
         share = ranks.share(len(rows))
         own = {name: values[share.start * size : share.stop * size] for name, values in inputs.items()}
 
-        def score_with(reward: Reward | RewardModel) -> list[float]:
-            if isinstance(reward, RewardModel):
-                return reward.score(inputs, ranks)
-            return list(chain.from_iterable(ranks.attempt(lambda: reward.score(own) if share else [])))
+        def call_functions() -> list[Scored]:
+            if not share:
+                return [([], Notes()) for _ in functions]
+            started = [reward.start(own, trainer_state) for reward in functions]
+            return [finish() for finish in started]
 
-        scores = torch.tensor([score_with(reward) for reward in self._rewards], dtype=torch.float64)
-        return scores.T.unflatten(0, (len(rows), size))
+        functions = [reward for reward in self._rewards if isinstance(reward, Reward)]
+        by_rank = ranks.attempt(call_functions)
+        results, columns, notes = zip(*by_rank, strict=True), [], Notes()
+        for reward in self._rewards:
+            if isinstance(reward, RewardModel):
+                columns.append(reward.score(inputs, ranks))
+            else:
+                parts = next(results)
+                columns.append([score for scores, _ in parts for score in scores])
+                notes.add(Notes.joined([(part, len(scores)) for scores, part in parts]))
+        return torch.tensor(columns, dtype=torch.float64).T.unflatten(0, (len(rows), size)), notes

@@ -1,88 +1,137 @@
 import json
+import pickle
 from pathlib import Path
 
 import datasets
 import pytest
 
-from grpo_lightning.data import Addition
-from grpo_lightning.data.prompts import Prompts
+from grpo_lightning import PromptDataModule
+from grpo_lightning.data import Addition, HubDataset, lengths
 from tests import tiny
+from tests.data.reading import admitted, held_out, read
+from tests.runs import fit, grpo, prompts
 
-ROWS = [{"prompt": "é\u2028+1", "answer": "007"}, {"prompt": "2", "answer": "NA"}]
-LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
-
-
-def read(content):
-    Path("rows.jsonl").write_bytes(content if isinstance(content, bytes) else content.encode())
-    return list(Prompts("rows.jsonl", "train"))
+ROWS = [{"prompt": "é+1", "answer": "007"}, {"prompt": "2", "answer": "NA"}]
+ANSWER = {"role": "assistant", "content": "3"}
 
 
 @pytest.mark.parametrize("rows", [ROWS, [{"prompt": tiny.chat("1"), "answer": 2}]], ids=["plain", "chat"])
 def test_every_source_gives_the_same_rows(rows):
     dataset = datasets.Dataset.from_list(rows)
     for source in (rows, dataset, dataset.with_format("torch")):
-        assert list(Prompts(source, "train")) == rows
-    assert read("\n".join(map(json.dumps, rows))) == rows
+        assert read(source) == rows
 
 
 def test_bare_prompts_and_missing_columns():
-    assert list(Prompts(["1", {"prompt": "2", "a": 3}], "train")) == [
-        {"prompt": "1", "a": None},
-        {"prompt": "2", "a": 3},
-    ]
+    assert read(["1", {"prompt": "2", "a": 3}]) == [{"prompt": "1", "a": None}, {"prompt": "2", "a": 3}]
 
 
-def test_a_hub_id_means_the_split_for_its_role(monkeypatch):
-    splits = {name: datasets.Dataset.from_dict({"prompt": [name]}) for name in ("train", "test")}
-    monkeypatch.setattr(datasets, "load_dataset", lambda name: {"team/sums": splits}[name])
-    assert [Prompts("team/sums", role)[0]["prompt"] for role in ("train", "val")] == ["train", "test"]
-    with pytest.raises(ValueError, match="'team/typo', which is no file"):
-        Prompts("team/typo", "train")
-    del splits["test"]
+def test_a_hub_data_set_by_role_configuration_and_split():
+    Path("sums").mkdir()
+    for name in ("train", "test"):
+        datasets.Dataset.from_dict({"prompt": [f"{name} 1", f"{name} 2"]}).to_parquet(f"sums/{name}.parquet")
+    files = "[{split: train, path: train.parquet}, {split: test, path: test.parquet}]"
+    configs = (
+        f"- {{config_name: main, default: true, data_files: {files}}}\n- {{config_name: b, data_files: test.parquet}}"
+    )
+    Path("sums/README.md").write_text(f"---\nconfigs:\n{configs}\n---\n")
+
+    assert read("sums")[0] == {"prompt": "train 1"}
+    assert held_out(admitted("sums", "sums")) == [("", "test 1"), ("", "test 2")]
+    assert read(HubDataset("sums", "b", "train[1:]")) == [{"prompt": "test 2"}]
+    assert admitted(HubDataset("sums", streaming=True), shuffle=False).train_prompts[2] == {"prompt": "train 1"}
     with pytest.raises(ValueError, match="no validation or test split"):
-        Prompts("team/sums", "val")
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        LINES.encode("utf-8-sig"),
-        LINES.encode("utf-16"),
-        LINES.encode("utf-32"),
-        LINES.replace("\n", "\r\n"),
-        LINES.replace("\n", "\r"),
-        "\n" + LINES.replace("\n", "\n \n"),
-        LINES.rstrip(),
-    ],
-)
-def test_files_as_people_save_them(content):
-    assert read(content) == ROWS
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ('{"prompt": "1"}\n\n{"prompt": "2"', "line 3, is not valid JSON"),
-        ('{"prompt": "1", "prompt": "2"}', "line 1, .*'prompt' appears twice"),
-        (b'{"prompt": "1"}\n{"prompt": "\xe9"}', "line 2, is not UTF-8"),
-        ('{"prompt": "1"}\n{"text": "2"}', "line 2, has no `prompt` column"),
-        ('{"prompt": ""}', "line 1, has the prompt ''"),
-        ('{"prompt": 7}', "line 1, has the prompt 7"),
-        ('{"prompt": [{"content": "no role"}]}', "line 1, has the prompt"),
-        ('{"prompt": "1"}\n{"prompt": [{"role": "user", "content": "2"}]}', "line 2, mixes chat and plain"),
-        ("\n", "has no prompts"),
-    ],
-)
-def test_a_broken_file_is_named_with_its_line(content, message):
-    with pytest.raises(ValueError, match=f"rows.jsonl,? {message}"):
-        read(content)
+        admitted("sums", HubDataset("sums", "b"))
+    with pytest.raises(ValueError, match="loading it as a data set failed"):
+        read(HubDataset("sums", "typo"))
 
 
 def test_sources_that_are_not_read():
     with pytest.raises(FileNotFoundError, match=r"absent\.jsonl"):
-        Prompts("absent.jsonl", "train")
+        read("absent.jsonl")
     with pytest.raises(TypeError, match="Pass one of them: 'train'"):
-        Prompts(datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS)), "train")
+        read(datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS)))
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "expected"),
+    [
+        ({"q": "1"}, {"prompt_column": "q"}, "1"),
+        ({"q": "1"}, {"prompt_column": "q", "chat": True}, tiny.chat("1")),
+        ({"prompt": "1"}, {"system_prompt": "a"}, [{"role": "system", "content": "a"}, *tiny.chat("1")]),
+        ({"q": "{a}", "a": 0}, {"prompt_template": r'{q}+{a} \boxed{} {"k": 1} {{a}}'}, r'{a}+0 \boxed{} {"k": 1} {a}'),
+        ({"messages": [*tiny.chat("1"), ANSWER] * 2}, {}, [*tiny.chat("1"), ANSWER, *tiny.chat("1")]),
+        ({"chat": json.dumps([*tiny.chat("1"), ANSWER])}, {"prompt_column": "chat"}, tiny.chat("1")),
+        ({"prompt": "[1, 2]"}, {}, "[1, 2]"),
+        ({"prompt": "[]"}, {}, "[]"),
+        ({"messages": '[{"role": "user", "content": "1"}]'}, {}, tiny.chat("1")),
+    ],
+)
+def test_a_row_becomes_a_prompt(row, options, expected):
+    assert read([row], **options)[0]["prompt"] == expected
+
+
+def test_a_trimmed_answer_goes_to_the_rewards_unless_the_row_has_one():
+    messages = [*tiny.chat("1"), ANSWER]
+    assert [row["answer"] for row in read([{"messages": messages}, {"messages": messages, "answer": 4}])] == ["3", 4]
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "message"),
+    [
+        ({"q": "1"}, {"prompt_template": r"{q} \boxed{x}"}, r"row 0 .* has no `x` .* write \{\{x\}\}"),
+        ({"q": "1"}, {"prompt_template": "no field"}, "names no column"),
+        ({"q": "1"}, {"prompt_template": "{q}", "prompt_column": "q"}, "not both"),
+        ({"prompt": [{"role": "system", "content": "a"}]}, {"system_prompt": "b"}, "system message already"),
+        ({"messages": [ANSWER]}, {}, "has the prompt"),
+        ("1", {"val_fraction": 0.5}, "leaves none"),
+        ("1", {"val_fraction": 0.5, "val": ["2"]}, "not both"),
+        ("12", {"max_prompt_length": 2, "long_prompts": "drop"}, "Every prompt .* is too long"),
+    ],
+)
+def test_what_gives_no_prompt(row, options, message):
+    with pytest.raises(ValueError, match=message):
+        read([row], **options)
+
+
+def test_a_held_out_fraction_is_always_the_same_and_never_trained_on():
+    texts = list(map(str, range(50)))
+    data = admitted(texts, val_fraction=0.2)
+    held = [text for _, text in held_out(data)]
+    assert len(held) == 10
+    assert sorted(held + [row["prompt"] for row in data.train_prompts]) == sorted(texts)
+    assert held_out(admitted(texts, val_fraction=0.2)) == held_out(data)
+
+
+@pytest.mark.parametrize("most_measured", [0, 100])
+@pytest.mark.parametrize("chat", [False, True])
+def test_long_prompts_are_all_found_whether_or_not_all_are_tokenized(most_measured, chat, monkeypatch):
+    monkeypatch.setattr(lengths, "MOST_PROMPTS_ALL_MEASURED", most_measured)
+    texts, options = ["1" * size for size in range(1, 31)], {"chat": chat, "max_prompt_length": 24 if chat else 21}
+    with pytest.raises(ValueError, match=r"row 20 .* too long.* 10 of 30 prompts"):
+        read(texts, **options)
+    with pytest.warns(UserWarning, match="10 of 30 prompts are dropped"):
+        data = admitted(texts, long_prompts="drop", **options)
+    assert (len(data.train_prompts), data.longest) == (20, options["max_prompt_length"])
+
+
+def test_truncation_and_template_options_reach_the_model():
+    tokenizer = tiny.tokenizer(chat_template="{{ messages[0].content }}{{ ending }}")
+    data = prompts(
+        ["12345"], chat=True, chat_template_kwargs={"ending": "+a"}, max_prompt_length=4, long_prompts="truncate"
+    )
+    module = grpo(tokenizer=tokenizer)
+    with pytest.warns(UserWarning, match="1 of 1 prompts lose their start"):
+        fit(module, data, max_steps=1)
+    assert tokenizer.decode(module._rollout.prompts[0]) == "45+a"
+
+
+def test_a_run_is_safe_from_edits_to_its_file_and_can_be_spawned():
+    Path("rows.jsonl").write_text('"1"')
+    data = admitted("rows.jsonl")
+    Path("rows.jsonl").write_text('"22"')
+    assert list(data.train_prompts) == [{"prompt": "1"}]
+    assert isinstance(pickle.loads(pickle.dumps(data)), PromptDataModule)
 
 
 def test_the_built_in_task_holds_its_validation_sums_out():

@@ -1,0 +1,138 @@
+"""Shows what a model writes."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
+from lightning.pytorch.utilities import rank_zero_only
+from typing_extensions import override
+
+from grpo_lightning.arguments import require_integer
+from grpo_lightning.tables import Row, as_code_block, print_table, without_formulas
+
+
+class CompletionLogger(L.Callback):
+    """Logs the rows that a training or validation step returns under the key "completions", as `GRPOModule`'s do.
+
+    They go to a JSON Lines file, the terminal, and any W&B or TensorBoard logger. Each row is a dict of plain values
+    with a "prompt" and a "completion". Only the first rank's are logged.
+
+    Args:
+        path: The file. By default completions.jsonl in the Trainer's `log_dir`.
+        every_n_steps: Log the first optimizer step, every so many after it, the last one, and each validation.
+        max_rows: The most rows of one step, or of one "set" in a validation.
+        num_completions_to_print: Rows to show in the terminal or notebook, from the best to the worst.
+    """
+
+    def __init__(
+        self,
+        path: str | Path | None = None,
+        every_n_steps: int = 10,
+        max_rows: int = 256,
+        num_completions_to_print: int = 3,
+    ) -> None:
+        require_integer("every_n_steps", every_n_steps, minimum=1)
+        require_integer("max_rows", max_rows, minimum=1)
+        require_integer("num_completions_to_print", num_completions_to_print, minimum=0)
+        self.path, self.every_n_steps, self.max_rows = path, every_n_steps, max_rows
+        self.num_completions_to_print = num_completions_to_print
+
+    @override
+    def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
+        self._file = Path(
+            self.path or Path(trainer.log_dir or trainer.default_root_dir, "completions.jsonl")
+        ).expanduser()
+        self._must_rewind = stage == "fit"
+        self._step, self._due = 0, 0
+        self._train_rows: list[Row] = []
+        self._val_rows: dict[Any, list[Row]] = {}
+
+    @override
+    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self._due = math.ceil(trainer.global_step / self.every_n_steps) * self.every_n_steps
+        self._rewind_once(trainer)
+
+    @override
+    def on_train_batch_start(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
+        self._batch_step = trainer.global_step
+
+    @override
+    def on_train_batch_end(self, trainer: L.Trainer, pl_module: Any, outputs: Any, *_: Any, **__: Any) -> None:
+        if rows := _rows_in(outputs):
+            earlier = self._train_rows if self._step == self._batch_step else []
+            self._step, self._train_rows = self._batch_step, [*earlier, *rows][: self.max_rows]
+        # A step may have no rows, if it reuses another's. The next that has some is then logged.
+        if self._train_rows and self._due <= self._step < trainer.global_step:
+            self._due = (self._step // self.every_n_steps + 1) * self.every_n_steps
+            self._log_training(trainer)
+
+    @override
+    def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self._log_training(trainer)
+
+    @override
+    def on_validation_batch_end(self, trainer: L.Trainer, pl_module: Any, outputs: Any, *_: Any, **__: Any) -> None:
+        for row in _rows_in(outputs):
+            if len(own := self._val_rows.setdefault(row.get("set"), [])) < self.max_rows:
+                own.append(row)
+
+    @override
+    def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        rows, self._val_rows = [row for own in self._val_rows.values() for row in own], {}
+        self._log(trainer, "val", trainer.global_step, rows)
+
+    def _log_training(self, trainer: L.Trainer) -> None:
+        rows, self._train_rows = self._train_rows, []
+        self._log(trainer, "train", self._step, rows)
+
+    @rank_zero_only
+    def _log(self, trainer: L.Trainer, split: str, step: int, rows: Sequence[Row]) -> None:
+        if not rows:
+            return
+        self._rewind_once(trainer)
+        columns = list(dict.fromkeys(column for row in rows for column in row))
+        rows = [{column: _finite(row.get(column)) for column in columns} for row in rows]
+        self._file.parent.mkdir(parents=True, exist_ok=True)
+        with self._file.open("a", encoding="ascii") as file:  # Escapes keep `cat` harmless.
+            file.writelines(json.dumps({**row, "split": split, "step": step}, default=str) + "\n" for row in rows)
+
+        key = "completions" if split == "train" else "val/completions"
+        for logger in trainer.loggers:
+            if isinstance(logger, WandbLogger):
+                logger.log_table(key, columns, without_formulas(rows), step=step)
+            elif isinstance(logger, TensorBoardLogger):
+                logger.experiment.add_text(key, as_code_block(rows), step)
+        if self.num_completions_to_print and split == "train":
+            print_table(f"Step {step}", rows, self.num_completions_to_print)
+
+    @rank_zero_only
+    def _rewind_once(self, trainer: L.Trainer) -> None:
+        """Drop the rows that this run is about to write again, and any that a kill cut short."""
+        must_rewind, self._must_rewind = self._must_rewind, False
+        if not must_rewind or not self._file.exists():
+            return
+        draft, start = self._file.with_suffix(".partial"), trainer.global_step
+        with self._file.open("rb") as lines, draft.open("wb") as kept:
+            for number, line in enumerate(filter(lambda line: line.endswith(b"\n"), lines), start=1):
+                try:
+                    row = json.loads(line)
+                    is_past = row["step"] < start or (row["split"] == "val" and 0 < row["step"] == start)
+                except (ValueError, LookupError, TypeError):
+                    raise ValueError(
+                        f"CompletionLogger did not write {self._file}, line {number}. Give it another `path`."
+                    ) from None
+                kept.write(line if is_past else b"")
+        draft.replace(self._file)
+
+
+def _rows_in(outputs: Any) -> Sequence[Row]:
+    return outputs.get("completions", ()) if isinstance(outputs, Mapping) else ()
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN."""
+    return None if isinstance(value, float) and not math.isfinite(value) else value

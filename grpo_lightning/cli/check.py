@@ -1,0 +1,99 @@
+"""`grpo-lightning check`."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import lightning as L
+import torch
+from lightning.pytorch.utilities.exceptions import _TunerExitException
+from typing_extensions import override
+
+from grpo_lightning.data import PromptDataModule
+from grpo_lightning.engines import TorchEngine
+from grpo_lightning.memory import estimate
+from grpo_lightning.module import GRPOModule
+from grpo_lightning.objective.advantages import tied
+from grpo_lightning.preflight import total_steps
+from grpo_lightning.rollout import Rollout
+from grpo_lightning.tables import print_table, visible
+
+# What shapes a step, or could be refused. The rest would start other ranks or write files.
+TRAINER_OPTIONS = (
+    "accelerator",
+    "precision",
+    "accumulate_grad_batches",
+    "max_steps",
+    "max_epochs",
+    "limit_train_batches",
+    "val_check_interval",
+    "check_val_every_n_epoch",
+    "limit_val_batches",
+)
+
+
+def check(module: GRPOModule, data: PromptDataModule, options: Mapping[str, Any]) -> None:
+    """Try a run out, from the options that `fit` takes: its data, a prompt, a scored group, and its size."""
+    if not isinstance(module.engine, TorchEngine):
+        print(f"This check samples with TorchEngine. It does not try {type(module.engine).__name__}.")
+        module.engine = TorchEngine()
+    trainer = L.Trainer(
+        **{name: options[name] for name in TRAINER_OPTIONS},
+        devices=1,
+        callbacks=[_Trial(data)],
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        num_sanity_val_steps=0,
+    )
+    trainer.fit(module, datamodule=data)
+
+
+class _Trial(L.Callback):
+    """Runs once every check of `fit` has passed, and ends it before any step."""
+
+    def __init__(self, data: PromptDataModule) -> None:
+        self._data = data
+
+    @override
+    def on_train_start(self, trainer: L.Trainer, pl_module: Any) -> None:
+        data, size = self._data, pl_module.sampling.num_generations
+        held_out = sum(len(batch.indices) for batch in data.val_batches)
+        amount = "A stream of" if data.is_streaming else f"{len(data.train_prompts):,}"
+        print(f"\n{amount} training prompts, and {held_out:,} held out. Columns: {data.train_prompts.columns}")
+
+        with trainer.precision_plugin.forward_context():
+            rollout = pl_module._submit_rollout(0, prompts=1)()
+            memory = estimate(
+                pl_module._policy,
+                prompts=data.prompts_per_step,
+                passes=trainer.accumulate_grad_batches,
+                prompt_length=len(rollout.prompts[0]),
+                sampling=pl_module.sampling,
+                has_reference=pl_module.objective.beta > 0,
+            )
+        text = pl_module.tokenizer.decode(rollout.prompts[0])
+        print(f"\nThe first prompt, as the model gets it, in {len(rollout.prompts[0])} tokens:\n\n{visible(text)}\n")
+        print_table("Its completions", rollout.table(pl_module.objective), size)
+        print("\n".join(_remarks(rollout)))
+
+        steps = total_steps(trainer)
+        print(
+            f"\nA step: {data.prompts_per_step} prompts x {size} completions of at most"
+            f" {pl_module.sampling.max_completion_length} tokens, in {trainer.accumulate_grad_batches} micro-batches a"
+            f" rank. The run: {'no limit on' if steps is None else format(steps, ',')} steps."
+        )
+        print("\nMemory on one device, unsharded, with such prompts and every completion at its limit:")
+        for name, amount_in_bytes in (memory | {"In all, at the peak": sum(memory.values())}).items():
+            print(f"  {name:<34}{amount_in_bytes / 1e9:7.2f} GB")
+        raise _TunerExitException  # The one way to leave `fit` at once and in good order.
+
+
+def _remarks(rollout: Rollout) -> list[str]:
+    remarks = []
+    for name, scores in rollout.scores.items():
+        shown = ", ".join("-" if math.isnan(score) else f"{score:.3g}" for score in scores[0].tolist())
+        remarks.append(f"{name}: {shown}{' (all the same, which teaches nothing)' if torch.all(tied(scores)) else ''}")
+    cut_off = sum(sample.truncated for sample in rollout.samples)
+    return [*remarks, f"{cut_off} of {len(rollout.samples)} completions were cut off at `max_completion_length`."]

@@ -1,0 +1,78 @@
+"""Prompts as tokens, and what becomes of those that are too long."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from lightning.pytorch.utilities import rank_zero_warn
+
+from grpo_lightning.data.prompts import UNKNOWN_SIZE, Prompts
+from grpo_lightning.policy.tokens import Prompt, encode_prompt
+
+LongPrompts = Literal["refuse", "drop", "truncate"]
+# Beyond so many, only those prompts are tokenized beforehand that might be too long.
+MOST_PROMPTS_ALL_MEASURED = 10_000
+
+
+@dataclass(frozen=True)
+class PromptEncoder:
+    """Checks a table's prompts beforehand, and encodes each when its step comes.
+
+    Attributes:
+        limit: The most tokens in a prompt, if there is a limit.
+        why: Where the limit comes from.
+    """
+
+    tokenizer: Any
+    chat_template_kwargs: Mapping[str, Any]
+    long_prompts: LongPrompts
+    limit: int | None
+    why: str
+
+    def __call__(self, prompt: Prompt) -> list[int]:
+        """The end stays, because that is where the question and the start of the answer are."""
+        token_ids = encode_prompt(self.tokenizer, prompt, self.chat_template_kwargs)
+        return token_ids[-self.limit :] if self.limit and self.long_prompts == "truncate" else token_ids
+
+    def admit(self, prompts: Prompts) -> tuple[Prompts, int]:
+        """The prompts that stay, and a length that none of them exceeds."""
+        lengths = self._lengths(prompts)
+        is_long = lengths > (self.limit or UNKNOWN_SIZE)
+        if self.limit is None or not is_long.any():
+            return prompts, int(lengths.max())
+        first = int(is_long.argmax())
+        found = (
+            f"{prompts.describe(first)} has a prompt that is too long: it has {lengths[first]} tokens, and {self.why}."
+        )
+        count = f"{is_long.sum():,} of {len(prompts):,} prompts"
+        if self.long_prompts == "refuse":
+            raise ValueError(f'{found} That goes for {count}. Set `long_prompts` to "drop" or "truncate" to go on.')
+        if self.long_prompts == "truncate":
+            rank_zero_warn(f"{found} {count} lose their start.")
+            return prompts, self.limit
+        rank_zero_warn(f"{found} {count} are dropped.")
+        return prompts.select(~is_long), int(lengths[~is_long].max(initial=0))
+
+    def _lengths(self, prompts: Prompts) -> np.ndarray:
+        """Exact, or too high but within the limit. A token is at least a byte, and equal roles get equal markup."""
+        unsure = np.arange(len(prompts))
+        lengths = np.zeros_like(unsure)
+        if len(prompts) > MOST_PROMPTS_ALL_MEASURED:
+            _, examples, shapes = np.unique(prompts.shapes, return_index=True, return_inverse=True)
+            lengths = prompts.sizes + np.array([self._length(prompts, index) for index in examples.tolist()])[shapes]
+            unsure = np.flatnonzero(lengths > (self.limit or UNKNOWN_SIZE))
+        lengths[unsure] = [self._length(prompts, index) for index in unsure.tolist()]
+        return lengths
+
+    def _length(self, prompts: Prompts, index: int) -> int:
+        try:
+            length = len(encode_prompt(self.tokenizer, prompts[index]["prompt"], self.chat_template_kwargs))
+        except Exception as error:
+            raise ValueError(f"{prompts.describe(index)} has a prompt that cannot be tokenized: {error}.") from error
+        if not length:
+            raise ValueError(
+                f"{prompts.describe(index)} has a prompt with no tokens. Remove it, or check that the tokenizer's"
+                " files are there."
+            )
+        return length

@@ -1,0 +1,63 @@
+"""A streaming data set as an endless list of prompts."""
+
+from collections.abc import Iterator
+from itertools import count, islice
+from typing import Any
+
+import datasets
+import numpy as np
+
+from grpo_lightning.data.lengths import PromptEncoder
+from grpo_lightning.data.prompt_format import PromptFormat
+from grpo_lightning.data.prompts import Prompts
+from grpo_lightning.seeds import Stream, derive_seed
+
+ENDLESS = 2**40
+# Rows that are read, checked and shuffled together.
+BLOCK_ROWS = 1000
+
+
+class PromptStream:
+    """What is at a position depends on nothing but the stream and the seed, so a resumed run reads up to its place."""
+
+    _start: int
+    _block: list[dict[str, Any]]
+
+    def __init__(
+        self, rows: datasets.IterableDataset, name: str, form: PromptFormat, encoder: PromptEncoder, seed: int | None
+    ) -> None:
+        """With no `seed`, the order is the stream's own."""
+        self._rows, self._name, self._form, self._encoder, self._seed = rows, name, form, encoder, seed
+        self._restart()
+        self.columns = list(self._block[0])
+
+    def __len__(self) -> int:
+        return ENDLESS
+
+    def __getitem__(self, position: int) -> dict[str, Any]:
+        if position < self._start:
+            self._restart()
+        while position >= self._start + len(self._block):
+            self._start, self._block = self._start + len(self._block), next(self._upcoming)
+        return dict.fromkeys(self.columns) | self._block[position - self._start]
+
+    def _restart(self) -> None:
+        self._upcoming = self._blocks()
+        self._start, self._block = 0, next(self._upcoming)
+
+    def _blocks(self) -> Iterator[list[dict[str, Any]]]:
+        for repeat in count():
+            stream = self._rows.with_format(None)
+            stream.set_epoch(repeat)
+            rows, has_prompts = iter(stream), False
+            for first in count(0, BLOCK_ROWS):
+                if not (items := list(islice(rows, BLOCK_ROWS))):
+                    break
+                block = list(self._encoder.admit(Prompts(items, self._name, self._form, first))[0])
+                if self._seed is not None:
+                    np.random.default_rng(derive_seed(self._seed, Stream.SHUFFLE, repeat, first)).shuffle(block)
+                if block:
+                    has_prompts = True
+                    yield block
+            if not has_prompts:
+                raise ValueError(f"{self._name} has no prompts that fit. Give it at least one.")

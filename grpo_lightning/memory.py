@@ -1,0 +1,61 @@
+"""An estimate of a step's memory, from the weights and from what a short pass keeps for its backward pass."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from peft import PeftModel
+from torch import Tensor
+
+from grpo_lightning.engines import Sampling
+from grpo_lightning.policy.head import CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS
+from grpo_lightning.policy.linears import copied_bytes
+from grpo_lightning.policy.paths import FAST
+from grpo_lightning.policy.policy import Policy
+from grpo_lightning.policy.room import bytes_per_token, default_gigabytes
+from grpo_lightning.policy.split import causal_lm, vocabulary_size
+from grpo_lightning.policy.types import Group
+
+TRIAL_TOKENS = 16
+
+
+def estimate(
+    policy: Policy, *, prompts: int, passes: int, prompt_length: int, sampling: Sampling, has_reference: bool
+) -> dict[str, int]:
+    """Bytes by what holds them, under AdamW. The libraries and the allocator's slack come on top."""
+    model, size, length = policy.model, sampling.num_generations, sampling.max_completion_length
+    device, weights = causal_lm(model).device, _bytes(model.parameters())
+    trained = _bytes(parameter for parameter in model.parameters() if parameter.requires_grad)
+
+    completions = math.ceil(prompts * size / passes)
+    logits = completions * length * vocabulary_size(model)
+    prompt_copies = completions
+    if policy.path is FAST:
+        prompt_copies = math.ceil(completions / size)
+        logits = min(logits, CPU_CHUNK_LOGITS if device.type == "cpu" else GPU_CHUNK_LOGITS)
+    training = _kept_per_token(policy) * (prompt_copies * prompt_length + completions * length) + 2 * 4 * logits
+    decoding = copied_bytes(model) + bytes_per_token(model) * prompts * (prompt_length + size * length)
+    decoding = min(decoding, round(default_gigabytes(device) * 1e9))
+    return {
+        "Weights": weights,
+        "The reference": weights if has_reference and not isinstance(model, PeftModel) else 0,
+        "Gradients and optimizer": 3 * trained,
+        "A training pass" if training > decoding else "Decoding": max(training, decoding),
+    }
+
+
+def _kept_per_token(policy: Policy) -> int:
+    """The difference between two passes with one trained token, so that weights and logits cancel."""
+
+    def kept(tokens: int) -> int:
+        saved: list[Tensor] = []
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(saved.append, lambda nothing: nothing):
+            policy.score([Group([0] * tokens, [[0]])], 1.0)
+        return _bytes(saved)
+
+    return (kept(2 * TRIAL_TOKENS) - kept(TRIAL_TOKENS)) // TRIAL_TOKENS
+
+
+def _bytes(tensors: Iterable[Tensor]) -> int:
+    storages = (tensor.untyped_storage() for tensor in tensors)
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
