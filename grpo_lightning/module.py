@@ -311,8 +311,6 @@ class GRPOModule(PolicyModule):
     # Checkpoints.
 
     def _run_settings(self) -> dict[str, Any]:
-        if not hasattr(self._data, "train_prompts"):  # After `validate`, or a fit in other processes.
-            self._data.admit_train(self._encoder(self.sampling), self.seed)
         rewards = dict(zip(self._rewards.names, self._rewards.weights.tolist(), strict=True))
         return {"rewards": rewards} | asdict(self.objective) | asdict(self.sampling) | asdict(self._data.schedule)
 

@@ -42,7 +42,8 @@ def test_a_bare_trainer_trains_chats_from_a_folder(model_folder):
     module = GRPOModule(model_folder, [brevity], sampling=Sampling(max_completion_length=8))
     L.Trainer(max_steps=1, accelerator="cpu").fit(module, datamodule=prompts([{"prompt": tiny.chat("1"), "answer": 1}]))
     [(prompt, [message], columns)] = seen
-    assert (prompt, message["role"], columns) == (tiny.chat("1"), "assistant", ["answer", "completion_ids"])
+    assert (prompt, message["role"], columns[:2]) == (tiny.chat("1"), "assistant", ["answer", "completion_ids"])
+    assert columns[2:] == ["log_extra", "log_metric", "trainer_state"]
 
 
 def test_metrics_come_once_a_step_under_trls_names():

@@ -16,7 +16,7 @@ from grpo_lightning.data.prompt_format import PromptFormat
 from grpo_lightning.data.prompts import Prompts
 from grpo_lightning.data.schedule import Schedule, Tickets
 from grpo_lightning.data.sources import Source, name_of, open_source
-from grpo_lightning.data.stream import PromptStream
+from grpo_lightning.data.stream import ENDLESS, PromptStream
 
 
 class ValBatch(NamedTuple):
@@ -82,7 +82,6 @@ class PromptDataModule(L.LightningDataModule):
         self._form = PromptFormat(prompt_column, prompt_template, system_prompt, chat)
         self._chat_template_kwargs = dict(chat_template_kwargs or {})
         self._max_prompt_length, self._long_prompts = max_prompt_length, long_prompts
-        self.train_prompts: Prompts | PromptStream
         self.val_batches: list[ValBatch] = []
 
     @property
@@ -119,7 +118,12 @@ class PromptDataModule(L.LightningDataModule):
 
     @property
     def is_streaming(self) -> bool:
-        return isinstance(self.train_prompts, PromptStream)
+        return not isinstance(self._train_and_held_out[0], Prompts)
+
+    @cached_property
+    def train_prompts(self) -> Any:
+        """What `admit_train` left. Outside of `fit`, where DeepSpeed and checkpoints ask how many there are, all."""
+        return range(ENDLESS) if self.is_streaming else self._train_and_held_out[0]
 
     @property
     def schedule(self) -> Schedule:
