@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
-from functools import partial
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
@@ -128,19 +127,18 @@ class Collector:
                 completions = ranks.join(own_completions())
             groups, token_ids = [group for group, _ in wanted], [completion.token_ids for completion in completions]
             with self.stopwatch.phase("reward"):
-                texts = list(
-                    map(partial(decode_completion, tokenizer), (rows[at]["prompt"] for at in groups), token_ids)
-                )
+                texts = [
+                    decode_completion(tokenizer, rows[group]["prompt"], ids)
+                    for group, ids in zip(groups, token_ids, strict=True)
+                ]
                 scores, notes = self.rewards.score(rows, texts, token_ids, ranks, trainer_state)
             samples = [
                 Sample(group, one.token_ids, one.logprobs, one.truncated, text=readable(text))
                 for group, one, text in zip(groups, completions, texts, strict=True)
             ]
             by_name = dict(zip(self.rewards.names, scores.unbind(-1), strict=True))
-            rewards, prompt_texts = (
-                total_rewards(scores, self.rewards.weights),
-                [readable(row["prompt"]) for row in rows],
-            )
+            rewards = total_rewards(scores, self.rewards.weights)
+            prompt_texts = [readable(row["prompt"]) for row in rows]
             return Rollout(prompts, samples, by_name, rewards, prompt_texts=prompt_texts, notes=notes)
 
         return finish

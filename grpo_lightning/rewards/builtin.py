@@ -62,15 +62,14 @@ def think_answer_format(completions: Sequence[Any], prompt_opens_think: bool = F
 def valid_json(completions: Sequence[Any], schema: Any = None) -> list[float]:
     """1 where a whole completion is JSON that fits the JSON Schema, else 0. `schema` may be a column, or JSON text."""
 
-    def is_valid(text: str, own: Any) -> bool:
-        validator = _validator(own)
+    def is_valid(text: str, validator: Any) -> bool:
         try:
             return validator.is_valid(json.loads(text, parse_constant=_refuse))
         except (ValueError, RecursionError, OverflowError):
             return False
 
-    schemas = schema if isinstance(schema, list) else [schema] * len(completions)
-    return [float(is_valid(text_of(completion), own)) for completion, own in zip(completions, schemas, strict=True)]
+    validators = map(_validator, schema) if isinstance(schema, list) else [_validator(schema)] * len(completions)
+    return [float(is_valid(text_of(completion), own)) for completion, own in zip(completions, validators, strict=True)]
 
 
 def length_penalty(completion_ids: Sequence[Sequence[int]], free_tokens: int, max_tokens: int) -> list[float]:
