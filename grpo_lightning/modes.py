@@ -43,6 +43,11 @@ def forbid_inference_mode(trainer: Any) -> None:
         loop.inference_mode = False
 
 
+def is_altered(module: nn.Module) -> bool:
+    """Whether calling `module` may do something other than its class's `forward` on its present weights."""
+    return "forward" in vars(module) or bool(module._forward_pre_hooks)
+
+
 @contextmanager
 def replaced_forwards(forwards: Forwards) -> Iterator[None]:
     """Run each function in place of its module's own `forward`. The module's hooks still fire."""

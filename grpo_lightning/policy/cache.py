@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import count, cycle
 from typing import NamedTuple
 
@@ -95,25 +96,27 @@ class Cache(Layout):
 
     def _set_rows(self, rows: list[Row], lengths: list[int]) -> None:
         self.rows, self.lengths = rows, lengths
-        table = [(*row, length, place) for row, length, place in zip(rows, lengths, count())]
-        columns = torch.tensor(table, dtype=torch.long, device=self._device).view(-1, 5).T.contiguous()
-        self.numbers, self._slots, self._members, self.device_lengths, self._places = columns
+        table = [(*row, length) for row, length in zip(rows, lengths, strict=True)]
+        columns = torch.tensor(table, dtype=torch.long, device=self._device).view(-1, 4).T.contiguous()
+        self.numbers, self._slots, self._members, self.device_lengths = columns
+        self._orders: dict[int, tuple[Tensor, Tensor]] = {}
 
     def advance(self) -> Tensor:
         """Make room for one more token, and return its position in each row."""
-        self._newest, self.device_lengths = self.device_lengths, self.device_lengths + 1
+        positions = self._prompt_lengths[self._slots] + self.device_lengths
+        self._newest, self.device_lengths = self.device_lengths[:, None, None, None], self.device_lengths + 1
         self.lengths = [length + 1 for length in self.lengths]
         self._longest = max(self.lengths)
         self._masks.clear()
         self._upcoming_layers = cycle(self._layers)
-        return self._prompt_lengths[self._slots] + self._newest
+        return positions
 
     @override
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         layer = next(self._upcoming_layers)
         rows, key_heads = key.shape[:2]
-        layer.own_keys[self._places, :, self._newest] = key[:, :, 0]
-        layer.own_values[self._places, :, self._newest] = value[:, :, 0]
+        layer.own_keys.scatter_(2, self._newest.expand_as(key), key)
+        layer.own_values.scatter_(2, self._newest.expand_as(value), value)
         if window not in self._masks:
             self._masks[window] = self._make_masks(window, heads_per_key=query.shape[1] // key_heads)
         prompt_mask, own_mask = self._masks[window]
@@ -126,14 +129,23 @@ class Cache(Layout):
         return combined(Part(*map(self._by_row, shared)), own).reshape(rows, -1, 1, value.shape[-1])
 
     def _by_prompt(self, by_row: Tensor) -> Tensor:
-        """[rows, heads, n, m] to [prompt slots, heads, largest group * n, m], with zeros for absent rows."""
-        _, heads, *rest = by_row.shape
-        grid = by_row.new_zeros(self._shape.prompts, heads, self._shape.largest_group, *rest)
-        grid[self._slots, :, self._members] = by_row
-        return grid.flatten(2, 3)
+        """[rows, heads, n, m] to [prompt slots, heads, largest group * n, m]. The first row fills in for absent ones."""
+        _, heads, _, size = by_row.shape
+        return by_row.flatten(0, 1).index_select(0, self._order(heads)[0]).view(self._shape.prompts, heads, -1, size)
 
     def _by_row(self, by_prompt: Tensor) -> Tensor:
-        return by_prompt.unflatten(2, (self._shape.largest_group, -1))[self._slots, :, self._members]
+        slots, heads, _, *rest = by_prompt.shape
+        cells = by_prompt.reshape(slots * heads * self._shape.largest_group, -1)
+        return cells.index_select(0, self._order(heads)[1]).view(len(self.rows), heads, -1, *rest)
+
+    def _order(self, heads: int) -> tuple[Tensor, Tensor]:
+        """The (row, head) of each (slot, head, member), and the reverse, as flat indices."""
+        if heads not in self._orders:
+            arange, size = partial(torch.arange, device=self._device), self._shape.largest_group
+            cells = ((self._slots[:, None] * heads + arange(heads)) * size + self._members[:, None]).flatten()
+            sources = cells.new_zeros(self._shape.prompts * heads * size).scatter_(0, cells, arange(len(cells)))
+            self._orders[heads] = sources, cells
+        return self._orders[heads]
 
     def _make_masks(self, window: int | None, heads_per_key: int) -> tuple[Tensor, Tensor]:
         """For the prompts' keys and the rows' own. They hide unused places, and what has left the window."""

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from grpo_lightning.modes import replaced_forwards
 from grpo_lightning.policy.cache import Cache, Prefill, Row, Shape
 from grpo_lightning.policy.linears import decoding_linears
+from grpo_lightning.policy.norms import fused_norms
 from grpo_lightning.policy.split import SplitModel, causal_lm
 from grpo_lightning.policy.types import Chooser, Room
 
@@ -29,7 +30,7 @@ def decode_shared(
     queue = _Queue(prompts, counts, split, cache, shape, room.prompts_per_pass, device)
     tokens_per_check = CPU_TOKENS_PER_CHECK if device.type == "cpu" else GPU_TOKENS_PER_CHECK
 
-    with replaced_forwards(decoding_linears(model, rows) if room.copies_weights else {}):
+    with replaced_forwards(fused_norms(model) | (decoding_linears(model, rows) if room.copies_weights else {})):
         states = queue.admit()
         for step in count(1):
             tokens = chooser.choose(split.logits(torch.cat(states)), cache.numbers, cache.device_lengths)

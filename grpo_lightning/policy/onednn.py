@@ -30,18 +30,28 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 
 class Linear(torch.autograd.Function):
-    """`linear` of [rows, features], with gradients."""
+    """`linear` of [rows, features], with gradients, as if any factors `up @ down` were added to the weight."""
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
-        return linear(inputs, weight, bias)
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, down: Any, up: Any) -> Tensor:
+        narrow = None if down is None else inputs @ down.T
+        is_needed = ctx.needs_input_grad[1] or ctx.needs_input_grad[3]
+        ctx.save_for_backward(inputs if is_needed else None, weight, down, up, narrow)
+        outputs = linear(inputs, weight, bias)
+        return outputs if narrow is None else outputs.addmm_(narrow, up.T)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (inputs, weight), (for_inputs, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        inputs, weight, down, up, narrow = ctx.saved_tensors
+        for_inputs, for_weight, for_bias, for_down, for_up = ctx.needs_input_grad
+        to_inputs = linear(gradient, weight.T) if for_inputs else None
+        to_narrow: Any = None if up is None else gradient @ up
+        if to_inputs is not None and to_narrow is not None:
+            to_inputs.addmm_(to_narrow, down)
         return (
-            linear(gradient, weight.T) if for_inputs else None,
+            to_inputs,
             gradient.T @ inputs if for_weight else None,
             gradient.sum(0) if for_bias else None,
+            to_narrow.T @ inputs if for_down else None,
+            gradient.T @ narrow if for_up else None,
         )

@@ -21,6 +21,7 @@ from grpo_lightning.modes import evaluating, replaced_forwards
 from grpo_lightning.policy.attention import Layout
 from grpo_lightning.policy.head import score_in_chunks
 from grpo_lightning.policy.linears import scoring_linears
+from grpo_lightning.policy.norms import fused_norms
 from grpo_lightning.policy.partial_attention import Block, BlockAttention, has_cpu_kernel
 from grpo_lightning.policy.split import SplitModel, causal_lm, vocabulary_size
 from grpo_lightning.policy.types import Group, Summarise, TokenScores
@@ -35,7 +36,7 @@ def score_packed(
 ) -> TokenScores:
     split, linears = SplitModel(model), scoring_linears(model)
     row = PackedRow(groups, causal_lm(model).device)
-    with replaced_forwards(linears):
+    with replaced_forwards(linears | fused_norms(model)):
         states = split.states(row.token_ids, row.positions, row)[row.predictors]
 
     def to_logits(chunk: Tensor) -> Tensor:

@@ -4,7 +4,6 @@ import random
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import prune
 
@@ -82,6 +81,16 @@ def test_inputs_of_any_shape_and_strides(seed, products):
         torch.testing.assert_close(layer(inputs[..., ::2]), expected[0])
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_siblings_may_be_called_in_any_order_and_on_other_inputs(seed, products):
+    draw, inputs = random.Random(seed), torch.randn(2, 3, 8).unbind()
+    layers = nn.ModuleDict({name: nn.Linear(8, draw.randint(1, 9)) for name in linears.SIBLINGS[0]})
+    calls = [(draw.choice(list(layers.values())), draw.choice(inputs)) for _ in range(30)]
+    expected = [-layer(rows) for layer, rows in calls]
+    with replaced_forwards(linears.decoding_linears(layers, 3)), torch.no_grad():
+        torch.testing.assert_close([layer(rows).neg_() for layer, rows in calls], expected)
+
+
 def with_an_adapter_on_a_parameter():
     options = {"target_modules": [], "target_parameters": ["mlp.down_proj.weight"], "lora_dropout": 0.0}
     return tiny.trained_adapter(tiny.model(), **options)
@@ -107,5 +116,5 @@ def test_the_check_of_the_fast_path_covers_the_copies(under_autocast, monkeypatc
     model = tiny.model() if under_autocast else tiny.trained_adapter()
     with torch.autocast("cpu", torch.bfloat16, enabled=under_autocast):
         assert choose_path(model) is FAST
-        monkeypatch.setattr(linears, "_decoding_forward", lambda layer, _: lambda x: -F.linear(x, layer.weight))
+        monkeypatch.setattr(linears, "_merged_weight", lambda layer: -layer.weight)
         assert choose_path(model) is PLAIN
