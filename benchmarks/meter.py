@@ -13,12 +13,15 @@ from dataclasses import dataclass, field
 from multiprocessing import get_context
 from typing import Any
 
+import psutil
 import torch
 from torch import nn
 
 # TRL's Trainer would spread itself over all GPUs.
 os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
 ON_GPU = torch.cuda.is_available()
+# If a virtual machine loses more of its time than this to its neighbours, a timing says little.
+DISTURBED = 0.05
 
 
 def now() -> float:
@@ -83,8 +86,12 @@ def in_new_process(run: Callable[..., Meter], *arguments: Any) -> Meter:
 
 
 def _with_memory(run: Callable[..., Meter], *arguments: Any) -> Meter:
+    psutil.cpu_times_percent()
     with contextlib.redirect_stdout(sys.stderr):
         meter = run(*arguments)
+    stolen = getattr(psutil.cpu_times_percent(), "steal", 0.0) / 100
+    if stolen > DISTURBED:
+        print(f"The host took {stolen:.0%} of the processors' time from the next row's run.", flush=True)
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     meter.gigabytes = (torch.cuda.max_memory_allocated() if ON_GPU else resident) / 1e9
     return meter

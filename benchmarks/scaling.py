@@ -1,9 +1,7 @@
 """Time and memory as a step grows. Run `python -m benchmarks.scaling` on an idle machine."""
 
-import argparse
 import tempfile
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, LlamaConfig
@@ -11,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, 
 from benchmarks.arithmetic import needed_gigaflop
 from benchmarks.meter import Meter, in_new_process, print_header, print_row
 from benchmarks.trainers import run_grpo_lightning
-from benchmarks.workloads import GSM8K_HELP, MODEL, Workload, gsm8k
+from benchmarks.workloads import MODEL, Workload, gsm8k, option_parser
 from grpo_lightning.policy.tokens import encode_prompt
 
 SMALL = Workload(worked_examples=0, max_completion_length=32, beta=0.0, lora=True)
@@ -55,10 +53,7 @@ def grow_the_completions(problems: list[dict[str, str]]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gsm8k", type=Path, help=GSM8K_HELP)
-    parser.add_argument("--steps", type=int, default=1, help="Optimizer steps per measurement.")
-    options = parser.parse_args()
+    options = option_parser(__doc__, steps=1).parse_args()
     problems = gsm8k(options.gsm8k)
     grow_a_step(problems, options.steps)
     grow_the_completions(problems)

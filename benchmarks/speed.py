@@ -1,32 +1,30 @@
 """Tokens per second and memory beside TRL, on a GPU if there is one. Run `python -m benchmarks.speed` when idle."""
 
-import argparse
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 
 from benchmarks.arithmetic import best_gigaflops, needed_gigaflop
 from benchmarks.meter import ON_GPU, Meter, in_new_process, print_header, print_row
 from benchmarks.trainers import TRAINERS
-from benchmarks.workloads import GSM8K_HELP, WORKLOADS, gsm8k
+from benchmarks.workloads import WORKLOADS, gsm8k, option_parser
 from grpo_lightning.stopwatch import PHASES
 
 COMPARED_FOR_MEMORY = 4
-# Each side is credited with its fastest. On a CPU, TRL's few-shot step does not fit in 24 GB below 4.
+# Each side is credited with its fastest. On a CPU, TRL's few-shot step does not fit in 24 GB below 4, and at 16
+# it is no faster.
 CPU_ACCUMULATIONS = {
-    "few-shot": {"grpo-lightning": [2, 4], "TRL": [4, 16]},
-    "zero-shot": {"grpo-lightning": [2, 4], "TRL": [2, 4, 16]},
+    "few-shot": {"grpo-lightning": [2, 4], "TRL": [4]},
+    "zero-shot": {"grpo-lightning": [2, 4], "TRL": [2, 4]},
 }
 GPU_ACCUMULATIONS = (1, 2, 4)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gsm8k", type=Path, help=GSM8K_HELP)
-    parser.add_argument("--steps", type=int, default=3, help="Optimizer steps per measurement.")
+    parser = option_parser(__doc__, steps=3)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="Which to run.")
     parser.add_argument("--trainers", nargs="+", choices=TRAINERS, default=list(TRAINERS), help="Which to time.")
+    parser.add_argument("--accumulations", type=int, nargs="+", help="To try in place of the usual ones.")
     options = parser.parse_args()
     problems, machine_rate = gsm8k(options.gsm8k), best_gigaflops()
     machine = torch.cuda.get_device_name() if ON_GPU else f"{torch.get_num_threads()} CPU threads"
@@ -37,7 +35,8 @@ def main() -> None:
         meters: dict[str, dict[int, Meter]] = {trainer: {} for trainer in options.trainers}
         print_header(name, "accumulation", "tokens/s, median", "each step", "peak GB")
         for trainer, own in meters.items():
-            for accumulation in GPU_ACCUMULATIONS if ON_GPU else CPU_ACCUMULATIONS[name][trainer]:
+            usual = GPU_ACCUMULATIONS if ON_GPU else CPU_ACCUMULATIONS[name][trainer]
+            for accumulation in options.accumulations or usual:
                 workload = replace(WORKLOADS[name], accumulation=accumulation)
                 try:
                     meter = own[accumulation] = in_new_process(TRAINERS[trainer], workload, rows, Meter())

@@ -1,9 +1,7 @@
 """What each technique saves: a step with it switched off. Run `python -m benchmarks.techniques` on an idle machine."""
 
-import argparse
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -12,12 +10,13 @@ import torch
 from benchmarks.learning import SumsMeter, sums
 from benchmarks.meter import Meter, in_new_process, print_header, print_row
 from benchmarks.trainers import run_grpo_lightning
-from benchmarks.workloads import GSM8K_HELP, QUICK_START, WORKLOADS, Rows, Workload, gsm8k
+from benchmarks.workloads import QUICK_START, WORKLOADS, Rows, Workload, gsm8k, option_parser
 
 SHARED_PROMPTS = "The fast path"
-DECODING = "Decoding from merged, laid-out copies"
+DECODING = "Decoding from merged, joined, laid-out copies"
 DROPPING = "Dropping finished rows"
 SCORING = "oneDNN and in-place adapters in training"
+NORMS = "Fused norms"
 ATTENTION = "Attention in blocks"
 SKIPPING = "Skipping zero advantages"
 # What each one is, and what stands in for it.
@@ -25,10 +24,11 @@ SWITCHES: dict[str, tuple[str, Callable[..., Any]]] = {
     DECODING: ("policy.decoding.decoding_linears", lambda *_: {}),
     DROPPING: ("engines.sampler.Sampler.finished", lambda _, rows: torch.zeros_like(rows).bool()),
     SCORING: ("policy.packed.scoring_linears", lambda _: {}),
+    NORMS: ("policy.packed.fused_norms", lambda _: {}),
     ATTENTION: ("policy.packed.has_cpu_kernel", lambda *_: False),
     SKIPPING: ("micro_batches.without_zero_advantages", lambda lengths, _: lengths),
 }
-TRIED = {"few-shot": (SHARED_PROMPTS, DECODING, SCORING, ATTENTION), "zero-shot": (DECODING, DROPPING, SCORING)}
+TRIED = {"few-shot": (SHARED_PROMPTS, DECODING, SCORING, NORMS, ATTENTION), "zero-shot": (DECODING, DROPPING, SCORING)}
 QUICK_START_STEPS = 15
 
 
@@ -51,10 +51,7 @@ def compare(name: str, techniques: tuple[str, ...], workload: Workload, rows: Ro
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gsm8k", type=Path, help=GSM8K_HELP)
-    parser.add_argument("--steps", type=int, default=1, help="Optimizer steps per measurement.")
-    options = parser.parse_args()
+    options = option_parser(__doc__, steps=1).parse_args()
     problems = gsm8k(options.gsm8k)
     for name, workload in WORKLOADS.items():
         compare(name, TRIED[name], workload, workload.prompts(problems, options.steps), Meter())

@@ -1,5 +1,6 @@
 """What the benchmarks train."""
 
+import argparse
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,6 @@ import datasets
 from peft import LoraConfig
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-GSM8K_HELP = "GSM8K's train.jsonl. By default it comes from the hub."
 
 Rows = list[dict[str, Any]]
 
@@ -50,6 +50,13 @@ WORKLOADS = {
     "zero-shot": Workload(worked_examples=0, max_completion_length=192, beta=0.0, lora=False),
 }
 QUICK_START = Workload(0, 12, beta=0.0, lora=True, prompts_per_step=4, accumulation=1, learning_rate=2e-4)
+
+
+def option_parser(description: str | None, steps: int) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--gsm8k", type=Path, help="GSM8K's train.jsonl. By default it comes from the hub.")
+    parser.add_argument("--steps", type=int, default=steps, help="Optimizer steps per measurement.")
+    return parser
 
 
 def gsm8k(path: Path | None) -> list[dict[str, str]]:
