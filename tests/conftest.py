@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 from pathlib import Path
@@ -17,6 +18,14 @@ os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1")
 if not torch.cuda.is_available():
     os.environ["VLLM_TARGET_DEVICE"] = "cpu"
 logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Every full collection would otherwise walk the libraries' millions of objects.
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import cpuinfo
 import deepspeed
+import deepspeed.module_inject.auto_ep_layer
+import deepspeed.runtime.superoffload.superoffload_stage3
 import torch
 import torch._inductor.compile_fx
 import torch.distributed as dist
@@ -25,8 +27,9 @@ LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THR
 # Lightning skips inference mode on the backend named "gloo". Under this name it behaves as it does on GPUs.
 GLOO_LIKE_NCCL = "cpu:gloo"
 
-# DeepSpeed asks for this in every new process, and it takes a second.
+# DeepSpeed does these in every new process, and they take two seconds.
 cpuinfo.get_cpu_info = cpuinfo.get_cpu_info().copy
+assert deepspeed.ops.__compatible_ops__
 
 
 class RankFailure(Exception):
