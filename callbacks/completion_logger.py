@@ -46,15 +46,18 @@ class CompletionLogger(L.Callback):
         self._file = Path(
             self.path or Path(trainer.log_dir or trainer.default_root_dir, "completions.jsonl")
         ).expanduser()
-        self._must_rewind = stage == "fit"
         self._step, self._due = 0, 0
+        self._is_rewound = stage != "fit"
+        self._first_step: int | None = None
         self._train_rows: list[Row] = []
         self._val_rows: dict[Any, list[Row]] = {}
 
     @override
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._due = math.ceil(trainer.global_step / self.every_n_steps) * self.every_n_steps
-        self._rewind_once(trainer)
+        self._first_step = trainer.global_step
+        if not self._is_rewound:
+            self._rewind(trainer.global_step, keeps_validation=trainer.global_step > 0)
 
     @override
     def on_train_batch_start(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
@@ -83,6 +86,8 @@ class CompletionLogger(L.Callback):
     @override
     def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         rows, self._val_rows = [row for own in self._val_rows.values() for row in own], {}
+        if not self._is_rewound or (trainer.global_step == self._first_step and self._first_step):
+            self._rewind(trainer.global_step, keeps_validation=False)
         self._log(trainer, "val", trainer.global_step, rows)
 
     def _log_training(self, trainer: L.Trainer) -> None:
@@ -93,7 +98,6 @@ class CompletionLogger(L.Callback):
     def _log(self, trainer: L.Trainer, split: str, step: int, rows: Sequence[Row]) -> None:
         if not rows:
             return
-        self._rewind_once(trainer)
         columns = list(dict.fromkeys(column for row in rows for column in row))
         rows = [{column: _finite(row.get(column)) for column in columns} for row in rows]
         self._file.parent.mkdir(parents=True, exist_ok=True)
@@ -110,17 +114,19 @@ class CompletionLogger(L.Callback):
             print_table(f"Step {step}", rows, self.num_completions_to_print)
 
     @rank_zero_only
-    def _rewind_once(self, trainer: L.Trainer) -> None:
+    def _rewind(self, start: int, keeps_validation: bool) -> None:
         """Drop the rows that this run is about to write again, and any that a kill cut short."""
-        must_rewind, self._must_rewind = self._must_rewind, False
-        if not must_rewind or not self._file.exists():
+        self._is_rewound = True
+        if not self._file.exists():
             return
-        draft, start = self._file.with_suffix(".partial"), trainer.global_step
+        draft = self._file.with_suffix(".partial")
         with self._file.open("rb") as lines, draft.open("wb") as kept:
             for number, line in enumerate(filter(lambda line: line.endswith(b"\n"), lines), start=1):
                 try:
                     row = json.loads(line)
-                    is_past = row["step"] < start or (row["split"] == "val" and 0 < row["step"] == start)
+                    is_past = row["step"] < start or (
+                        row["split"] == "val" and row["step"] == start and keeps_validation
+                    )
                 except (ValueError, LookupError, TypeError):
                     raise ValueError(
                         f"CompletionLogger did not write {self._file}, line {number}. Give it another `path`."

@@ -9,6 +9,7 @@ from lightning.pytorch.strategies import DeepSpeedStrategy
 from grpo_lightning.callbacks import AlignedCheckpoint, ReferencePolicy, VLLMWeightSync, Zero3Cleanup
 from grpo_lightning.callbacks._graceful_exit import add_graceful_exit
 from grpo_lightning.callbacks._wandb_run import SameWandbRun
+from grpo_lightning.checkpoints.validation import OwedValidation
 from grpo_lightning.progress_bar import with_step_progress_bar
 from grpo_lightning.transfer.receiver import WeightReceiver
 
@@ -35,5 +36,7 @@ def add_callbacks(trainer: Any, reference: ReferencePolicy, needs_reference: boo
     uses_wandb = any(isinstance(logger, WandbLogger) for logger in trainer.loggers)
     if uses_wandb and not any(isinstance(callback, SameWandbRun) for callback in trainer.callbacks):
         trainer.callbacks.insert(0, SameWandbRun())
+    if not any(isinstance(callback, OwedValidation) for callback in trainer.callbacks):
+        trainer.callbacks.insert(0, OwedValidation())
     add_graceful_exit(trainer)
     return reference

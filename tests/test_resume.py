@@ -1,7 +1,7 @@
 """Stopping at any optimizer step and resuming gives the unbroken run."""
 
 from functools import partial
-from itertools import product
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +9,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import ReduceLROnPlateau
 
 from grpo_lightning import Objective, Sampling
+from grpo_lightning.callbacks import CompletionLogger
 from tests import tiny
 from tests.runs import (
     TOLERANCE,
@@ -166,9 +167,8 @@ def test_an_optimizer_resumes_fused_or_not_as_it_was_saved():
     assert not resumed.optimizers[0].param_groups[0]["fused"]
 
 
-@pytest.mark.parametrize(
-    ("monitor", "saved_in"), [("reward", "the step"), *product(["reward", "val/reward"], ["validation", "the end"])]
-)
+@pytest.mark.parametrize("monitor", ["reward", "val/reward"])
+@pytest.mark.parametrize("saved_in", ["the step", "validation", "the end"])
 def test_a_plateau_scheduler_hears_of_every_step_once(monitor, saved_in):
     def run(**options):
         plateau = partial(ReduceLROnPlateau, monitor=monitor, mode="max", patience=0, threshold=10, factor=0.5)
@@ -180,3 +180,16 @@ def test_a_plateau_scheduler_hears_of_every_step_once(monitor, saved_in):
     else:
         run(**saving(every_n_train_steps=1) if saved_in == "the step" else saving(save_on_train_epoch_end=False))
     assert run(ckpt_path="saved/4.ckpt").logger["learning_rate"] == run().logger["learning_rate"][4:]
+
+
+@pytest.mark.parametrize("interval", [None, 2])
+def test_a_validation_that_was_still_to_follow_the_checkpoint_is_made_up_and_recorded_once(interval):
+    def run(**options):
+        options["callbacks"] = [*options.get("callbacks", []), CompletionLogger(rows := Path("rows.jsonl"), 1, 9, 0)]
+        log = fit(grpo(val_every_n_steps=interval), prompts(val=["1"]), max_steps=7, **options).logger
+        return [(row["step"] + 1, row["val/reward"]) for row in log.rows if "val/reward" in row], rows.read_text()
+
+    validations, completions = run(**saving(every_n_train_steps=1))
+    assert [step for step, _ in validations] == ([2, 4, 6] if interval else [3, 6])
+    for start in range(1, 7):
+        assert run(ckpt_path=f"saved/{start}.ckpt") == ([one for one in validations if one[0] >= start], completions)

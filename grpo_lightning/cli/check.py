@@ -81,8 +81,8 @@ class _Trial(L.Callback):
         steps = total_steps(trainer)
         print(
             f"\nA step: {data.prompts_per_step} prompts x {size} completions of at most"
-            f" {pl_module.sampling.max_completion_length} tokens, in {trainer.accumulate_grad_batches} micro-batches a"
-            f" rank. The run: {'no limit on' if steps is None else format(steps, ',')} steps."
+            f" {pl_module.sampling.max_completion_length} tokens. Micro-batches on each rank:"
+            f" {trainer.accumulate_grad_batches}. Steps in the run: {'no limit' if steps is None else f'{steps:,}'}."
         )
         print("\nMemory on one device, unsharded, with such prompts and every completion at its limit:")
         for name, amount_in_bytes in (memory | {"In all, at the peak": sum(memory.values())}).items():

@@ -53,6 +53,11 @@ class MetricsFile(Logger):
         if self._path.exists():
             self._rewrite([row for row in self.rows() if None not in row.values() and int(row["step"]) < step])
 
+    @rank_zero_only
+    def forget_validation(self, step: int) -> None:
+        if self._path.exists():
+            self._rewrite([row for row in self.rows() if int(row["step"]) != step or not row.get("val/reward")])
+
     def _columns(self) -> list[str]:
         if not self._path.exists():
             return []

@@ -47,6 +47,11 @@ class RunRecord(L.Callback):
             save_atomically(trainer, self._folder.last_checkpoint)
 
     @override
+    def on_validation_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if trainer.state.fn == "fit" and trainer.global_step == self.restored_at:  # It may have run before the stop.
+            self._metrics.forget_validation(trainer.global_step - 1)
+
+    @override
     def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         if trainer.sanity_checking:
             if trainer.num_sanity_val_steps != math.inf:

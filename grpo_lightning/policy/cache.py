@@ -129,7 +129,7 @@ class Cache(Layout):
         return combined(Part(*map(self._by_row, shared)), own).reshape(rows, -1, 1, value.shape[-1])
 
     def _by_prompt(self, by_row: Tensor) -> Tensor:
-        """[rows, heads, n, m] to [prompt slots, heads, largest group * n, m]. The first row fills in for absent ones."""
+        """[rows, heads, n, m] to [prompt slots, heads, largest group * n, m]. The first row fills any gaps."""
         _, heads, _, size = by_row.shape
         return by_row.flatten(0, 1).index_select(0, self._order(heads)[0]).view(self._shape.prompts, heads, -1, size)
 

@@ -120,6 +120,16 @@ def test_last_continues_the_run_and_its_metrics(capsys):
     assert result in capsys.readouterr().out
 
 
+def test_a_validation_that_a_resume_repeats_has_one_row():
+    saver = {"class_path": "ModelCheckpoint", "init_args": {"every_n_train_steps": 2, "filename": "early"}}
+    options = "--model.val_every_n_steps", 1, "--trainer.callbacks", json.dumps([saver])
+    run(*options)
+    unbroken = column("val/reward")
+    (FOLDER / "checkpoints/last.ckpt").unlink()
+    run(*options)
+    assert column("val/reward") == unbroken
+
+
 def test_the_command_line_wins_over_the_checkpoint():
     run()
     changes = ["--model.learning_rate", 0.5, "--model.sampling.max_completion_length", 1]

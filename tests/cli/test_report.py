@@ -46,7 +46,7 @@ def test_check_tries_a_run_out_and_writes_nothing(capsys):
     assert "7 training prompts, and 7 held out" in shown
     assert "in 4 tokens:\n\n<bos>1+2\n" in shown
     assert re.search(r"length: \d+, \d+, \d+", shown)
-    assert "4 prompts x 3 completions of at most 8 tokens, in 2 micro-batches a rank. The run: 3 steps" in shown
+    assert "4 prompts x 3 completions of at most 8 tokens. Micro-batches on each rank: 2. Steps in the run: 3" in shown
     assert "In all, at the peak" in shown
     assert set(Path().iterdir()) - {Path("__pycache__")} == before
 
