@@ -86,6 +86,8 @@ class CompletionLogger(L.Callback):
     @override
     def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         rows, self._val_rows = [row for own in self._val_rows.values() for row in own], {}
+        if trainer.sanity_checking and trainer.global_step > 0:
+            return  # The same Trainer is going on, and this is only a part of what it has logged.
         if not self._is_rewound or (trainer.global_step == self._first_step and self._first_step):
             self._rewind(trainer.global_step, keeps_validation=False)
         self._log(trainer, "val", trainer.global_step, rows)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.cli import ReduceLROnPlateau
 
 from grpo_lightning import Objective, Sampling
@@ -193,3 +193,18 @@ def test_a_validation_that_was_still_to_follow_the_checkpoint_is_made_up_and_rec
     assert [step for step, _ in validations] == ([2, 4, 6] if interval else [3, 6])
     for start in range(1, 7):
         assert run(ckpt_path=f"saved/{start}.ckpt") == ([one for one in validations if one[0] >= start], completions)
+
+
+@pytest.mark.parametrize(("interval", "monitor"), [(None, "val/reward"), (3, "val/reward"), (3, "reward")])
+def test_early_stopping_and_the_best_checkpoint_hear_of_a_validation_that_is_made_up(interval, monitor):
+    def run(folder, callbacks=(), **options):
+        best = ModelCheckpoint(folder, monitor=monitor, save_top_k=-1)
+        watchers = [EarlyStopping(monitor, min_delta=10, patience=1), best, *callbacks]
+        module, options = grpo(val_every_n_steps=interval), options | {"enable_checkpointing": True}
+        fitted = fit(module, prompts(val=["1"]), max_steps=12, callbacks=watchers, **options)
+        return fitted.global_step, sorted(path.name for path in Path(folder).iterdir())
+
+    unbroken = run("unbroken", **saving(every_n_train_steps=1))
+    assert unbroken == (6, ["epoch=0-step=3.ckpt", "epoch=1-step=6.ckpt"])
+    with pytest.warns(UserWarning, match="dirpath has changed|used to create the checkpoint"):
+        assert run("resumed", ckpt_path="saved/3.ckpt") == unbroken

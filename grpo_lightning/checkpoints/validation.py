@@ -3,9 +3,14 @@
 from typing import Any
 
 import lightning as L
+import torch
+from lightning.pytorch.trainer.call import _call_callback_hooks
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from typing_extensions import override
 
 from grpo_lightning.distributed.windows import window_is_open
+
+KEY = "owed_validation"
 
 
 class OwedValidation(L.Callback):
@@ -15,37 +20,55 @@ class OwedValidation(L.Callback):
     """
 
     def __init__(self) -> None:
-        self._may_follow = self._is_owed = False
+        self._owed: dict[str, Any] | None = None
 
     @override
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
-        self._may_follow = self._is_owed = False
+        self._owed = None
 
     @override
-    def on_before_optimizer_step(self, trainer: L.Trainer, *_: Any) -> None:
-        self._may_follow = True
-
-    @override
-    def on_validation_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        self._may_follow = False
-
-    @override
-    def on_save_checkpoint(self, trainer: Any, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
-        loop = trainer.fit_loop
-        is_between_steps = self._may_follow and trainer.training and not window_is_open(trainer)
+    def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
+        loop, self._owed = trainer.fit_loop, None
         # A timer's validations belong to no step, and the ranks' clocks can disagree.
-        if is_between_steps and trainer._val_check_time_interval is None:
-            checkpoint["validation_is_owed"] = loop.epoch_loop._should_check_val_fx(loop._data_fetcher)
+        is_by_step = trainer._val_check_time_interval is None and not window_is_open(trainer)
+        if is_by_step and loop.epoch_loop._should_check_val_fx(loop._data_fetcher):
+            self._owed = {"ends_epoch": loop.epoch_loop._num_ready_batches_reached()}
+
+    @override
+    def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self._owed = None
+
+    @override
+    def on_save_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._owed is not None:
+            # After a validation, callbacks may look for the step's training metrics too.
+            metrics = {name: float(value) for name, value in trainer.callback_metrics.items()}
+            checkpoint[KEY] = {"metrics": metrics} | self._owed
 
     @override
     def on_load_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
-        self._is_owed = checkpoint.get("validation_is_owed", False)
+        self._owed = checkpoint.get(KEY)
 
     @override
     def on_train_epoch_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         """The first hook after everything has been restored."""
-        is_owed, self._is_owed = self._is_owed, False
-        if is_owed and trainer.enable_validation:
-            trainer.validating = True
-            trainer.fit_loop.epoch_loop.val_loop.run()
-            trainer.training = True
+        owed = self._owed
+        if owed is not None and "metrics" in owed and trainer.enable_validation:
+            trainer.callback_metrics.update({name: torch.tensor(value) for name, value in owed["metrics"].items()})
+            _validate_after_the_last_step(trainer, owed["ends_epoch"])
+        self._owed = None
+
+
+def _validate_after_the_last_step(trainer: L.Trainer, it_ended_an_epoch: bool) -> None:
+    epochs = trainer.fit_loop.epoch_progress.current
+    epochs.completed -= it_ended_an_epoch  # For file names and `every_n_epochs`.
+    try:
+        trainer.validating = True
+        trainer.fit_loop.epoch_loop.val_loop.run()
+        trainer.training = True
+        if it_ended_an_epoch:  # Where the best checkpoint and early stopping act, if validation is by the epoch.
+            _call_callback_hooks(trainer, "on_train_epoch_end", monitoring_callbacks=True)
+    finally:
+        epochs.completed += it_ended_an_epoch
+    if trainer.received_sigterm:
+        raise SIGTERMException

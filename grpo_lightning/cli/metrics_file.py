@@ -55,8 +55,12 @@ class MetricsFile(Logger):
 
     @rank_zero_only
     def forget_validation(self, step: int) -> None:
+        """The baseline is at step 0 too, but in no epoch."""
         if self._path.exists():
-            self._rewrite([row for row in self.rows() if int(row["step"]) != step or not row.get("val/reward")])
+            rows = self.rows()
+            self._rewrite(
+                [row for row in rows if not (int(row["step"]) == step and row.get("val/reward") and row.get("epoch"))]
+            )
 
     def _columns(self) -> list[str]:
         if not self._path.exists():

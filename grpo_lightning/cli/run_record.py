@@ -48,7 +48,8 @@ class RunRecord(L.Callback):
 
     @override
     def on_validation_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        if trainer.state.fn == "fit" and trainer.global_step == self.restored_at:  # It may have run before the stop.
+        is_made_up = trainer.state.fn == "fit" and trainer.global_step == self.restored_at and trainer.global_step > 0
+        if is_made_up:  # It may have run before the stop.
             self._metrics.forget_validation(trainer.global_step - 1)
 
     @override
