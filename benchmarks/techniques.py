@@ -1,6 +1,7 @@
 """What each technique saves: a step with it switched off. Run `python -m benchmarks.techniques` on an idle machine."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
@@ -19,14 +20,14 @@ SCORING = "oneDNN and in-place adapters in training"
 NORMS = "Fused norms"
 ATTENTION = "Attention in blocks"
 SKIPPING = "Skipping zero advantages"
-# What each one is, and what stands in for it.
-SWITCHES: dict[str, tuple[str, Callable[..., Any]]] = {
-    DECODING: ("policy.decoding.decoding_linears", lambda *_: {}),
-    DROPPING: ("engines.sampler.Sampler.finished", lambda _, rows: torch.zeros_like(rows).bool()),
-    SCORING: ("policy.packed.scoring_linears", lambda _: {}),
-    NORMS: ("policy.packed.fused_norms", lambda _: {}),
-    ATTENTION: ("policy.packed.has_cpu_kernel", lambda *_: False),
-    SKIPPING: ("micro_batches.without_zero_advantages", lambda lengths, _: lengths),
+# Where each one is, and what stands in for it.
+SWITCHES: dict[str, tuple[list[str], Callable[..., Any]]] = {
+    DECODING: (["policy.decoding.decoding_linears"], lambda *_: {}),
+    DROPPING: (["engines.sampler.Sampler.finished"], lambda _, rows: torch.zeros_like(rows).bool()),
+    SCORING: (["policy.packed.scoring_linears"], lambda _: {}),
+    NORMS: (["policy.packed.fused_norms", "policy.decoding.fused_norms"], lambda _: {}),
+    ATTENTION: (["policy.packed.has_cpu_kernel"], lambda *_: False),
+    SKIPPING: (["micro_batches.without_zero_advantages"], lambda lengths, _: lengths),
 }
 TRIED = {"few-shot": (SHARED_PROMPTS, DECODING, SCORING, NORMS, ATTENTION), "zero-shot": (DECODING, DROPPING, SCORING)}
 QUICK_START_STEPS = 15
@@ -37,8 +38,10 @@ def run_without(technique: str | None, workload: Workload, rows: Rows, meter: Me
         return run_grpo_lightning(replace(workload, accumulation=16), rows, meter, fast_path=False)
     if technique is None:
         return run_grpo_lightning(workload, rows, meter)
-    name, stand_in = SWITCHES[technique]
-    with patch(f"grpo_lightning.{name}", stand_in):
+    names, stand_in = SWITCHES[technique]
+    with ExitStack() as patches:
+        for name in names:
+            patches.enter_context(patch(f"grpo_lightning.{name}", stand_in))
         return run_grpo_lightning(workload, rows, meter)
 
 
