@@ -16,15 +16,18 @@ from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 from typing_extensions import override
 
+from grpo_lightning.arguments import require_integer, require_number
 from grpo_lightning.callbacks._model import model_at
 from grpo_lightning.distributed import fsdp, zero
 from grpo_lightning.distributed.weights import gather, is_sharded, local, ranks_sharing, shard_like, shard_of
+from grpo_lightning.distributed.windows import window_is_open
 from grpo_lightning.modes import evaluating, forbid_inference_mode, without_gradients
 
 # A LoRA layer adds the product of two factors, and one of the two starts at zero.
 ZERO_FACTOR = re.compile(r"\.lora_(B|embedding_A)\.")
 RANDOM_FACTOR = re.compile(r"\.lora_(A|embedding_B)\.")
 SAVED_MODULE = re.compile(r"\.modules_to_save\.[^.]+\.")
+MIXUP_ALPHA, SYNC_STEPS = 0.6, 512
 
 
 class ReferencePolicy(L.Callback):
@@ -36,10 +39,24 @@ class ReferencePolicy(L.Callback):
 
     Args:
         model_attr: Where the LightningModule keeps its model.
+        sync_ref_model: Let the reference follow the policy. It is then a snapshot under LoRA too.
+        ref_model_mixup_alpha: The share of the way to the policy that each of its weights moves.
+        ref_model_sync_steps: The optimizer steps between two moves.
     """
 
-    def __init__(self, model_attr: str = "model") -> None:
-        self.model_attr = model_attr
+    def __init__(
+        self,
+        model_attr: str = "model",
+        sync_ref_model: bool = False,
+        ref_model_mixup_alpha: float = MIXUP_ALPHA,
+        ref_model_sync_steps: int = SYNC_STEPS,
+    ) -> None:
+        require_number("ref_model_mixup_alpha", ref_model_mixup_alpha, above=0, maximum=1)
+        require_integer("ref_model_sync_steps", ref_model_sync_steps, minimum=1)
+        if not sync_ref_model and (ref_model_mixup_alpha, ref_model_sync_steps) != (MIXUP_ALPHA, SYNC_STEPS):
+            raise ValueError("`ref_model_mixup_alpha` and `ref_model_sync_steps` need `sync_ref_model=True`.")
+        self.model_attr, self.sync_ref_model = model_attr, sync_ref_model
+        self.ref_model_mixup_alpha, self.ref_model_sync_steps = ref_model_mixup_alpha, ref_model_sync_steps
         self._model: nn.Module | None = None
         # Empty if switching the adapters off is enough.
         self._snapshot: dict[str, Tensor] = {}
@@ -95,6 +112,26 @@ class ReferencePolicy(L.Callback):
     on_validation_start = on_test_start = on_predict_start = on_fit_start
 
     @override
+    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if self.sync_ref_model and not self._snapshot:
+            raise ValueError(
+                "The checkpoint's reference is the base model, which has no adapter to move. Resume without"
+                " `sync_ref_model`, or start a new run from the exported adapter."
+            )
+
+    @override
+    def on_train_batch_end(self, trainer: L.Trainer, pl_module: L.LightningModule, *_: Any, **__: Any) -> None:
+        if not self.sync_ref_model or window_is_open(trainer) or trainer.global_step % self.ref_model_sync_steps:
+            return
+        assert self._model is not None
+        fsdp.reshard(self._model)
+        self._twin, parameters = None, dict(self._model.named_parameters())
+        with without_gradients():
+            for name, weight in self._snapshot.items():
+                self._snapshot[name] = shard_like(weight, parameters[name])
+                local(self._snapshot[name]).lerp_(local(shard_of(parameters[name])), self.ref_model_mixup_alpha)
+
+    @override
     def on_load_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
         """Before `load_state_dict`, whose snapshot must not be replaced afterwards."""
         self.on_fit_start(trainer, pl_module)
@@ -127,7 +164,8 @@ class ReferencePolicy(L.Callback):
         if not trainable:
             raise ValueError(f"Nothing to train in `{self.model_attr}`. Load an adapter with `is_trainable=True`.")
         with without_gradients():
-            copied = {} if all(ranks_sharing(model).gather(_is_fresh_lora(model))) else trainable
+            is_base = not self.sync_ref_model and all(ranks_sharing(model).gather(_is_fresh_lora(model)))
+            copied = {} if is_base else trainable
             self._snapshot = {name: shard_of(parameter).clone() for name, parameter in copied.items()}
         self._model, self._trainable, self._twin = model, set(trainable), None
 

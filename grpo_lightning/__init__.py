@@ -3,8 +3,18 @@
 from grpo_lightning.data import PromptDataModule
 from grpo_lightning.engines import Sampling
 from grpo_lightning.module import GRPOModule
-from grpo_lightning.objective import Objective
+from grpo_lightning.objective import AdvantageInputs, LossInputs, Objective
 from grpo_lightning.rewards import Reward, RewardModel
 from grpo_lightning.validation import PassAtK
 
-__all__ = ["GRPOModule", "Objective", "PassAtK", "PromptDataModule", "Reward", "RewardModel", "Sampling"]
+__all__ = [
+    "AdvantageInputs",
+    "GRPOModule",
+    "LossInputs",
+    "Objective",
+    "PassAtK",
+    "PromptDataModule",
+    "Reward",
+    "RewardModel",
+    "Sampling",
+]

@@ -1,8 +1,10 @@
-"""Checks on constructor arguments, worded alike everywhere."""
+"""Checks on arguments, worded alike everywhere."""
 
+import inspect
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from numbers import Integral, Real
+from typing import Any
 
 
 def require_integer(name: str, value: object, minimum: int, reason: str = "") -> None:
@@ -28,3 +30,10 @@ def require_choice(name: str, value: object, choices: Collection[str]) -> None:
 def require_instance(name: str, value: object, kind: type) -> None:
     if not isinstance(value, kind):
         raise TypeError(f"`{name}` must be an instance of {kind.__name__}, not {value!r}.")
+
+
+def accepted_by(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
+    """All that is `offered` for a function with **kwargs, and otherwise what it names."""
+    parameters = inspect.signature(function).parameters
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {name: value for name, value in offered.items() if takes_all or name in parameters}

@@ -1,9 +1,11 @@
 """What is logged, under TRL's names. Each figure is over a whole step or validation, however it was cut."""
 
+from collections import Counter
 from itertools import product
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
@@ -18,6 +20,7 @@ from grpo_lightning.rollout import Rollout, Sample
 
 LOGPROB_GAP = "sampling/sampling_logp_difference"
 STATISTICS = ("mean", "min", "max")
+TOOL_FAILURES = ("malformed", "unknown", "raised", "timeout")
 
 
 def forget_logged_values(trainer: Any) -> None:
@@ -53,19 +56,21 @@ class RolloutMetrics(_Table):
     """Rewards and lengths. A row is a group."""
 
     _noted: Notes
+    _calls: list[list[str]]
 
     @override
     def update(self, rollout: Rollout) -> None:
-        self._noted = self._noted if self.rows else Notes()
+        if not self.rows:
+            self._noted, self._calls = Notes(), []
+        self._calls += [sample.calls for sample in rollout.samples if sample.calls is not None]
         self._noted.add(Notes(rollout.notes.metrics))
         self._names = list(rollout.scores)
-        lengths = torch.tensor([len(sample.token_ids) for sample in rollout.samples]).view_as(rollout.rewards)
-        truncated = torch.tensor([sample.truncated for sample in rollout.samples]).view_as(rollout.rewards)
-        ties = tied(rollout.rewards)[:, None].expand_as(lengths)
-        self._append(lengths, truncated, ties, rollout.rewards, *rollout.scores.values())
+        rewards, lengths = rollout.rewards, rollout.outcome.lengths
+        truncated = torch.tensor([sample.truncated for sample in rollout.samples]).view_as(rewards)
+        self._append(lengths, truncated, tied(rewards)[:, None].expand_as(lengths), rewards, *rollout.scores.values())
 
     @override
-    def compute(self) -> dict[str, Tensor]:
+    def compute(self) -> dict[str, Any]:
         lengths, truncated, ties, rewards, *scores = self._columns().flatten(1)
         terminated = lengths[truncated == 0] if (truncated == 0).any() else lengths.new_zeros(1)
         values = {"reward": rewards.nanmean(), "reward_std": nanstd(rewards), "frac_reward_zero_std": ties.mean()}
@@ -75,55 +80,64 @@ class RolloutMetrics(_Table):
             values[f"completions/{statistic}_length"] = getattr(lengths, statistic)()
             values[f"completions/{statistic}_terminated_length"] = getattr(terminated, statistic)()
         noted = {name: lengths.new_tensor(numbers).nanmean() for name, numbers in self._noted.metrics.items()}
-        return noted | values | {"completions/clipped_ratio": truncated.mean()}
+        return noted | values | {"completions/clipped_ratio": truncated.mean()} | self._tool_metrics()
+
+    def _tool_metrics(self) -> dict[str, float]:
+        if not self._calls:
+            return {}
+        counts = Counter(outcome for calls in self._calls for outcome in calls)
+        shares = {f"tools/{failure}_frequency": counts[failure] / max(counts.total(), 1) for failure in TOOL_FAILURES}
+        return shares | {
+            "tools/failure_frequency": sum(shares.values()),
+            "tools/call_frequency": counts.total() / len(self._calls),
+        }
 
 
 class LossMetrics(_Table):
     """The loss and its parts, over the tokens in it. A row is a completion."""
 
+    _names: list[str]
+
     @override
     def update(self, batch: MicroBatch, loss: Loss, entropy: Tensor, sampler_gap: Tensor | None) -> None:
         """`sampler_gap` is None once the policy has moved on from the one that sampled."""
         lengths = torch.tensor(batch.lengths, device=entropy.device)
-
-        def per_completion(values: Tensor | None, reduce: str = "sum") -> Tensor:
-            return torch.zeros_like(lengths) if values is None else _per_completion(values, batch, reduce)
-
+        gap = torch.zeros_like(entropy) if sampler_gap is None else sampler_gap
+        if self.rows and self._names != list(loss.metrics):
+            raise ValueError(f"`loss_fn` must log the same values every time, not {self._names} and {[*loss.metrics]}.")
+        self._names = list(loss.metrics)
         self._append(
             # A filler adds a row too, of length 0: a rank with no rows could not join the others.
             lengths * (not batch.is_filler),
-            torch.full_like(lengths, loss.kl is not None),
+            _per_completion(entropy.detach(), batch, "sum"),
+            torch.ones_like(lengths),
             torch.full_like(lengths, sampler_gap is not None),
             (loss.value / len(lengths)).expand(len(lengths)),
-            *map(per_completion, (entropy, loss.kl, loss.clipped_low, loss.clipped_high, sampler_gap)),
-            per_completion(sampler_gap, "max"),
+            _per_completion(gap, batch, "max"),
+            *(_per_completion(values, batch, "sum") for values in (gap, *loss.metrics.values())),
         )
 
     def count_skipped(self, samples: list[Sample]) -> None:
-        """They have no loss, and nothing to clip. The sampler's surprise at their tokens estimates their entropy."""
+        """After the last `update`. They have no loss, and nothing to clip. The sampler's surprise estimates entropy."""
         if samples:
-            table = [(len(sample.token_ids), -sum(sample.sampler_logprobs)) for sample in samples]
-            lengths, surprise = torch.tensor(table, dtype=torch.float32, device=self.device).T
-            zero = torch.zeros_like(lengths)
-            self._append(lengths, zero, zero, zero, surprise, zero, zero, zero, zero, zero)
+            table = self.rows[0].new_tensor([(sample.length, -sum(sample.sampler_logprobs)) for sample in samples])
+            self.rows.append(F.pad(table, (0, self.rows[0].shape[1] - 2)))
 
     @override
     def compute(self) -> dict[str, Tensor]:
         columns = self._columns()
-        lengths, has_kl, has_gap, loss, entropy, kl, low, high, gap, largest_gap = columns[:, columns[0] > 0]
+        lengths, entropy, had_pass, has_gap, loss, largest_gap, gap, *others = columns[:, columns[0] > 0]
         if not (tokens := lengths.sum()):
             return {}
-        values = {
-            "loss": loss.sum(),
-            "entropy": entropy.sum() / tokens,
-            "clip_ratio/low_mean": low.sum() / tokens,
-            "clip_ratio/low_min": (low / lengths).min(),
-            "clip_ratio/high_mean": high.sum() / tokens,
-            "clip_ratio/high_max": (high / lengths).max(),
-            "clip_ratio/region_mean": (low + high).sum() / tokens,
-        }
-        if has_kl.all():
-            values["kl"] = kl.sum() / tokens
+        sums = dict(zip(self._names, others, strict=True))
+        values = {name: column.sum() / tokens for name, column in sums.items()}
+        values |= {"loss": loss.sum(), "entropy": entropy.sum() / tokens}
+        if "clip_ratio/low_mean" in sums:
+            values["clip_ratio/low_min"] = (sums["clip_ratio/low_mean"] / lengths).min()
+            values["clip_ratio/high_max"] = (sums["clip_ratio/high_mean"] / lengths).max()
+            values["clip_ratio/region_mean"] = values["clip_ratio/low_mean"] + values["clip_ratio/high_mean"]
+        if "vespo/phi_seq_mean" in sums:
+            values["vespo/phi_seq_mean"] = (sums["vespo/phi_seq_mean"] / lengths).sum() / had_pass.sum()
         if compared := (lengths * has_gap).sum():
             values |= {f"{LOGPROB_GAP}/mean": gap.sum() / compared, f"{LOGPROB_GAP}/max": largest_gap.max()}
         return values

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from grpo_lightning.objective import Objective
-from grpo_lightning.objective.advantages import advantages
-from grpo_lightning.objective.loss import LossInputs, token_weights
-from grpo_lightning.policy.types import Group
+from grpo_lightning.distributed.ranks import Ranks
+from grpo_lightning.objective import LossInputs, Objective
+from grpo_lightning.objective.loss import token_weights
+from grpo_lightning.policy.types import Group, TokenScores
 from grpo_lightning.rollout import Rollout, Sample
 
 # Splitting a group computes its prompt again, which is worth it only if the largest micro-batch shrinks to this share.
@@ -35,11 +35,12 @@ class MicroBatch:
     def filler(cls) -> "MicroBatch":
         """A pass of weight zero, so that a micro-batch with nothing to train still runs forward and backward."""
         zero = torch.zeros(1, dtype=torch.float32)
-        return cls([Group([0, 0], [[0]])], [Sample(0, [0], [0.0], truncated=False)], zero, zero, is_filler=True)
+        sample = Sample(0, [0], [0.0], truncated=False, recorded=dict.fromkeys(("old", "reference", "mismatch"), zero))
+        return cls([Group([0, 0], [[0]])], [sample], zero, zero, is_filler=True)
 
     @property
     def lengths(self) -> list[int]:
-        return [len(sample.token_ids) for sample in self.samples]
+        return [sample.length for sample in self.samples]
 
     def record(self, **values: Tensor) -> None:
         """Keep per-token values with the samples, for every step on them."""
@@ -47,60 +48,102 @@ class MicroBatch:
             for sample, own in zip(self.samples, per_token.detach().split(self.lengths), strict=True):
                 sample.recorded[name] = own
 
-    def recorded(self, name: str, device: torch.device) -> Tensor | None:
-        if name not in self.samples[0].recorded:
-            return None
-        return torch.cat([sample.recorded[name] for sample in self.samples]).to(device)
+    def record_as_old(self, scores: TokenScores) -> None:
+        """`scores` are the policy's before any step on the rollout, with the log-mass that the sampler drew from."""
+        sampled = scores.logprobs.new_tensor([value for sample in self.samples for value in sample.sampler_logprobs])
+        self.record(old=scores.logprobs, mismatch=scores.logprobs.detach() - scores.summary - sampled)
 
-    def sampler_logprobs(self, device: torch.device) -> Tensor:
-        values = [value for sample in self.samples for value in sample.sampler_logprobs]
-        return torch.tensor(values, dtype=torch.float32, device=device)
+    def recorded(self, name: str, device: torch.device) -> Tensor:
+        return torch.cat([sample.recorded[name].to(device) for sample in self.samples])
 
-    def loss_inputs(self, logprobs: Tensor, corrections: Tensor | None) -> LossInputs:
-        lengths, old = torch.tensor(self.lengths), self.recorded("old", logprobs.device)
+    def per_token(self, per_sample: Tensor, device: torch.device) -> Tensor:
+        return per_sample.repeat_interleave(torch.tensor(self.lengths)).to(device)
+
+    def loss_inputs(
+        self, scores: TokenScores, corrections: Tensor | None, objective: Objective, is_exact: bool
+    ) -> LossInputs:
+        """`is_exact` if the sampler ran the trainer's own model."""
+        device = scores.logprobs.device
+        old = self.recorded("old", device)
         return LossInputs(
-            logprobs=logprobs,
-            old_logprobs=logprobs.detach() if old is None else old,
-            reference_logprobs=self.recorded("reference", logprobs.device),
-            corrections=corrections,
-            advantages=self.advantages.repeat_interleave(lengths).to(logprobs.device),
-            weights=self.weights.repeat_interleave(lengths).to(logprobs.device),
+            logprobs=scores.logprobs,
+            entropy=scores.entropy,
+            old_logprobs=old,
+            sampler_logprobs=old if is_exact else old - self.recorded("mismatch", device),
+            reference_logprobs=self.recorded("reference", device) if objective.beta else None,
+            advantages=self.per_token(self.advantages, device),
+            corrections=torch.ones_like(old) if corrections is None else corrections,
+            lengths=self.lengths,
         )
 
 
 class Plan(NamedTuple):
-    """A step's micro-batches, whose losses add up to its own, and the samples that count in it but need no pass."""
+    """One rank's part of a step.
+
+    Attributes:
+        micro_batches: Their losses, over all ranks, add up to the step's. Any fillers come last.
+        skipped: Samples that count in the step but need no pass.
+        tokens: All ranks' tokens in the loss.
+        written: The same with those of masked completions.
+    """
 
     micro_batches: list[MicroBatch]
     skipped: list[Sample]
+    tokens: int
+    written: int
 
 
-def plan_step(rollout: Rollout, objective: Objective, max_completion_length: int, ranks: int, passes: int) -> Plan:
-    """Exactly `passes` micro-batches for each of `ranks`. Any fillers come last."""
-    samples = rollout.samples
-    masked = objective.mask_truncated_completions
-    lengths = [0 if masked and sample.truncated else len(sample.token_ids) for sample in samples]
-    weights = token_weights(torch.tensor(lengths), objective, max_completion_length).float()
-    step_advantages = advantages(rollout.rewards, objective).flatten().float()
-    trained = lengths if objective.beta else without_zero_advantages(lengths, step_advantages.tolist())
+@dataclass(frozen=True)
+class Planner:
+    """Gives each of `ranks` exactly `passes` micro-batches. If it `skips`, an advantage of 0 gets no pass."""
 
-    def micro_batch(indices: list[int]) -> MicroBatch:
-        chosen = [samples[index] for index in indices]
-        groups = [
-            Group(rollout.prompts[group], [sample.token_ids for sample in members])
-            for group, members in groupby(chosen, key=lambda sample: sample.group)
+    objective: Objective
+    max_completion_length: int
+    prompts_per_step: int
+    ranks: Ranks
+    passes: int
+    skips: bool
+
+    def plan(self, rollout: Rollout, part: int) -> Plan:
+        """For the step that trains on the `part`-th `prompts_per_step` prompts of `rollout`."""
+        size = self.prompts_per_step * rollout.advantages.shape[1]
+        own = slice(part * size, (part + 1) * size)
+        masks = self.objective.mask_truncated_completions
+        all_lengths = [0 if masks and sample.truncated else sample.length for sample in rollout.samples]
+        samples, lengths, advantages = rollout.samples[own], all_lengths[own], rollout.advantages.flatten()[own].float()
+        usual_tokens = sum(all_lengths) * len(lengths) / len(all_lengths)
+        weights = token_weights(torch.tensor(lengths), self.objective, self.max_completion_length, usual_tokens).float()
+        trained = without_zero_advantages(lengths, advantages.tolist()) if self.skips else lengths
+
+        def micro_batch(indices: list[int]) -> MicroBatch:
+            chosen = [samples[index] for index in indices]
+            by_group = [(group, list(members)) for group, members in groupby(chosen, key=lambda sample: sample.group)]
+            groups = [
+                Group(rollout.prompts[group], [one.token_ids for one in members], [one.given for one in members])
+                for group, members in by_group
+            ]
+            return MicroBatch(groups, chosen, advantages[indices], weights[indices])
+
+        batches = [micro_batch(indices) for indices in self._shares(rollout, samples, lengths, trained) if indices]
+        batches += [MicroBatch.filler() for _ in range(self.ranks.size * self.passes - len(batches))]
+        skipped = [
+            sample for sample, length, kept in zip(samples, lengths, trained, strict=True) if length and not kept
         ]
-        return MicroBatch(groups, chosen, step_advantages[indices], weights[indices])
+        this_rank = slice(self.ranks.rank, None, self.ranks.size)
+        return Plan(batches[this_rank], skipped[this_rank], sum(lengths), sum(sample.length for sample in samples))
 
-    # What is left takes fewer passes of the usual size. Smaller ones would compute their prompts again.
-    prompt_lengths, groups = [len(prompt) for prompt in rollout.prompts], [sample.group for sample in samples]
-    left, whole = (_tokens(prompt_lengths, groups, own, range(len(own))) for own in (trained, lengths))
-    shares = cut(prompt_lengths, groups, trained, ranks * max(1, math.ceil(passes * left / max(whole, 1))))
-    batches = [micro_batch(indices) for indices in shares if indices]
-    return Plan(
-        batches + [MicroBatch.filler() for _ in range(ranks * passes - len(batches))],
-        [sample for sample, length, kept in zip(samples, lengths, trained, strict=True) if length and not kept],
-    )
+    def _shares(
+        self, rollout: Rollout, samples: list[Sample], lengths: list[int], trained: list[int]
+    ) -> list[list[int]]:
+        """What skipping leaves takes fewer passes of the usual size. Smaller ones would compute their prompts again."""
+        prompt_lengths, groups = [len(prompt) for prompt in rollout.prompts], [sample.group for sample in samples]
+        left, whole = (
+            [len(sample.token_ids) if length else 0 for sample, length in zip(samples, own, strict=True)]
+            for own in (trained, lengths)
+        )
+        left_tokens, all_tokens = (_tokens(prompt_lengths, groups, own, range(len(own))) for own in (left, whole))
+        passes = max(1, math.ceil(self.passes * left_tokens / max(all_tokens, 1)))
+        return cut(prompt_lengths, groups, left, self.ranks.size * passes)
 
 
 def without_zero_advantages(lengths: list[int], step_advantages: list[float]) -> list[int]:

@@ -4,9 +4,60 @@ from typing import Any
 
 import lightning as L
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
+from lightning.pytorch.utilities import rank_zero_warn
+from peft import PeftConfig
 from transformers import TrainerState
 
+from grpo_lightning.arguments import require_instance, require_integer, require_number
 from grpo_lightning.data import PromptDataModule
+from grpo_lightning.data.schedule import Schedule
+from grpo_lightning.engines import Sampling
+from grpo_lightning.engines.protocol import Engine
+from grpo_lightning.objective import Objective
+
+
+def check_arguments(
+    *,
+    objective: Objective,
+    sampling: Sampling,
+    val_sampling: Sampling | None,
+    engine: Engine,
+    peft_config: PeftConfig | None,
+    max_logprob_gap: float | None,
+    val_every_n_steps: int | None,
+    seed: int,
+    has_tools: bool,
+) -> None:
+    """Those of `GRPOModule`, alone and together."""
+    require_instance("objective", objective, Objective)
+    require_instance("sampling", sampling, Sampling)
+    require_instance("val_sampling", val_sampling or sampling, Sampling)
+    require_integer("num_generations", sampling.num_generations, 2, "GRPO learns by comparing a prompt's completions.")
+    require_instance("engine", engine, Engine)
+    require_integer("seed", seed, minimum=0)
+    if peft_config is not None:
+        require_instance("peft_config", peft_config, PeftConfig)
+    if val_every_n_steps is not None:
+        require_integer("val_every_n_steps", val_every_n_steps, minimum=1)
+    if max_logprob_gap is not None:
+        require_number("max_logprob_gap", max_logprob_gap, above=0)
+
+    corrects = objective.vllm_importance_sampling_correction and not engine.is_the_policy
+    if engine.overlap and not objective.vllm_importance_sampling_correction:
+        raise ValueError("`overlap` trains on stale samples, so it needs `vllm_importance_sampling_correction`.")
+    if engine.overlap and (has_tools or objective.dynamic_sampling_rounds):
+        raise ValueError(
+            "`overlap` generates a rollout in one go while the trainer is busy, but with tools or dynamic sampling what"
+            " to generate depends on what came before. Switch one of them off."
+        )
+    if corrects and objective.loss_type == "vespo" and "sequence" in objective.vllm_importance_sampling_mode:
+        raise ValueError(
+            "VESPO multiplies the tokens' corrections up itself. Set `vllm_importance_sampling_mode` to"
+            ' "token_truncate" or "token_mask".'
+        )
+    for name in () if has_tools else ("max_tool_calling_iterations", "tool_timeout"):
+        if any(getattr(one, name) != getattr(Sampling, name) for one in (sampling, val_sampling or sampling)):
+            raise ValueError(f"`{name}` would have no effect without `tools` or an `environment_factory`.")
 
 
 def prompt_data(trainer: L.Trainer) -> PromptDataModule:
@@ -38,6 +89,14 @@ def align_trainer(trainer: Any, data: PromptDataModule, val_every_n_steps: int |
         )
     if val_every_n_steps is not None and not data.has_val:
         raise ValueError("`val_every_n_steps` needs held-out prompts. Give PromptDataModule `val`, or unset it.")
+
+
+def warn_of_no_spares(schedule: Schedule) -> None:
+    if schedule.num_prompts <= schedule.prompts_per_step * schedule.steps_per_rollout:
+        rank_zero_warn(
+            f"A rollout takes all {schedule.num_prompts} prompts, so dynamic sampling has none to draw. Add prompts, or"
+            " lower `prompts_per_step` or `steps_per_rollout`."
+        )
 
 
 def set_validation_interval(trainer: Any, val_every_n_steps: int | None) -> None:

@@ -10,6 +10,8 @@ class Stream(IntEnum):
     SHUFFLE = 1
     TRAINING = 2
     VALIDATION = 3
+    SPARES = 4
+    TURNS = 5
 
 
 def derive_seed(seed: int, stream: Stream, *position: int) -> int:

@@ -24,6 +24,8 @@ def add_callbacks(trainer: Any, reference: ReferencePolicy, needs_reference: boo
         if type(callback) is ModelCheckpoint and vars(callback) == vars(ModelCheckpoint()):
             callback.__class__ = AlignedCheckpoint  # The same object, in case the user holds on to it.
         if isinstance(callback, ReferencePolicy) and callback.model_attr == "model":
+            if callback.sync_ref_model and not needs_reference and trainer.state.fn == "fit":
+                raise ValueError("`sync_ref_model` would have no effect: at `beta=0` nothing reads the reference.")
             reference, needs_reference = callback, False
     if needs_reference:
         trainer.callbacks.insert(0, reference)

@@ -4,6 +4,7 @@ import copy
 import statistics
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from tests.tiny import END, EOS
 
@@ -13,7 +14,7 @@ def logprobs(model, prompt, completion, temperature=1.0):
     return (logits.double() / temperature).log_softmax(-1)[range(len(completion)), completion]
 
 
-def advantages(rewards, group_size, scaling):
+def advantages(rewards, group_size, objective):
     everything = [reward for reward in rewards if reward is not None]
     result = []
     for index, reward in enumerate(rewards):
@@ -22,7 +23,11 @@ def advantages(rewards, group_size, scaling):
         if reward is None or len(group) < 2:
             result.append(0.0)
             continue
-        deviation = {"group": statistics.stdev(group), "batch": statistics.stdev(everything)}.get(scaling)
+        deviation = {"group": statistics.stdev(group), "batch": statistics.stdev(everything)}.get(
+            objective.scale_rewards
+        )
+        if objective.baseline == "leave_one_out":
+            group.remove(reward)
         result.append((reward - statistics.mean(group)) / (1 if deviation is None else deviation + 1e-4))
     return result
 
@@ -37,10 +42,11 @@ class Oracle:
         self.optimizer = torch.optim.SGD([p for p in self.policy.parameters() if p.requires_grad], learning_rate)
         self.history = []
 
-    def train(self, prompts, completions, rewards, sampler_logprobs=None):
-        """All of the steps on one rollout. Each argument has an entry per completion."""
+    def train(self, prompts, completions, rewards, sampler_logprobs=None, written=None):
+        """All of the steps on one rollout. Each argument has an entry per completion. `written` marks its tokens."""
         pairs = list(zip(prompts, completions, strict=True))
-        gains = advantages(rewards, self.sampling.num_generations, self.objective.scale_rewards)
+        written = written or [[True] * len(completion) for completion in completions]
+        gains = advantages(rewards, self.sampling.num_generations, self.objective)
         with torch.no_grad():
             old = [logprobs(self.policy, *pair, self.sampling.temperature) for pair in pairs]
         if sampler_logprobs is not None:
@@ -50,7 +56,7 @@ class Oracle:
                 for gain, own, other in zip(gains, old, sampler_logprobs, strict=True)
             ]
         for _ in range(self.objective.num_iterations):
-            self._step(pairs, gains, old)
+            self._step(pairs, gains, old, written)
 
     def _weight(self, mismatch):
         options = self.objective
@@ -60,26 +66,26 @@ class Oracle:
             return ratio.clamp(low, high)
         return ratio * ((low <= ratio) & (ratio <= high))
 
-    def _step(self, pairs, gains, old):
+    def _step(self, pairs, gains, old, written):
         options, temperature = self.objective, self.sampling.temperature
         low = 1 - options.epsilon
         high = 1 + (options.epsilon if options.epsilon_high is None else options.epsilon_high)
         kept = [not options.mask_truncated_completions or completion[-1] in (EOS, END) for _, completion in pairs]
-        tokens = sum(len(completion) for (_, completion), keep in zip(pairs, kept, strict=True) if keep)
+        tokens = sum(sum(marks) for marks, keep in zip(written, kept, strict=True) if keep)
         record = {"loss": 0.0, "kl": 0.0, "clip_ratio/region_mean": 0.0}
 
         self.optimizer.zero_grad()
-        for (prompt, completion), gain, before, keep in zip(pairs, gains, old, kept, strict=True):
+        for (prompt, completion), gain, before, keep, marks in zip(pairs, gains, old, kept, written, strict=True):
             if not keep:
                 continue
-            now = logprobs(self.policy, prompt, completion, temperature)
-            ratio = (now - before).exp()
-            gap = logprobs(self.reference, prompt, completion, temperature) - now
+            now = logprobs(self.policy, prompt, completion, temperature)[marks]
+            ratio = (now - before[marks]).exp()
+            gap = logprobs(self.reference, prompt, completion, temperature)[marks] - now
             kl = (gap.exp() - gap - 1) * (ratio if options.use_bias_correction_kl else 1)
             per_token = -torch.minimum(ratio * gain, ratio.clamp(low, high) * gain) + options.beta * kl
             denominator = {
                 "dapo": tokens,
-                "grpo": len(pairs) * len(completion),
+                "grpo": len(pairs) * sum(marks),
                 "dr_grpo": len(pairs) * self.sampling.max_completion_length,
             }[options.loss_type]
             loss = per_token.sum() / denominator
@@ -87,5 +93,13 @@ class Oracle:
             record["loss"] += loss.item()
             record["kl"] += kl.sum().item() / tokens
             record["clip_ratio/region_mean"] += (ratio.clamp(low, high) * gain < ratio * gain).sum().item() / tokens
+        if coefficient := getattr(self.policy.config, "router_aux_loss_coef", 0):
+            (coefficient * self._balance([pair for pair, keep in zip(pairs, kept, strict=True) if keep])).backward()
         self.optimizer.step()
         self.history.append(record)
+
+    def _balance(self, pairs):
+        """The model's own load-balancing loss, of the whole step as one batch."""
+        rows = [torch.tensor(prompt + completion) for prompt, completion in pairs]
+        token_ids, mask = (pad_sequence(part, batch_first=True) for part in (rows, list(map(torch.ones_like, rows))))
+        return self.policy(input_ids=token_ids, attention_mask=mask, output_router_logits=True).aux_loss

@@ -9,11 +9,13 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification
 
+from examples import shelves
 from examples.dpo import DPO
 from grpo_lightning import RewardModel
 from tests import tiny
 from tests.ranks import GLOO_LIKE_NCCL, on_ranks, spread, whole_weights
 from tests.runs import TOLERANCE, fit, grpo, trainer, update_error, weights
+from tests.turns.test_episodes import byte_tokenizer
 
 
 def run_example(name, model_folder, *arguments):
@@ -88,3 +90,11 @@ def test_the_reward_models_export_is_a_reward_for_grpo(model_folder):
 
     log = fit(grpo(rewards=[RewardModel("runs/reward_model"), same_classifier])).logger
     assert log["rewards/reward_model/mean"] == pytest.approx(log["rewards/same_classifier/mean"], abs=1e-4)
+
+
+def test_the_multi_turn_example(capsys):
+    model = tiny.model(vocab_size=258, max_position_embeddings=512, eos_token_id=0)
+    model.save_pretrained("bytes")
+    byte_tokenizer().save_pretrained("bytes")
+    shelves.main("bytes", steps=1)
+    assert "Held-out reward: 0.000 before" in capsys.readouterr().out

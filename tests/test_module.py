@@ -143,16 +143,25 @@ def test_the_public_names_and_their_arguments():
     assert signatures == {
         "GRPOModule": "model rewards tokenizer peft_config quantization_config objective sampling val_sampling engine"
         " optimizer lr_scheduler learning_rate weight_decay lr_scheduler_type warmup_ratio model_init_kwargs"
-        " trust_remote_code gradient_checkpointing fast_path max_logprob_gap val_every_n_steps seed",
+        " trust_remote_code gradient_checkpointing fast_path max_logprob_gap val_every_n_steps seed tools"
+        " environment_factory",
+        "AdvantageInputs": "rewards scores weights lengths",
+        "LossInputs": "logprobs entropy old_logprobs sampler_logprobs reference_logprobs advantages corrections"
+        " lengths",
         "RewardModel": "model tokenizer label name weight batch_size model_init_kwargs trust_remote_code",
         "Objective": "loss_type beta epsilon epsilon_high scale_rewards mask_truncated_completions num_iterations"
         " use_bias_correction_kl vllm_importance_sampling_correction vllm_importance_sampling_mode"
-        " vllm_importance_sampling_clip_max vllm_importance_sampling_clip_min",
+        " vllm_importance_sampling_clip_max vllm_importance_sampling_clip_min steps_per_rollout"
+        " dynamic_sampling_rounds baseline multi_objective_aggregation advantage_fn loss_fn importance_sampling_level"
+        " delta sapo_temperature_pos sapo_temperature_neg vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg"
+        " off_policy_mask_threshold top_entropy_quantile entropy_coef use_adaptive_entropy entropy_target"
+        " entropy_coef_delta entropy_coef_min entropy_coef_max router_aux_loss_coef",
         "PromptDataModule": "train val prompts_per_step shuffle prompt_column prompt_template system_prompt chat"
         " chat_template_kwargs val_fraction max_prompt_length long_prompts encoding",
         "PassAtK": "k sync_on_compute",
         "Reward": "fn name weight kwargs timeout on_failure",
-        "Sampling": "num_generations max_completion_length temperature top_p top_k min_p",
+        "Sampling": "num_generations max_completion_length temperature top_p top_k min_p stop_strings"
+        " max_tool_calling_iterations tool_timeout",
     }
 
 

@@ -5,6 +5,7 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from torch.utils.data import DataLoader
 
 from grpo_lightning import Objective, PromptDataModule, Sampling
+from grpo_lightning.engines import VLLMEngine, VLLMServerEngine
 from tests import tiny
 from tests.runs import fit, grpo, prompts, trainer
 
@@ -66,6 +67,28 @@ def test_validation_needs_prompts(model_folder):
         (Objective, {"beta": "0.1"}, "not '0.1'"),
         (Objective, {"num_iterations": 0}, "at least 1"),
         (Objective, {"mask_truncated_completions": "no"}, "bool"),
+        (Objective, {"loss_type": "sapo", "epsilon": 0.1}, "`epsilon` would have no effect: the loss is sapo"),
+        (Objective, {"loss_type": "cispo", "delta": 2}, "`delta` would have no effect"),
+        (Objective, {"loss_type": "cispo", "epsilon_high": 0.28}, "caps the ratio itself"),
+        (Objective, {"loss_type": "vespo", "importance_sampling_level": "sequence"}, "no effect"),
+        (Objective, {"loss_type": "sapo", "loss_fn": abs}, "replaces the term"),
+        (Objective, {"loss_fn": "my.loss"}, "must be a function"),
+        (Objective, {"vespo_k_pos": 1}, "the loss is dapo"),
+        (Objective, {"delta": 1.2}, "above 1.2"),
+        (Objective, {"top_entropy_quantile": 0}, "above 0"),
+        (Objective, {"entropy_target": 1}, "`use_adaptive_entropy` is off"),
+        (Objective, {"use_adaptive_entropy": True, "entropy_coef": 2}, "must start between"),
+        (Objective, {"advantage_fn": abs, "baseline": "leave_one_out"}, "takes its place"),
+        (Objective, {"multi_objective_aggregation": "normalize_then_sum", "scale_rewards": "none"}, "of its own"),
+        (Sampling, {"stop_strings": "END"}, "a list of texts"),
+        (Sampling, {"stop_strings": [""]}, "not empty"),
+        (grpo, {"sampling": Sampling(max_tool_calling_iterations=2)}, "no effect without `tools`"),
+        (grpo, {"engine": VLLMEngine(), "objective": Objective(loss_type="vespo")}, "token_truncate"),
+        (
+            grpo,
+            {"engine": VLLMServerEngine(overlap=True), "objective": Objective(dynamic_sampling_rounds=1)},
+            "in one go",
+        ),
         (Objective, {"betta": 0.1}, "betta"),
         (PromptDataModule, {"train": ["1"], "prompts_per_step": 0}, "at least 1"),
         (grpo, {"rewards": []}, "at least one reward"),

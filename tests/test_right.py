@@ -57,7 +57,7 @@ def test_lora_with_checkpointing(family):
     check_against_oracle(tiny.model(family), objective=OFF_POLICY, **options)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "mistral"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mistral", "mixtral"])
 def test_the_plain_path_when_asked_for(family):
     check_against_oracle(tiny.model(family), objective=OFF_POLICY, fast_path=False, gradient_checkpointing=True)
 

@@ -12,7 +12,7 @@ from grpo_lightning import Objective, Sampling
 from grpo_lightning.callbacks import ReferencePolicy
 from grpo_lightning.engines import TorchEngine
 from grpo_lightning.health import SamplerMismatchError
-from grpo_lightning.objective.loss import clipped_loss
+from grpo_lightning.objective.loss import weighted_loss
 from grpo_lightning.policy.policy import Policy
 from tests import tiny
 from tests.runs import Recorder, assert_identical, fit, grpo, prompts, update_error, weights
@@ -156,11 +156,11 @@ class TestPrecision:
     def test_bf16_weights_get_a_warning_and_keep_fp32_where_it_matters(self, monkeypatch):
         dtypes = set()
 
-        def spy(inputs, objective):
-            dtypes.update(values.dtype for values in vars(inputs).values() if values is not None)
-            return clipped_loss(inputs, objective)
+        def spy(inputs, objective, weights, chosen):
+            dtypes.update(values.dtype for values in (*vars(inputs).values(), weights) if torch.is_tensor(values))
+            return weighted_loss(inputs, objective, weights, chosen)
 
-        monkeypatch.setattr("grpo_lightning.module.clipped_loss", spy)
+        monkeypatch.setattr("grpo_lightning.module.weighted_loss", spy)
         module = grpo(objective=Objective(beta=0.1))
         with pytest.warns(UserWarning, match="no fp32 master"):
             fit(module, precision="bf16-true")

@@ -18,6 +18,7 @@ PROMPTS = ["1+2", "abc de 345+6", "7", "e+d+c+b+a 9876", "0 0", "badcab", "42+42
 SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 LLAMA = SHAPE | {"intermediate_size": 48, "num_key_value_heads": 2, "max_position_embeddings": 128}
 WINDOW = {"sliding_window": 5, "head_dim": 8, "layer_types": ["sliding_attention", "full_attention"]}
+EXPERTS = {"num_local_experts": 4, "experts_implementation": "eager", "router_aux_loss_coef": 0.5}
 FAST_FAMILIES = {
     "llama": LLAMA | {"attention_dropout": 0.3},
     "qwen2": LLAMA | {"tie_word_embeddings": True},
@@ -27,7 +28,7 @@ FAST_FAMILIES = {
     "gemma3_text": LLAMA | WINDOW | {"final_logit_softcapping": 2.0},
     "granite": LLAMA | {"logits_scaling": 3.0, "embedding_multiplier": 2.0, "attention_multiplier": 0.5},
     "cohere": LLAMA | {"logit_scale": 0.5},
-    "mixtral": LLAMA | {"num_local_experts": 4, "router_jitter_noise": 0.2, "experts_implementation": "eager"},
+    "mixtral": LLAMA | EXPERTS | {"router_jitter_noise": 0.2},
 }
 PLAIN_FAMILIES = {
     "bloom": SHAPE,  # ALiBi.
@@ -39,9 +40,9 @@ FAMILIES = FAST_FAMILIES | PLAIN_FAMILIES
 FOUR_BITS = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 
 
-def tokenizer(**options):
+def tokenizer(vocabulary=VOCABULARY, **options):
     """One token per character, after a BOS."""
-    backend = Tokenizer(models.WordLevel({token: index for index, token in enumerate(VOCABULARY)}, unk_token="?"))
+    backend = Tokenizer(models.WordLevel({token: index for index, token in enumerate(vocabulary)}, unk_token="?"))
     backend.pre_tokenizer = pre_tokenizers.Split(Regex("."), "isolated")
     backend.decoder = decoders.Fuse()
     backend.add_special_tokens(SPECIAL)

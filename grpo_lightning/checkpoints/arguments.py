@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -18,7 +17,10 @@ NEVER_SAVED = ("token", "trust_remote_code")
 UNSAVED = "<not saved>"
 
 
-def describe(source: ModelSource, peft_config: PeftConfig | None, options: Mapping[str, Any]) -> dict[str, Any]:
+def describe(
+    source: ModelSource, peft_config: PeftConfig | None, options: Mapping[str, Any], code: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Of the arguments in `code`, only that they were given is kept."""
     if isinstance(source.built, PeftModel):
         peft_config = source.built.active_peft_config
     init_kwargs = {name: value for name, value in source.init_kwargs.items() if name not in NEVER_SAVED}
@@ -28,14 +30,18 @@ def describe(source: ModelSource, peft_config: PeftConfig | None, options: Mappi
         "model_init_kwargs": init_kwargs,
         "peft_config": peft_config and peft_config.to_dict(),
         **options,
+        **{name: UNSAVED for name, value in code.items() if value},
     }
     return json.loads(json.dumps(described, default=_plain))
 
 
 def restore(saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """The constructor's arguments: those `given`, and the saved ones for the rest."""
+    for name, value in saved.items():
+        if name not in given and UNSAVED in (value.values() if name == "objective" else [value]):
+            raise ValueError(f"A checkpoint holds no code. Give `{name}` again.")
     arguments: dict[str, Any] = dict(saved) | {
-        "objective": Objective(**saved["objective"]),
+        "objective": given.get("objective") or Objective(**saved["objective"]),
         "sampling": Sampling(**saved["sampling"]),
         "val_sampling": Sampling(**saved["val_sampling"]) if saved.get("val_sampling") else None,
         "peft_config": saved["peft_config"] and PeftConfig.from_peft_type(**saved["peft_config"]),
@@ -60,9 +66,17 @@ def restore(saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any
     return arguments
 
 
+def settings(objective: Objective) -> dict[str, Any]:
+    """With each function's name in its place."""
+    return {
+        name: getattr(value, "__name__", type(value).__name__) if callable(value) else value
+        for name, value in vars(objective).items()
+    }
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, Objective | Sampling):
-        return asdict(value)
+        return vars(value)
     if isinstance(value, set):
         return sorted(value)
     if isinstance(value, torch.dtype):

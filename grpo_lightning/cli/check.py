@@ -64,7 +64,7 @@ class _Trial(L.Callback):
         print(f"\n{amount} training prompts, and {held_out:,} held out. Columns: {data.train_prompts.columns}")
 
         with trainer.precision_plugin.forward_context():
-            rollout = pl_module._submit_rollout(0, prompts=1)()
+            rollout = pl_module._submit(0, pl_module._prompt_indices(0)[:1])().estimate_advantages(pl_module.objective)
             memory = estimate(
                 pl_module._policy,
                 prompts=data.prompts_per_step,
@@ -75,7 +75,7 @@ class _Trial(L.Callback):
             )
         text = pl_module.tokenizer.decode(rollout.prompts[0])
         print(f"\nThe first prompt, as the model gets it, in {len(rollout.prompts[0])} tokens:\n\n{visible(text)}\n")
-        print_table("Its completions", rollout.table(pl_module.objective), size)
+        print_table("Its completions", rollout.table(), size)
         print("\n".join(_remarks(rollout)))
 
         steps = total_steps(trainer)

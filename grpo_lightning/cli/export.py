@@ -6,7 +6,9 @@ from typing import Any
 from grpo_lightning.checkpoints.export import check_can_export, write_export
 from grpo_lightning.checkpoints.files import kind_of, newest
 from grpo_lightning.cli.run_folder import RunFolder
+from grpo_lightning.engines import Sampling
 from grpo_lightning.module import GRPOModule
+from grpo_lightning.objective import Objective
 
 
 def export(
@@ -31,12 +33,13 @@ def export(
     if ckpt_path.is_dir() and not kind_of(ckpt_path):
         ckpt_path = newest([RunFolder(ckpt_path).checkpoints, ckpt_path]) or ckpt_path
     moved: dict[str, Any] = {name: value for name, value in {"model": model, "tokenizer": tokenizer}.items() if value}
-    module = GRPOModule.load_from_checkpoint(ckpt_path, rewards=[_unused], trust_remote_code=trust_remote_code, **moved)
+    module = GRPOModule.load_from_checkpoint(ckpt_path, trust_remote_code=trust_remote_code, **_no_code(), **moved)
     check_can_export(module.model, dirpath, merge)
     write_export(module.model, module.tokenizer, dirpath, merge)
     print(f"Exported {ckpt_path} to {dirpath}")
 
 
-def _unused(completions: list[Any]) -> list[None]:
-    """A module needs a reward, though exporting scores nothing."""
-    return [None] * len(completions)
+def _no_code() -> dict[str, Any]:
+    """Stands in for the arguments that a checkpoint cannot hold, and those that go with them. Exporting reads none."""
+    stand_ins = {"rewards": [lambda completions: [None] * len(completions)], "objective": Objective()}
+    return stand_ins | {"sampling": Sampling(), "val_sampling": None, "tools": None, "environment_factory": None}

@@ -129,8 +129,9 @@ class PromptDataModule(L.LightningDataModule):
     def schedule(self) -> Schedule:
         """The schedule under the module that the Trainer is running."""
         module: Any = self._attached_trainer.lightning_module
-        iterations, shuffle = module.objective.num_iterations, self.shuffle and not self.is_streaming
-        return Schedule(len(self.train_prompts), self.prompts_per_step, iterations, shuffle, module.seed)
+        iterations, steps = module.objective.num_iterations, module.objective.steps_per_rollout
+        shuffle = self.shuffle and not self.is_streaming
+        return Schedule(len(self.train_prompts), self.prompts_per_step, iterations, shuffle, module.seed, steps)
 
     @override
     def train_dataloader(self) -> Tickets:

@@ -1,7 +1,7 @@
 """Prompts as tokens, and what becomes of those that are too long."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -34,6 +34,13 @@ class PromptEncoder:
         """The end stays, because that is where the question and the start of the answer are."""
         token_ids = encode_prompt(self.tokenizer, prompt, self.chat_template_kwargs)
         return token_ids[-self.limit :] if self.limit and self.long_prompts == "truncate" else token_ids
+
+    def with_tools(self, schemas: list[dict[str, Any]]) -> "PromptEncoder":
+        if schemas and "tools" in self.chat_template_kwargs:
+            raise ValueError(
+                "The module's `tools` are described to the model. Take `tools` out of `chat_template_kwargs`."
+            )
+        return replace(self, chat_template_kwargs={**self.chat_template_kwargs, "tools": schemas}) if schemas else self
 
     def admit(self, prompts: Prompts) -> tuple[Prompts, int]:
         """The prompts that stay, and a length that none of them exceeds."""

@@ -5,11 +5,24 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from grpo_lightning.seeds import Stream, derive_seed
+
+
+class Place(NamedTuple):
+    """Where a step lies in its rollout.
+
+    Attributes:
+        is_first: Whether the step draws it.
+        part: Which of the rollout's `parts`, of `prompts_per_step` prompts each, the step trains on.
+    """
+
+    is_first: bool
+    part: int
+    parts: int
 
 
 @dataclass(frozen=True)
@@ -21,22 +34,37 @@ class Schedule:
     num_iterations: int
     shuffle: bool
     seed: int
-
-    @property
-    def rollouts_per_epoch(self) -> int:
-        return math.ceil(self.num_prompts / self.prompts_per_step)
+    steps_per_rollout: int = 1
 
     @property
     def steps_per_epoch(self) -> int:
-        return self.rollouts_per_epoch * self.num_iterations
+        return math.ceil(self.num_prompts / self.prompts_per_step) * self.num_iterations
+
+    def place(self, step: int) -> Place:
+        _, positions, offset = self._locate(step)
+        parts = math.ceil(len(positions) / self.prompts_per_step)
+        return Place(offset == 0, offset % parts, parts)
 
     def prompt_indices(self, step: int) -> list[int]:
-        epoch, rollout = divmod(step // self.num_iterations, self.rollouts_per_epoch)
-        start = rollout * self.prompts_per_step
+        """Those of the step's whole rollout."""
+        epoch, positions, _ = self._locate(step)
         if not self.shuffle:
-            return list(range(self.num_prompts)[start : start + self.prompts_per_step])
-        order = _permutation(self.num_prompts, derive_seed(self.seed, Stream.SHUFFLE, epoch))
-        return order[start : start + self.prompts_per_step].tolist()
+            return list(positions)
+        return _permutation(self.num_prompts, derive_seed(self.seed, Stream.SHUFFLE, epoch))[positions].tolist()
+
+    def spare_indices(self, step: int, rounds: int) -> list[int]:
+        """Other prompts, at random: enough to replace the whole rollout `rounds` times, or else all of them."""
+        own = set(self.prompt_indices(step))
+        draw = np.random.default_rng(derive_seed(self.seed, Stream.SPARES, step))
+        drawn = draw.choice(self.num_prompts, min(self.num_prompts, len(own) * (rounds + 1)), replace=False)
+        return [index for index in drawn.tolist() if index not in own]
+
+    def _locate(self, step: int) -> tuple[int, range, int]:
+        """The epoch, the positions in it of the rollout's prompts, and how many steps ago the rollout began."""
+        epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
+        rollout, offset = divmod(step_in_epoch, self.steps_per_rollout * self.num_iterations)
+        size = self.steps_per_rollout * self.prompts_per_step
+        return epoch, range(self.num_prompts)[rollout * size :][:size], offset
 
 
 @lru_cache(maxsize=1)

@@ -11,15 +11,23 @@ from grpo_lightning.policy.policy import Policy
 
 @dataclass(frozen=True)
 class Request:
-    """A prompt, and the seed of each completion that is wanted of it."""
+    """A prompt, and the seed of each completion that is wanted of it.
+
+    Attributes:
+        limit: The most tokens in each, if that is less than `max_completion_length`.
+    """
 
     prompt: list[int]
     seeds: list[int]
+    limit: int | None = None
+
+    def max_tokens(self, sampling: Sampling) -> int:
+        return min(self.limit or sampling.max_completion_length, sampling.max_completion_length)
 
 
 @dataclass(frozen=True)
 class Completion:
-    """The sampled tokens, with the stop token if one came.
+    """The sampled tokens, with the one that stopped them, if any.
 
     Attributes:
         logprobs: Each token's log-prob at the sampling temperature, over the whole vocabulary or, if the engine
@@ -39,11 +47,13 @@ class Engine(ABC):
         is_the_policy: Whether it runs the trainer's own model. If not, the loss corrects for the difference.
         renormalises: See `Completion.logprobs`.
         overlap: Whether the next rollout should be submitted before this one is trained on.
+        tokenizer: What reads the tokens, for `stop_strings`. Set it before the engine starts.
     """
 
     is_the_policy = True
     renormalises = False
     overlap = False
+    tokenizer: Any = None
 
     def connect(self, policy: Policy) -> None:  # noqa: B027 (optional)
         """Learn which policy to run. Called before the first `generate`."""

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from grpo_lightning.engines.protocol import Completion
+from grpo_lightning.engines.ending import Ending
+from grpo_lightning.engines.protocol import Completion, Request
 from grpo_lightning.engines.sampling import Sampling
 from grpo_lightning.policy.head import tempered_logprobs
 
@@ -14,13 +15,14 @@ from grpo_lightning.policy.head import tempered_logprobs
 class Sampler:
     """A `Chooser` that samples. What a row draws depends on its seed and logits alone, never on its neighbours."""
 
-    def __init__(
-        self, seeds: Sequence[int], sampling: Sampling, stop_ids: frozenset[int], device: torch.device
-    ) -> None:
+    def __init__(self, requests: Sequence[Request], sampling: Sampling, ending: Ending, device: torch.device) -> None:
         self.max_tokens = sampling.max_completion_length
-        self._sampling = sampling
-        self._stop_ids = stop_ids
-        self._stop_tensor = torch.tensor(sorted(stop_ids), dtype=torch.long, device=device)
+        self._sampling, self._ending = sampling, ending
+        self._requests = [request for request in requests for _ in request.seeds]
+        seeds = [seed for request in requests for seed in request.seeds]
+        self._stop_tensor = torch.tensor(sorted(ending.stop_ids), dtype=torch.long, device=device)
+        self._limits = torch.tensor([request.max_tokens(sampling) for request in self._requests], device=device)
+        self._lengths, self._lengths_read = torch.zeros_like(self._limits), [0] * len(seeds)
         uniforms = np.stack([np.random.default_rng(seed).random(self.max_tokens) for seed in seeds])
         # A running sum in fp32 cannot resolve the rare tokens of a large vocabulary. Apple's GPUs have no fp64.
         self._uniforms = torch.from_numpy(uniforms).to(device, torch.float32 if device.type == "mps" else torch.float64)
@@ -38,23 +40,38 @@ class Sampler:
         self._tokens[rows, position] = tokens[:, 0]
         self._logprobs[rows, position] = logprobs.gather(1, tokens)[:, 0]
         self._finished[rows] |= (tokens == self._stop_tensor).any(-1)
+        self._lengths[rows] += 1
         return tokens[:, 0]
 
     def finished(self, rows: Tensor) -> Tensor:
-        return self._finished[rows]
+        if self._ending.strings:
+            self._finished[rows] |= self._finished.new_tensor(self._have_stop_strings(rows))
+        return (self._finished | (self._lengths >= self._limits))[rows]
 
     def completions(self) -> list[Completion]:
-        """Each row up to its first stop token."""
         completions = []
-        for tokens, logprobs in zip(self._tokens.tolist(), self._logprobs.tolist(), strict=True):
-            end = next((place + 1 for place, token in enumerate(tokens) if token in self._stop_ids), None)
-            if np.isnan(logprobs[:end]).any():
+        for request, tokens, logprobs in zip(
+            self._requests, self._tokens.tolist(), self._logprobs.tolist(), strict=True
+        ):
+            limit = request.max_tokens(self._sampling)
+            completions.append(self._ending.completion(request.prompt, tokens[:limit], logprobs[:limit]))
+            if np.isnan(completions[-1].logprobs).any():
                 raise FloatingPointError(
                     "The model's logits are not finite. If it has been training, resume an earlier checkpoint with a"
                     " lower learning rate. In float16, switch to bfloat16 or float32."
                 )
-            completions.append(Completion(tokens[:end], logprobs[:end], truncated=end is None))
         return completions
+
+    def _have_stop_strings(self, rows: Tensor) -> list[bool]:
+        found = []
+        for row, length, tokens in zip(
+            rows.tolist(), self._lengths[rows].tolist(), self._tokens[rows].cpu(), strict=True
+        ):
+            found.append(
+                self._ending.has_string(self._requests[row].prompt, tokens[:length].tolist(), self._lengths_read[row])
+            )
+            self._lengths_read[row] = length
+        return found
 
 
 def candidates(probabilities: Tensor, sampling: Sampling) -> Tensor:

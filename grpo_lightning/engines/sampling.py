@@ -11,11 +11,14 @@ class Sampling:
 
     Args:
         num_generations: Completions per prompt.
-        max_completion_length: The most tokens in a completion, its stop token included.
+        max_completion_length: The most tokens in a completion, its stop token and any tools' answers included.
         temperature: Logits are divided by this, for sampling and for the loss.
         top_p: Draw from the fewest most likely tokens whose probabilities add up to this.
         top_k: Draw from this many most likely tokens. 0 means all.
         min_p: Draw from the tokens that are at least this share as likely as the most likely one.
+        stop_strings: End a completion, or a turn of one, with the token that completes any of these.
+        max_tool_calling_iterations: The most turns whose tool calls are answered. The length limit applies anyway.
+        tool_timeout: Seconds that one call of a tool or an environment may take.
     """
 
     num_generations: int = 8
@@ -24,6 +27,9 @@ class Sampling:
     top_p: float = 1.0
     top_k: int = 0
     min_p: float | None = None
+    stop_strings: list[str] | None = None
+    max_tool_calling_iterations: int | None = None
+    tool_timeout: float = 60.0
 
     def __post_init__(self) -> None:
         require_integer("num_generations", self.num_generations, minimum=1)
@@ -33,3 +39,10 @@ class Sampling:
         require_integer("top_k", self.top_k, minimum=0)
         if self.min_p is not None:
             require_number("min_p", self.min_p, minimum=0, maximum=1)
+        strings = [] if self.stop_strings is None else self.stop_strings
+        if not isinstance(strings, list | tuple) or not all(isinstance(text, str) and text for text in strings):
+            raise ValueError(f"`stop_strings` must be a list of texts that are not empty, not {strings!r}.")
+        object.__setattr__(self, "stop_strings", list(strings) or None)
+        if self.max_tool_calling_iterations is not None:
+            require_integer("max_tool_calling_iterations", self.max_tool_calling_iterations, minimum=0)
+        require_number("tool_timeout", self.tool_timeout, above=0)

@@ -1,6 +1,7 @@
 """Generation with the policy's own weights."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from torch import Tensor
 from typing_extensions import override
@@ -8,6 +9,7 @@ from typing_extensions import override
 from grpo_lightning.arguments import require_number
 from grpo_lightning.distributed.ranks import Ranks
 from grpo_lightning.distributed.weights import ranks_sharing
+from grpo_lightning.engines.ending import Ending
 from grpo_lightning.engines.protocol import Completion, Engine, Request
 from grpo_lightning.engines.sampler import Sampler
 from grpo_lightning.engines.sampling import Sampling
@@ -44,6 +46,7 @@ class TorchEngine(Engine):
 
     @override
     def generate(self, requests: Sequence[Request], sampling: Sampling, stop_ids: frozenset[int]) -> list[Completion]:
+        ending = Ending(stop_ids, sampling, self.tokenizer)
         policy = self._policy.unsharded() if self.ds3_gather_for_generation else self._policy
         ranks = ranks_sharing(policy.model)
         if not (prompts := ranks.maximum(len(requests))):
@@ -62,26 +65,25 @@ class TorchEngine(Engine):
                 shares_prompts=policy.path is FAST,
             )
             waves = [requests] if ranks.size == 1 else _waves(requests, room, group_size, ranks)
-            return [one for wave in waves for one in _complete(policy, wave, sampling, stop_ids, room, ranks)]
+            return [one for wave in waves for one in _complete(policy, wave, sampling, ending, room, ranks)]
 
 
 def _waves(requests: Sequence[Request], room: Room, group_size: int, ranks: Ranks) -> list[list[Request]]:
     """Parts that each fit at once, equally many on every rank: ranks in lockstep cannot refill at their own pace."""
     size = min(group_size, room.rows)
     pieces = [
-        Request(one.prompt, one.seeds[at : at + size]) for one in requests for at in range(0, len(one.seeds), size)
+        replace(one, seeds=one.seeds[at : at + size]) for one in requests for at in range(0, len(one.seeds), size)
     ]
     per_wave = min(room.prompts, room.rows // size)
     return [pieces[at : at + per_wave] for at in range(0, ranks.maximum(len(pieces)), per_wave)]
 
 
 def _complete(
-    policy: Policy, requests: Sequence[Request], sampling: Sampling, stop_ids: frozenset[int], room: Room, ranks: Ranks
+    policy: Policy, requests: Sequence[Request], sampling: Sampling, ending: Ending, room: Room, ranks: Ranks
 ) -> list[Completion]:
     wanted = sum(len(request.seeds) for request in requests)
     requests = [*requests, *[IDLE] * (ranks.maximum(len(requests)) - len(requests))]
-    seeds = [seed for request in requests for seed in request.seeds]
-    sampler = Sampler(seeds, sampling, stop_ids, causal_lm(policy.model).device)
+    sampler = Sampler(requests, sampling, ending, causal_lm(policy.model).device)
     prompts, counts = [request.prompt for request in requests], [len(request.seeds) for request in requests]
     policy.decode(prompts, counts, sampler if ranks.size == 1 else _InLockstep(sampler, wanted, ranks), room)
     return sampler.completions()[:wanted]

@@ -19,6 +19,7 @@ from typing_extensions import override
 from grpo_lightning.arguments import require_integer, require_number
 from grpo_lightning.distributed.ranks import Ranks
 from grpo_lightning.engines import vllm_rules as rules
+from grpo_lightning.engines.ending import Ending
 from grpo_lightning.engines.protocol import Completion, Engine, Request
 from grpo_lightning.engines.sampling import Sampling
 from grpo_lightning.engines.vllm_launch import launch
@@ -105,18 +106,20 @@ class VLLMEngine(Engine, WeightReceiver):
         if not requests:
             return []
         rules.check_length(rules.longest(requests, sampling), self.llm.model_config.max_model_len)
-        pairs = [(request.prompt, seed) for request in requests for seed in request.seeds]
-        prompts = [{"prompt_token_ids": prompt} for prompt, _ in pairs]
+        ending = Ending(stop_ids, sampling, self.tokenizer)
+        pairs = [(request, seed) for request in requests for seed in request.seeds]
+        prompts = [{"prompt_token_ids": request.prompt} for request, _ in pairs]
         options = [
-            SamplingParams(**rules.sampling_parameters(sampling, stop_ids, seed), detokenize=False) for _, seed in pairs
+            SamplingParams(**rules.sampling_parameters(*pair, sampling, ending), detokenize=bool(ending.strings))
+            for pair in pairs
         ]
         with self._awake("weights", "kv_cache"):
             answers = self.llm.generate(prompts, options, lora_request=self._adapter, use_tqdm=False)
 
         completions = []
-        for (output,) in (answer.outputs for answer in answers):
+        for (request, _), (output,) in zip(pairs, (answer.outputs for answer in answers), strict=True):
             logprobs = [scored[token].logprob for token, scored in zip(output.token_ids, output.logprobs, strict=True)]
-            completions.append(rules.completion(list(output.token_ids), logprobs, sampling, stop_ids))
+            completions.append(rules.completion(request, list(output.token_ids), logprobs, sampling, ending))
         return completions
 
     @override
@@ -168,6 +171,9 @@ class VLLMEngine(Engine, WeightReceiver):
             "generation_config": "vllm",
             "distributed_executor_backend": "external_launcher" if self._ranks.size > 1 else "uni",
         }
+        if self.tokenizer is not None:
+            self.tokenizer.save_pretrained(folder := f"{self._folder.name}/tokenizer")
+            options |= {"skip_tokenizer_init": False, "tokenizer": folder}
         if method := quantization_of(model).get("quant_method"):
             options["quantization"] = method
         elif self._name is None and not hasattr(base.config, "auto_map"):

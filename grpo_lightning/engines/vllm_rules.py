@@ -7,21 +7,25 @@ from typing import Any
 import torch
 from torch import nn
 
+from grpo_lightning.engines.ending import Ending
 from grpo_lightning.engines.protocol import Completion, Request
 from grpo_lightning.engines.sampling import Sampling
 from grpo_lightning.policy.quantization import quantization_of
 
 ADAPTER_NAME = "grpo-lightning"
+# vLLM's server refuses more. What it writes beyond any of the others is cut off afterwards.
+MOST_STOP_STRINGS = 4
 # Scored with and without an adapter, to see that vLLM applies it.
 PROBE = Request(prompt=[1, 2, 3, 4], seeds=[0])
 PROBE_SAMPLING = Sampling(max_completion_length=2)
+PROBE_ENDING = Ending(frozenset(), PROBE_SAMPLING)
 
 
-def sampling_parameters(sampling: Sampling, stop_ids: frozenset[int], seed: int) -> dict[str, Any]:
+def sampling_parameters(request: Request, seed: int, sampling: Sampling, ending: Ending) -> dict[str, Any]:
     """All are spelled out, because vLLM fills the gaps from the checkpoint's generation config."""
     return {
         "seed": seed,
-        "max_tokens": sampling.max_completion_length,
+        "max_tokens": request.max_tokens(sampling),
         "temperature": sampling.temperature,
         "top_p": sampling.top_p,
         "top_k": sampling.top_k,
@@ -30,7 +34,10 @@ def sampling_parameters(sampling: Sampling, stop_ids: frozenset[int], seed: int)
         "presence_penalty": 0.0,
         "frequency_penalty": 0.0,
         "ignore_eos": True,
-        "stop_token_ids": sorted(stop_ids),
+        "stop_token_ids": sorted(ending.stop_ids),
+        "stop": ending.strings[:MOST_STOP_STRINGS],
+        "skip_special_tokens": False,
+        "spaces_between_special_tokens": False,
         "logprobs": 0,
     }
 
@@ -39,7 +46,7 @@ def check_length(needed: int, limit: int) -> None:
     if needed > limit:
         raise ValueError(
             f"A prompt and a whole completion take {needed} tokens, and vLLM's `max_model_len` is {limit}. Raise it, or"
-            " lower `max_completion_length`."
+            " lower `max_completion_length`. With environments, which can add to a prompt, set `max_prompt_length`."
         )
 
 
@@ -69,17 +76,19 @@ def engine_dtype(model: nn.Module, dtype: torch.dtype) -> torch.dtype:
 
 
 def longest(requests: Sequence[Request], sampling: Sampling) -> int:
-    return max((len(request.prompt) for request in requests), default=0) + sampling.max_completion_length
+    return max((len(request.prompt) + request.max_tokens(sampling) for request in requests), default=0)
 
 
-def completion(token_ids: list[int], logprobs: list[float], sampling: Sampling, stop_ids: frozenset[int]) -> Completion:
-    truncated = not token_ids or token_ids[-1] not in stop_ids
-    if truncated and len(token_ids) < sampling.max_completion_length:
+def completion(
+    request: Request, token_ids: list[int], logprobs: list[float], sampling: Sampling, ending: Ending
+) -> Completion:
+    result = ending.completion(request.prompt, token_ids, logprobs)
+    if result.truncated and len(token_ids) < request.max_tokens(sampling):
         raise RuntimeError(
             f"vLLM ended a completion after {len(token_ids)} tokens with no stop token. It is probably following the"
-            " checkpoint's generation config. Start it with `--generation-config vllm`."
+            " checkpoint's generation config. Start it with `--generation-config vllm`, and the policy's tokenizer."
         )
-    return Completion(token_ids, logprobs, truncated)
+    return result
 
 
 def check_adapter_applied(without: Sequence[Completion], with_adapter: Sequence[Completion]) -> None:

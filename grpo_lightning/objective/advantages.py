@@ -1,8 +1,11 @@
 """From rewards to advantages. NaN marks a completion that was not scored."""
 
+import copy
+
 import torch
 from torch import Tensor
 
+from grpo_lightning.objective.inputs import AdvantageInputs
 from grpo_lightning.objective.options import Objective
 
 # Added to a standard deviation, so that a nearly tied group does not blow its differences up.
@@ -14,15 +17,51 @@ def total_rewards(scores: Tensor, weights: Tensor) -> Tensor:
     return (scores * weights).nansum(-1).masked_fill(scores.isnan().all(-1), torch.nan)
 
 
-def advantages(rewards: Tensor, objective: Objective) -> Tensor:
-    """How much better than its group each completion is. Both shapes are [groups, completions]."""
+def advantages(inputs: AdvantageInputs, objective: Objective) -> Tensor:
+    """How much better than its group each completion is, [groups, completions]. It is 0 for an unscored one."""
+    if objective.advantage_fn is not None:
+        return _checked(objective.advantage_fn(copy.deepcopy(inputs)), inputs.rewards)
+    if objective.multi_objective_aggregation == "sum_then_normalize":
+        return group_relative(inputs.rewards, objective)
+    each = [inputs.weights[name] * group_relative(scores, objective) for name, scores in inputs.scores.items()]
+    # Every group's mean is 0 already.
+    total = torch.stack(each).sum(0).masked_fill(inputs.rewards.isnan(), torch.nan)
+    return (total / (nanstd(total.flatten()) + STD_EPSILON)).nan_to_num(0.0)
+
+
+def group_relative(rewards: Tensor, objective: Objective) -> Tensor:
     centred = rewards - rewards.nanmean(-1, keepdim=True)
+    if objective.baseline == "leave_one_out":
+        scored = (~rewards.isnan()).sum(-1, keepdim=True)
+        centred = centred * scored / (scored - 1)
     if objective.scale_rewards == "group":
         centred = centred / (nanstd(rewards)[:, None] + STD_EPSILON)
     elif objective.scale_rewards == "batch":
         centred = centred / (nanstd(rewards.flatten()) + STD_EPSILON)
     # The mean of equal numbers can round away from them, so ties are found by comparison.
     return centred.masked_fill(rewards.isnan() | tied(rewards)[:, None], 0.0)
+
+
+def tied_groups(inputs: AdvantageInputs, objective: Objective) -> Tensor:
+    """Those in which the rewards, as `objective` combines them, prefer no completion."""
+    if objective.multi_objective_aggregation == "sum_then_normalize":
+        return tied(inputs.rewards)
+    return torch.stack([tied(inputs.weights[name] * scores) for name, scores in inputs.scores.items()]).all(0)
+
+
+def _checked(result: object, rewards: Tensor) -> Tensor:
+    if not isinstance(result, Tensor) or result.shape != rewards.shape:
+        found = list(result.shape) if isinstance(result, Tensor) else type(result).__name__
+        raise ValueError(
+            f"`advantage_fn` must return a tensor of the rewards' shape {list(rewards.shape)}, not {found}."
+        )
+    result = result.detach().to(rewards).masked_fill(rewards.isnan(), 0.0)
+    if not result.isfinite().all():
+        raise ValueError(
+            "`advantage_fn` returned an advantage that is not finite. Allow for groups that tie, and for NaN, which"
+            " marks a completion that was not scored."
+        )
+    return result
 
 
 def tied(rewards: Tensor) -> Tensor:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from grpo_lightning.objective.loss import MAX_EXPONENT
 from grpo_lightning.objective.options import Objective
+from grpo_lightning.objective.terms import MAX_EXPONENT
 
 
 class Correction(NamedTuple):

@@ -13,7 +13,7 @@ IMPLEMENTATION = "grpo_lightning"
 
 # Keywords that reach an attention function without asking anything of it. Any other (a cap on the scores, sinks, a
 # bias, a sparse index) may change the result only at lengths that no check reaches, so it rules the fast path out.
-INERT_KEYWORDS = frozenset({"position_ids", "cache_position", "return_dict", "deterministic"})
+INERT_KEYWORDS = frozenset({"position_ids", "cache_position", "return_dict", "deterministic", "output_router_logits"})
 
 
 class Unsupported(Exception):

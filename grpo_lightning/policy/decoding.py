@@ -1,5 +1,6 @@
 """The fast path's decoder: no work on finished rows, whose places go to rows that are waiting."""
 
+import sys
 from collections import deque
 from collections.abc import Sequence
 from itertools import accumulate, count
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from grpo_lightning.modes import replaced_forwards
 from grpo_lightning.policy.cache import Cache, Prefill, Row, Shape
 from grpo_lightning.policy.linears import decoding_linears
+from grpo_lightning.policy.loading import context_length
 from grpo_lightning.policy.norms import fused_norms
 from grpo_lightning.policy.split import SplitModel, causal_lm
 from grpo_lightning.policy.types import Chooser, Room
@@ -30,6 +32,9 @@ def decode_shared(
     queue = _Queue(prompts, counts, split, cache, shape, room.prompts_per_pass, device)
     tokens_per_check = CPU_TOKENS_PER_CHECK if device.type == "cpu" else GPU_TOKENS_PER_CHECK
 
+    # A row may run on for a while after its end, which can be the model's last position.
+    last_position = (context_length(causal_lm(model).config) or sys.maxsize) - 1
+
     with replaced_forwards(fused_norms(model) | (decoding_linears(model, rows) if room.copies_weights else {})):
         states = queue.admit()
         for step in count(1):
@@ -39,7 +44,9 @@ def decode_shared(
                 finished = chooser.finished(cache.numbers) | (cache.device_lengths + 1 == chooser.max_tokens)
                 if any(flags := finished.tolist()):
                     tokens = tokens[cache.drop(flags)]
-            states = [split.states(tokens[:, None], cache.advance()[:, None], cache)] if cache.rows else []
+            states = []
+            if cache.rows:
+                states.append(split.states(tokens[:, None], cache.advance().clamp(max=last_position)[:, None], cache))
             if is_check:
                 states += queue.admit()
             if not states:

@@ -49,7 +49,8 @@ def score_in_chunks(
     chunks = list(zip(states.tensor_split(count), targets.tensor_split(count), strict=True))
     # The last chunk is the first that backward needs, so it is cheaper kept than recomputed.
     scores = [checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks[:-1]] + [score(*chunks[-1])]
-    return TokenScores(*(torch.cat(parts)[:tokens] for parts in zip(*scores, strict=True)))
+    logprobs, entropy, summary = (torch.cat(parts)[:tokens] for parts in zip(*scores, strict=True))
+    return TokenScores(logprobs, entropy, summary)
 
 
 class _Scores(torch.autograd.Function):
@@ -65,17 +66,22 @@ class _Scores(torch.autograd.Function):
                 scores[2, rows] = summarise(logprobs)
         chosen, entropy, summary = map(torch.clone, scores)
         ctx.save_for_backward(logits, targets)
-        ctx.mark_non_differentiable(entropy, summary)
+        ctx.mark_non_differentiable(summary)
+        ctx.set_materialize_grads(False)
         ctx.temperature = temperature
         return chosen, entropy, summary
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor, *_: Tensor) -> Any:
+    def backward(ctx: Any, of_chosen: Tensor | None, of_entropy: Tensor | None, _: None) -> Any:
         logits, targets = ctx.saved_tensors
-        scale, result = gradient[:, None] / ctx.temperature, torch.empty_like(logits)
+        of_chosen = logits.new_zeros(len(logits), dtype=torch.float32) if of_chosen is None else of_chosen
+        scale, result = of_chosen[:, None] / ctx.temperature, torch.empty_like(logits)
         for rows in _blocks(logits):
-            pull = tempered_logprobs(logits[rows], ctx.temperature).exp_().mul_(-scale[rows])
-            result[rows] = pull.scatter_add_(1, targets[rows, None], scale[rows])
+            logprobs, factor = tempered_logprobs(logits[rows], ctx.temperature), -scale[rows]
+            if of_entropy is not None:
+                centred = (logprobs + _entropy(logprobs)[:, None]).nan_to_num_(neginf=0.0)
+                factor = factor - centred.mul_(of_entropy[rows, None] / ctx.temperature)
+            result[rows] = logprobs.exp_().mul_(factor).scatter_add_(1, targets[rows, None], scale[rows])
         return result, None, None, None
 
 

@@ -23,6 +23,7 @@ from grpo_lightning.policy.head import score_in_chunks
 from grpo_lightning.policy.linears import scoring_linears
 from grpo_lightning.policy.norms import fused_norms
 from grpo_lightning.policy.partial_attention import Block, BlockAttention, has_cpu_kernel
+from grpo_lightning.policy.routing import routing_totals
 from grpo_lightning.policy.split import SplitModel, causal_lm, vocabulary_size
 from grpo_lightning.policy.types import Group, Summarise, TokenScores
 
@@ -32,21 +33,23 @@ LARGEST_FLASH_HEAD = 256
 
 
 def score_packed(
-    model: nn.Module, groups: Sequence[Group], temperature: float, summarise: Summarise = None
+    model: nn.Module, groups: Sequence[Group], temperature: float, summarise: Summarise = None, routing: bool = False
 ) -> TokenScores:
     split, linears = SplitModel(model), scoring_linears(model)
     row = PackedRow(groups, causal_lm(model).device)
     with replaced_forwards(linears | fused_norms(model)):
-        states = split.states(row.token_ids, row.positions, row)[row.predictors]
+        output = split.run_trunk(row.token_ids, row.positions, row, **{"output_router_logits": True} if routing else {})
+    states = output.last_hidden_state[0, row.predictors]
 
     def to_logits(chunk: Tensor) -> Tensor:
         # Backward calls this again, after the caller has restored the mode.
         with evaluating(model), replaced_forwards(linears):
             return split.logits(chunk)
 
-    return score_in_chunks(
+    scores = score_in_chunks(
         to_logits, states, row.targets, temperature, vocabulary_size(model), summarise, ranks_sharing(model)
     )
+    return scores._replace(routing=routing_totals(model, output.router_logits, row.counts())) if routing else scores
 
 
 class PackedRow(Layout):
@@ -55,7 +58,7 @@ class PackedRow(Layout):
     Attributes:
         token_ids: The row, [1, tokens].
         positions: Each token's position in its own sequence, [1, tokens].
-        targets: Every completion token.
+        targets: Every token to score.
         predictors: For each target, the index in the row of the token before it.
     """
 
@@ -75,14 +78,23 @@ class PackedRow(Layout):
         for group in groups:
             prompt = append(group.prompt, 0)
             owns = [append(completion[:-1], len(prompt)) for completion in group.completions]
-            predictors += [index for own in owns for index in (prompt[-1], *own)]
-            targets += [token for completion in group.completions for token in completion]
+            for member, own in enumerate(owns):
+                places = group.scored_places(member)
+                predictors += [own[place - 1] if place else prompt[-1] for place in places]
+                targets += [group.completions[member][place] for place in places]
             self._spans.append((prompt, [own for own in owns if own]))
 
         self.token_ids, self.positions, self.targets, self.predictors = (
             torch.tensor(values, dtype=torch.long, device=device)
             for values in ([token_ids], [positions], targets, predictors)
         )
+
+    def counts(self) -> Tensor:
+        """In how many sequences each token of the row is."""
+        counts = torch.ones_like(self.token_ids[0])
+        for prompt, owns in self._spans:
+            counts[prompt.start : prompt.stop] = len(owns)
+        return counts
 
     @override
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:

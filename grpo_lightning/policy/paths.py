@@ -39,7 +39,7 @@ PROBE_COMPLETION_LENGTH = 6
 LONGEST_PROBED_WINDOW = 256
 
 
-Scorer = Callable[[nn.Module, Sequence[Group], float, Summarise], TokenScores]
+Scorer = Callable[[nn.Module, Sequence[Group], float, Summarise, bool], TokenScores]
 Decoder = Callable[[nn.Module, Sequence[list[int]], Sequence[int], Chooser, Room], None]
 
 
@@ -95,7 +95,7 @@ def _obstacle(path: Path, model: nn.Module, groups: list[Group]) -> str | None:
     try:
         if path is FAST:
             _check_windows(model)
-            results["packed"] = path.score(model, groups, 1.0, None).logprobs
+            results["packed"] = path.score(model, groups, 1.0, None, False).logprobs
         results["decoded"] = _replay(path.decode, model, groups)
     except torch.OutOfMemoryError:
         raise

@@ -10,12 +10,13 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from grpo_lightning.policy.head import score_in_chunks
+from grpo_lightning.policy.routing import routing_totals
 from grpo_lightning.policy.split import causal_lm
 from grpo_lightning.policy.types import Chooser, Group, Room, Summarise, TokenScores
 
 
 def score_plain(
-    model: nn.Module, groups: Sequence[Group], temperature: float, summarise: Summarise = None
+    model: nn.Module, groups: Sequence[Group], temperature: float, summarise: Summarise = None, routing: bool = False
 ) -> TokenScores:
     """One row per completion, padded on the right, where padding can move no position and enter no state."""
     language_model = causal_lm(model)
@@ -25,16 +26,20 @@ def score_plain(
     mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True).to(token_ids.device)
 
     skipped = min(len(prompt) for prompt, _ in pairs) - 1
-    logits = _last_logits(language_model, token_ids, mask, token_ids.shape[1] - skipped)
+    count, options = token_ids.shape[1] - skipped, {"output_router_logits": True} if routing else {}
+    output = _forward(language_model, token_ids, mask, count, **options)
+    logits = output.logits[:, -count:]
+    scored = [group.scored_places(member) for group in groups for member in range(len(group.completions))]
     places = [
-        (row, len(prompt) - 1 + offset - skipped, token)
+        (row, len(prompt) - 1 + place - skipped, completion[place])
         for row, (prompt, completion) in enumerate(pairs)
-        for offset, token in enumerate(completion)
+        for place in scored[row]
     ]
     row_numbers, columns, targets = torch.tensor(places, device=logits.device).T
-    return score_in_chunks(
+    scores = score_in_chunks(
         lambda chunk: chunk, logits[row_numbers, columns], targets, temperature, logits.shape[-1], summarise
     )
+    return scores._replace(routing=routing_totals(model, output.router_logits, mask.flatten())) if routing else scores
 
 
 def decode_plain(
@@ -59,16 +64,17 @@ def decode_uncached(
     for prompt, rows in _batches(prompts, counts, room, language_model.device):
         token_ids = torch.tensor([prompt] * len(rows), device=rows.device)
         for position in range(chooser.max_tokens):
-            logits = _last_logits(language_model, token_ids, torch.ones_like(token_ids), 1)[:, 0]
+            logits = _forward(language_model, token_ids, torch.ones_like(token_ids), 1).logits[:, -1]
             token_ids = torch.cat([token_ids, chooser.choose(logits, rows, position)[:, None]], dim=1)
             if chooser.finished(rows).all():
                 break
 
 
-def _last_logits(language_model: Any, token_ids: Tensor, mask: Tensor, count: int) -> Tensor:
-    can_skip = "logits_to_keep" in inspect.signature(language_model.forward).parameters
-    options = {"logits_to_keep": count} if can_skip else {}
-    return language_model(input_ids=token_ids, attention_mask=mask, use_cache=False, **options).logits[:, -count:]
+def _forward(language_model: Any, token_ids: Tensor, mask: Tensor, count: int, **options: Any) -> Any:
+    """With the logits of at least the last `count` positions."""
+    if "logits_to_keep" in inspect.signature(language_model.forward).parameters:
+        options["logits_to_keep"] = count
+    return language_model(input_ids=token_ids, attention_mask=mask, use_cache=False, **options)
 
 
 def _batches(

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import cached_property
 
+import torch
 from torch import nn
 
 from grpo_lightning.distributed.fsdp import as_one_pass
@@ -43,17 +44,20 @@ class Policy:
         whole.path = path
         return whole
 
-    def score(self, groups: Sequence[Group], temperature: float, summarise: Summarise = None) -> TokenScores:
-        """The log-prob of every completion token, with gradients."""
-        score = self.path.score
-        with evaluating(self.model), recomputing(self.model) if self._recomputes else nullcontext():
-            return as_one_pass(self.model, lambda: score(self.model, groups, temperature, summarise))
+    def score(
+        self, groups: Sequence[Group], temperature: float, summarise: Summarise = None, routing: bool = False
+    ) -> TokenScores:
+        """The log-prob of every token that the model wrote, with gradients if they are on."""
+        score, groups = self.path.score, [group.read_to_the_end() for group in groups] if routing else groups
+        recomputes = self._recomputes and torch.is_grad_enabled()
+        with evaluating(self.model), recomputing(self.model) if recomputes else nullcontext():
+            return as_one_pass(self.model, lambda: score(self.model, groups, temperature, summarise, routing))
 
     def score_with(self, reference: nn.Module, groups: Sequence[Group], temperature: float) -> TokenScores:
         """The same, without gradients, under another model of this architecture."""
         score = self.path.score
         with evaluating(reference), without_gradients():
-            return as_one_pass(reference, lambda: score(reference, groups, temperature, None))
+            return as_one_pass(reference, lambda: score(reference, groups, temperature, None, False))
 
     def decode(self, prompts: Sequence[list[int]], counts: Sequence[int], chooser: Chooser, room: Room) -> None:
         """Run `counts[i]` completions of each `prompts[i]`, whose tokens `chooser` picks."""

@@ -29,10 +29,13 @@ class SplitModel:
 
     def states(self, token_ids: Tensor, positions: Tensor, layout: Layout) -> Tensor:
         """The final hidden states [batch * tokens, width] of `token_ids` [batch, tokens]."""
+        return self.run_trunk(token_ids, positions, layout).last_hidden_state.flatten(0, 1)
+
+    def run_trunk(self, token_ids: Tensor, positions: Tensor, layout: Layout, **options: bool) -> Any:
         with attention_implementation(self._trunk.config):
-            output = self._trunk(input_ids=token_ids, position_ids=positions, use_cache=False, layout=layout)
+            output = self._trunk(input_ids=token_ids, position_ids=positions, use_cache=False, layout=layout, **options)
         self._output_type = type(output)
-        return output.last_hidden_state.flatten(0, 1)
+        return output
 
     def logits(self, states: Tensor) -> Tensor:
         """The logits [tokens, vocabulary] of some of the states.

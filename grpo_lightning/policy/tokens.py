@@ -1,5 +1,7 @@
 """Between text and token ids: prompts going in, and what ends a completion."""
 
+import json
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +11,8 @@ from grpo_lightning.policy.split import causal_lm
 
 Prompt = str | list[dict[str, Any]]
 USUAL_ROLES = ("system", "user", "assistant", "tool")
+# Whether a token begins with a space, or ends a character, can depend on those before it.
+DECODING_CONTEXT = 4
 
 
 def encode_prompt(tokenizer: Any, prompt: Prompt, template_kwargs: Mapping[str, Any] | None = None) -> list[int]:
@@ -42,7 +46,29 @@ def readable(prompt: Prompt) -> str:
     if isinstance(prompt, str):
         return str(prompt)  # A checkpoint could not hold NumPy's subclass.
     label = "{role}: " if len(prompt) > 1 else ""
-    return "\n".join(label.format(role=message["role"]) + str(message.get("content") or "") for message in prompt)
+    return "\n".join(label.format(role=message["role"]) + _content_and_calls(message) for message in prompt)
+
+
+def _content_and_calls(message: Mapping[str, Any]) -> str:
+    calls = [json.dumps(call, ensure_ascii=False, default=str) for call in message.get("tool_calls") or ()]
+    return "\n".join(filter(None, [str(message.get("content") or ""), *calls]))
+
+
+def tokens_up_to(
+    tokenizer: Any, texts: Sequence[str], token_ids: Sequence[int], before: Sequence[int] = ()
+) -> int | None:
+    """How many of `token_ids`, which follow `before`, it takes to spell one of `texts`. None if they spell none."""
+
+    def decode(count: int) -> str:
+        return tokenizer.decode([*before[-DECODING_CONTEXT:], *token_ids[:count]], clean_up_tokenization_spaces=False)
+
+    start = len(decode(0))
+
+    def spell_one(count: int) -> bool:
+        written = decode(count)[start:]
+        return any(text in written for text in texts)
+
+    return bisect_left(range(len(token_ids)), True, key=spell_one) if spell_one(len(token_ids)) else None
 
 
 def stop_token_ids(model: nn.Module, tokenizer: Any, chat: bool) -> frozenset[int]:

@@ -1,6 +1,6 @@
 """What the fast and the plain path both take and give."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -12,18 +12,38 @@ Summarise = Callable[[Tensor], Tensor] | None
 
 @dataclass(frozen=True)
 class Group:
-    """A prompt and completions of it, as token ids."""
+    """A prompt and completions of it, as token ids.
+
+    Attributes:
+        given: For each completion, the places of the tokens that the model read and did not write. They get no score.
+    """
 
     prompt: list[int]
     completions: list[list[int]]
+    given: Sequence[Collection[int]] = ()
+
+    def scored_places(self, member: int) -> list[int]:
+        given = set(self.given[member]) if self.given else set()
+        return [place for place in range(len(self.completions[member])) if place not in given]
+
+    def read_to_the_end(self) -> "Group":
+        """The same scores from a pass that also takes each completion's last token, which predicts nothing."""
+        given = self.given or [()] * len(self.completions)
+        ends = [[*places, len(completion)] for places, completion in zip(given, self.completions, strict=True)]
+        return Group(self.prompt, [[*completion, 0] for completion in self.completions], ends)
 
 
 class TokenScores(NamedTuple):
-    """One fp32 entry per completion token, in the order of the groups. Only `logprobs` has a gradient."""
+    """One fp32 entry per scored token, in the order of the groups. `summary` has no gradient.
+
+    Attributes:
+        routing: For a mixture of experts, on request: see `routing_totals`.
+    """
 
     logprobs: Tensor
     entropy: Tensor
     summary: Tensor
+    routing: Tensor | None = None
 
 
 class Room(NamedTuple):

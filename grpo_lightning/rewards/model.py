@@ -63,6 +63,15 @@ class RewardModel:
         """Refuse a wrong label or a missing tokenizer before any weights are loaded."""
         _ = self._label_index, self._tokenizer
 
+    def check_can_read(self, chat: list[dict[str, Any]]) -> None:
+        try:
+            self._encode(chat, [])
+        except Exception as error:
+            raise ValueError(
+                f"The chat template of the reward model `{self.name}` fails on tool calls: {error}. Give it a"
+                " `tokenizer` with a template that takes them."
+            ) from error
+
     def load(self) -> nn.Module:
         if self._model is None:
             self._model = self._source.load().requires_grad_(False).eval()

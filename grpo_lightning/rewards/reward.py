@@ -14,7 +14,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 import torch
 
-from grpo_lightning.arguments import require_choice, require_number
+from grpo_lightning.arguments import accepted_by, require_choice, require_number
 from grpo_lightning.rewards.background import run_in_background
 from grpo_lightning.rewards.notes import Notes
 
@@ -79,7 +79,7 @@ class Reward:
         if clashes := sorted(self.kwargs.keys() & set(available)):
             raise ValueError(f"The reward `{self.name}` has kwargs that the data supplies too: {clashes}. Rename them.")
         try:
-            inspect.signature(self.fn).bind(**self._accepted(dict.fromkeys(available)), **self.kwargs)
+            inspect.signature(self.fn).bind(**accepted_by(self.fn, dict.fromkeys(available)), **self.kwargs)
         except TypeError as error:
             raise ValueError(
                 f"The reward `{self.name}` cannot be called: {error}. It is given, by keyword, its `kwargs` and any of"
@@ -90,9 +90,12 @@ class Reward:
         """What gives one score per completion, with NaN for "not scored". An async function runs meanwhile."""
         notes, count = Notes(), len(inputs["completions"])
         # Copies, so that a function that edits its inputs changes neither the data nor the trained tokens.
-        arguments = {name: [copy.deepcopy(item) for item in items] for name, items in self._accepted(inputs).items()}
+        arguments = {
+            name: list(items if name == "environments" else map(copy.deepcopy, items))
+            for name, items in accepted_by(self.fn, inputs).items()
+        }
         tools = {"trainer_state": trainer_state, "log_metric": notes.log_metric, "log_extra": notes.log_extra}
-        call = partial(self.fn, **arguments | self._accepted(tools), **self.kwargs)
+        call = partial(self.fn, **arguments | accepted_by(self.fn, tools), **self.kwargs)
         wait = self._in_background(call()) if self._is_async else call
 
         def finish() -> Scored:
@@ -152,12 +155,6 @@ class Reward:
                 " None to leave a completion unscored."
             )
         return float(score)
-
-    def _accepted(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """All of `inputs` for a function with **kwargs, and otherwise those that it names."""
-        parameters = inspect.signature(self.fn).parameters
-        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-        return {name: value for name, value in inputs.items() if takes_all or name in parameters}
 
 
 def _without_partials(fn: Callable[..., Any]) -> Callable[..., Any]:

@@ -21,16 +21,18 @@ class RewardSet:
 
     Attributes:
         names: A distinct name per reward. A repeated one is numbered: `length`, `length_2`.
-        weights: Their weights, in fp64 like the scores.
+        weights: Their weights, by name.
         models: Those that are models.
     """
 
-    def __init__(self, rewards: Sequence[Reward | RewardModel | Callable[..., Any]]) -> None:
-        if not isinstance(rewards, list | tuple) or not rewards:
+    def __init__(
+        self, rewards: Sequence[Reward | RewardModel | Callable[..., Any]], of_environments: Sequence[Reward] = ()
+    ) -> None:
+        if not isinstance(rewards, list | tuple) or not (rewards or of_environments):
             raise ValueError(f"`rewards` must be a list of at least one reward function, not {rewards!r}.")
         self._rewards = [reward if isinstance(reward, Reward | RewardModel) else Reward(reward) for reward in rewards]
+        self._rewards += of_environments
         self.models = [reward for reward in self._rewards if isinstance(reward, RewardModel)]
-        self.weights = torch.tensor([reward.weight for reward in self._rewards], dtype=torch.float64, device="cpu")
         self.names: list[str] = []
         for reward in self._rewards:
             name, number = reward.name, 1
@@ -38,6 +40,7 @@ class RewardSet:
                 number += 1
                 name = f"{reward.name}_{number}"
             self.names.append(name)
+        self.weights = {name: float(reward.weight) for name, reward in zip(self.names, self._rewards, strict=True)}
 
     def check_columns(self, columns: Collection[str]) -> None:
         available = [*COMPLETION_INPUTS, *(column for column in columns if column not in WITHHELD_COLUMNS), *TOOLS]
@@ -54,14 +57,18 @@ class RewardSet:
         completion_ids: list[list[int]],
         ranks: Ranks = Ranks(),
         trainer_state: object = None,
+        **others: list[Any],
     ) -> tuple[Tensor, Notes]:
-        """The scores [rows, completions of each, rewards], NaN where not scored. The `ranks` share the work."""
+        """The scores [rows, completions of each, rewards], NaN where not scored. The `ranks` share the work.
+
+        `others` are further inputs, one per completion. A rank reads only those of its share of the rows.
+        """
         size = len(completions) // len(rows)
         repeated = [row for row in rows for _ in range(size)]
         names = [column for column in rows[0] if column not in WITHHELD_COLUMNS]
         inputs: dict[str, list[Any]] = {name: [row.get(name) for row in repeated] for name in names}
         inputs |= {"prompts": [row["prompt"] for row in repeated], "completions": completions}
-        inputs |= {"completion_ids": completion_ids}
+        inputs |= {"completion_ids": completion_ids} | others
         # Whole groups, so that a function may compare a prompt's completions on any number of ranks.
         share = ranks.share(len(rows))
         own = {name: values[share.start * size : share.stop * size] for name, values in inputs.items()}

@@ -13,6 +13,7 @@ from transformers import AutoTokenizer
 from grpo_lightning.cli import main
 from tests import tiny
 from tests.runs import assert_identical
+from tests.turns import talking
 
 QUICKSTART = Path(__file__).parents[2] / "configs" / "quickstart.yaml"
 FOLDER = Path("runs/sums")
@@ -120,12 +121,15 @@ def test_last_continues_the_run_and_its_metrics(capsys):
     assert result in capsys.readouterr().out
 
 
-def test_a_validation_that_a_resume_repeats_has_one_row():
-    saver = {"class_path": "ModelCheckpoint", "init_args": {"every_n_train_steps": 2, "filename": "early"}}
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_validation_that_a_resume_repeats_has_one_row(step):
+    saving = {"every_n_train_steps": step, "save_top_k": -1, "filename": "{step}"}
+    saver = {"class_path": "ModelCheckpoint", "init_args": saving}
     options = "--model.val_every_n_steps", 1, "--trainer.callbacks", json.dumps([saver])
     run(*options)
     unbroken = column("val/reward")
-    (FOLDER / "checkpoints/last.ckpt").unlink()
+    for path in set((FOLDER / "checkpoints").iterdir()) - {FOLDER / f"checkpoints/step={step}.ckpt"}:
+        path.unlink()
     run(*options)
     assert column("val/reward") == unbroken
 
@@ -249,3 +253,29 @@ def test_the_same_command_with_a_starting_checkpoint_keeps_its_progress(capsys):
     assert "Continuing from longer/checkpoints/last.ckpt" in capsys.readouterr().out
     with pytest.raises(FileExistsError, match="holds a run with other settings"):
         run(*command, "--trainer.max_steps", 5)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "metric"), [("dapo", "rewards/length_penalty/mean"), ("dr_grpo", "loss"), ("gspo", "loss")]
+)
+def test_a_published_recipe_goes_on_top_of_a_run(recipe, metric):
+    run("--config", recipe, "--model.sampling.max_completion_length", 8)
+    assert len(column(metric)) == len(column("rewards/length/mean")) == 3
+    assert "kl" not in (FOLDER / "metrics.csv").read_text()
+
+
+def test_tools_and_an_environment_from_yaml(capsys):
+    tiny.tokenizer(talking.VOCABULARY, chat_template=talking.TEMPLATE).save_pretrained("talking")
+    options = ["--model.tokenizer", "talking", "--data.chat", "true", "--model.tools", "[tests.turns.talking.double]"]
+    options += [
+        "--model.environment_factory",
+        "tests.turns.test_episodes.Door",
+        "--model.sampling.stop_strings",
+        '["007"]',
+    ]
+    run(*options, command="check")
+    assert "Door: -1, -1, -1" in capsys.readouterr().out
+    run(*options)
+    assert column("rewards/Door/mean") == [(step, -1) for step in range(3)]
+    assert max(value for _, value in column("tools/call_frequency")) > 0
+    assert yaml.safe_load((FOLDER / "config.yaml").read_text())["model"]["sampling"]["stop_strings"] == ["007"]

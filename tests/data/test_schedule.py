@@ -27,3 +27,18 @@ def test_the_order_follows_the_seed_and_the_epoch():
 
     assert len({order(0, 0), order(0, 1), order(1, 0), order(0, 0)}) == 3
     assert order(1, 1, shuffle=False) == tuple(range(20))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_large_rollout_is_trained_part_by_part_and_its_spares_are_other_prompts(seed):
+    draw = random.Random(seed)
+    count, size, iterations, parts = draw.randint(1, 40), draw.randint(1, 9), draw.randint(1, 3), draw.randint(1, 4)
+    schedule, trained = Schedule(count, size, iterations, True, seed, parts), []
+    for step in range(schedule.steps_per_epoch, 2 * schedule.steps_per_epoch):
+        place, indices, spares = schedule.place(step), schedule.prompt_indices(step), schedule.spare_indices(step, 2)
+        assert place.is_first == (step == schedule.steps_per_epoch or set(indices).isdisjoint(trained))
+        own = indices[place.part * size :][:size]
+        assert own
+        trained += own
+        assert len(set(spares) - set(indices)) == len(spares) >= min(2 * len(indices), count - len(indices))
+    assert sorted(trained) == sorted(list(range(count)) * iterations)

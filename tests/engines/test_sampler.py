@@ -3,11 +3,14 @@ import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from grpo_lightning import Sampling
+from grpo_lightning.engines import Request
+from grpo_lightning.engines.ending import Ending
 from grpo_lightning.engines.sampler import Sampler, candidates
 
 
 def draw(logits, rows, **options):
-    sampler = Sampler(range(rows), Sampling(max_completion_length=1, **options), frozenset(), torch.device("cpu"))
+    sampling = Sampling(max_completion_length=1, **options)
+    sampler = Sampler([Request([1], range(rows))], sampling, Ending(frozenset(), sampling), torch.device("cpu"))
     sampler.choose(logits.expand(rows, -1), torch.arange(rows), 0)
     return sampler.completions()
 

@@ -2,6 +2,7 @@
 
 import gc
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import lightning as L
@@ -14,11 +15,13 @@ from grpo_lightning.callbacks import HFExport, VLLMWeightSync
 from grpo_lightning.engines import Request, VLLMEngine
 from grpo_lightning.transfer.adapter import Adapter
 from tests import real_vllm, tiny
+from tests.engines.test_ending import check_cuts
 from tests.oracle import logprobs
 from tests.ranks import RankFailure, on_ranks, spread
 from tests.real_vllm import GAP, LONG_PROMPTS, SMALL, assert_agrees, needs_vllm, train
 from tests.runs import fit, grpo, prompts, trainer
 from tests.test_resume import saving
+from tests.turns.talking import SAMPLING, chats, talker
 
 pytestmark = needs_vllm
 
@@ -221,3 +224,18 @@ def test_vllm_loads_the_exports(merge):
         return llm  # Kept alive by the caller: its end would close the process group.
 
     assert alone(lambda: vars(module).setdefault("llm", generate()) is not None)
+
+
+def test_tools_stop_strings_and_limits():
+    def run():
+        engine = VLLMEngine(**SMALL)
+        module = talker(real_vllm.model(), engine=engine, sampling=replace(SAMPLING, stop_strings=["12", "3+"]))
+        log = fit(module, chats()).logger
+        plain = VLLMEngine(**SMALL)
+        plain.tokenizer = tiny.tokenizer()
+        fit(grpo(real_vllm.model(), engine=plain), max_steps=1)
+        check_cuts(plain)
+        return log
+
+    log = alone(run)
+    assert max(log[GAP]) < 1e-3 < min(log["tools/call_frequency"])

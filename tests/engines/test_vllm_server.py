@@ -21,6 +21,7 @@ from grpo_lightning.engines.server.client import ServerError, ServerUnavailable
 from grpo_lightning.engines.server.groups import GlooGroup
 from grpo_lightning.engines.server.session import Session
 from tests import real_vllm, tiny
+from tests.engines.test_ending import check_cuts
 from tests.oracle import logprobs
 from tests.ranks import Job, on_ranks, spread
 from tests.real_vllm import GAP, SMALL, SMALL_FLAGS, Server, assert_agrees, free_port, needs_vllm, train
@@ -311,3 +312,14 @@ class TestShippedConfigs:
         on_ranks(lambda: self.run("gsm8k_7b_qlora", model, "--model.engine.dict_kwargs", json.dumps(SMALL)), 1)
         assert Path("runs/gsm8k_7b_qlora/model/adapter_model.safetensors").exists()
         assert "bnb_4bit_quant_type: nf4" in Path("runs/gsm8k_7b_qlora/config.yaml").read_text()
+
+
+def test_stop_strings_and_limits(server):
+    engine = connect(server)
+    engine.tokenizer = tiny.tokenizer()
+
+    class Check(L.Callback):
+        def on_train_end(self, *_):
+            check_cuts(engine)
+
+    assert_agrees(*train(server.model, engine, adapter("adapter"), callbacks=[Check()]), expected_pushes=4)

@@ -6,21 +6,26 @@ import pytest
 import torch
 
 import grpo_lightning.objective
-from grpo_lightning import Objective
-from grpo_lightning.objective.loss import LossInputs, clipped_loss
+from grpo_lightning import LossInputs, Objective
+from grpo_lightning.objective.loss import weighted_loss
 
 
 def gradient(objective, now, old, reference, advantage):
     logprobs = torch.tensor([now], requires_grad=True)
-    others = (torch.tensor([float(value)]) for value in (old, reference, advantage, 1))
-    loss = clipped_loss(LossInputs(logprobs, *others), objective)
+    old, reference, advantage, one = (torch.tensor([float(value)]) for value in (old, reference, advantage, 1))
+    others = {"entropy": one, "corrections": one, "advantages": advantage, "lengths": [1]}
+    inputs = LossInputs(
+        logprobs=logprobs, old_logprobs=old, sampler_logprobs=old, reference_logprobs=reference, **others
+    )
+    loss = weighted_loss(inputs, objective, one)
     loss.value.backward()
     return loss.value.item(), logprobs.grad.item()
 
 
 @pytest.mark.parametrize("corrected", [True, False])
-def test_extreme_logprobs_keep_the_loss_and_its_gradient_finite(corrected):
-    objective = Objective(beta=0.1, use_bias_correction_kl=corrected)
+@pytest.mark.parametrize("loss_type", ["dapo", "cispo", "sapo", "vespo"])
+def test_extreme_logprobs_keep_the_loss_and_its_gradient_finite(corrected, loss_type):
+    objective = Objective(loss_type=loss_type, beta=0.1, use_bias_correction_kl=corrected)
     for *logprobs, advantage in itertools.product(*[[0.0, -1.0, -200.0]] * 3, [-3, 0, 3]):
         assert torch.tensor(gradient(objective, *logprobs, advantage)).square().isfinite().all()
 

@@ -17,6 +17,7 @@ from typing_extensions import override
 from grpo_lightning.arguments import require_number
 from grpo_lightning.distributed.ranks import Ranks
 from grpo_lightning.engines import vllm_rules as rules
+from grpo_lightning.engines.ending import Ending
 from grpo_lightning.engines.protocol import Completion, Engine, Request
 from grpo_lightning.engines.sampling import Sampling
 from grpo_lightning.engines.server.background import in_background
@@ -119,6 +120,7 @@ class VLLMServerEngine(Engine, WeightReceiver):
     ) -> Callable[[], list[Completion]]:
         if self._push_if_stale is None:
             self.refresh()  # Which explains what is missing.
+        ending = Ending(stop_ids, sampling, self.tokenizer)
         shares = self._ranks.gather(list(requests))
         everything = [request for share in shares for request in share]
 
@@ -129,7 +131,7 @@ class VLLMServerEngine(Engine, WeightReceiver):
             self.refresh()
             session = self._session
             if session is not None:
-                self._in_flight = [in_background(lambda: session.complete(everything, sampling, stop_ids))]
+                self._in_flight = [in_background(lambda: session.complete(everything, sampling, ending))]
             return self._connections, next(iter(self._in_flight), None)
 
         launched = self._retrying(launch)

@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from grpo_lightning.engines import vllm_rules as rules
+from grpo_lightning.engines.ending import Ending
 from grpo_lightning.engines.protocol import Completion, Request
 from grpo_lightning.engines.sampling import Sampling
 from grpo_lightning.engines.server.channels import BroadcastChannel, Channel, FolderChannel
@@ -93,13 +94,13 @@ class Session:
         if self._server_version() != self._version:
             raise ServerUnavailable(f"{self._client.url} has restarted, or another trainer has changed its weights.")
 
-    def complete(self, requests: Sequence[Request], sampling: Sampling, stop_ids: frozenset[int]) -> list[Completion]:
+    def complete(self, requests: Sequence[Request], sampling: Sampling, ending: Ending) -> list[Completion]:
         fixed = {"model": rules.ADAPTER_NAME if self._adapter else self._base_name, "return_token_ids": True}
         fixed |= {"return_tokens_as_token_ids": True, "add_special_tokens": False}
+        pairs = [(request, seed) for request in requests for seed in request.seeds]
         bodies = [
-            fixed | {"prompt": request.prompt} | rules.sampling_parameters(sampling, stop_ids, seed)
-            for request in requests
-            for seed in request.seeds
+            fixed | {"prompt": request.prompt} | rules.sampling_parameters(request, seed, sampling, ending)
+            for request, seed in pairs
         ]
         choices = [answer["choices"][0] for answer in self._client.post_all("/v1/completions", bodies)]
         self.check_is_current()
@@ -107,8 +108,8 @@ class Session:
             raise ServerUnavailable(f"{self._client.url} aborted a request.")
         try:
             return [
-                rules.completion(choice["token_ids"], choice["logprobs"]["token_logprobs"], sampling, stop_ids)
-                for choice in choices
+                rules.completion(request, choice["token_ids"], choice["logprobs"]["token_logprobs"], sampling, ending)
+                for (request, _), choice in zip(pairs, choices, strict=True)
             ]
         except RuntimeError as error:
             raise ServerError(str(error)) from None
@@ -121,10 +122,12 @@ class Session:
 
     def load_adapter(self, adapter: Adapter) -> None:
         if self._adapter is None:
-            without = self.complete([rules.PROBE], rules.PROBE_SAMPLING, frozenset())
+            without = self.complete([rules.PROBE], rules.PROBE_SAMPLING, rules.PROBE_ENDING)
             self._swap_adapter(adapter.exaggerated())
             try:
-                rules.check_adapter_applied(without, self.complete([rules.PROBE], rules.PROBE_SAMPLING, frozenset()))
+                rules.check_adapter_applied(
+                    without, self.complete([rules.PROBE], rules.PROBE_SAMPLING, rules.PROBE_ENDING)
+                )
             except RuntimeError as error:
                 raise error if isinstance(error, ServerError) else ServerError(str(error)) from None
         self._swap_adapter(adapter)

@@ -1,0 +1,1 @@
+"""Rollouts of several turns, in which the model calls tools."""

@@ -1,0 +1,177 @@
+"""One rollout of several turns: the model writes, the tools answer, and the tokens only ever grow."""
+
+import copy
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from grpo_lightning.data.lengths import PromptEncoder
+from grpo_lightning.engines import Completion, Request, Sampling
+from grpo_lightning.rollout import Transcript
+from grpo_lightning.seeds import Stream, derive_seed
+from grpo_lightning.turns.chat_format import Call, ChatFormat, Message
+from grpo_lightning.turns.toolbox import Toolbox
+from grpo_lightning.turns.worker import TimedOut, Worker
+
+# Each `start_` method returns what waits for it, so that all episodes can be started before any is waited for.
+Wait = Callable[[], None]
+
+
+class EnvironmentFailure(RuntimeError):
+    """An environment failed in a method that the model did not call, so there is nobody to tell."""
+
+
+class Episode:
+    """`calls` are those of the last turn that are still to be made."""
+
+    def __init__(
+        self,
+        row: Mapping[str, Any],
+        seed: int,
+        toolbox: Toolbox,
+        encoder: PromptEncoder,
+        chat: ChatFormat,
+        sampling: Sampling,
+    ) -> None:
+        self._row, self._seed, self._toolbox, self._chat, self._sampling = row, seed, toolbox, chat, sampling
+        self._schemas = toolbox.schemas(row)
+        self._encoder = encoder.with_tools(list(self._schemas.values()))
+        self._tool_worker, self._environment_worker = Worker(sampling.tool_timeout), Worker(sampling.tool_timeout)
+        self._messages: list[Message] = []
+        self._results: list[Message] = []
+        self._outcomes: list[str] = []
+        self._turns = 0
+        self.environment: Any = None
+        self.calls: list[Call] = []
+        self.is_running = True
+
+    def start_reset(self) -> Wait:
+        def reset() -> Any:
+            self.environment = self._toolbox.new_environment(self._row)
+            return self._toolbox.reset(self.environment, copy.deepcopy(self._row))
+
+        observation = self._start_own("reset", reset) if self._toolbox.has_environments else lambda: None
+        return lambda: self._begin(observation())
+
+    def request(self) -> Request:
+        seed = derive_seed(self._seed, Stream.TURNS, self._turns) if self._turns else self._seed
+        return Request(self.transcript.prompt_ids + self.transcript.token_ids, [seed], self._room)
+
+    def take_turn(self, turn: Completion) -> None:
+        message, calls = self._chat.read(self.request().prompt, turn.token_ids, list(self._schemas.values()))
+        self._messages.append(message)
+        self.transcript.token_ids += turn.token_ids
+        self.transcript.logprobs += turn.logprobs
+        self.transcript.truncated = turn.truncated
+        self.is_running = (
+            bool(calls) and not turn.truncated and self._turns != self._sampling.max_tool_calling_iterations
+        )
+        self.calls, self._turns = calls if self.is_running else [], self._turns + 1
+
+    def start_call(self) -> Wait:
+        """The next of `calls`. Whatever goes wrong with it is the model's to hear of."""
+        call = self.calls.pop(0)
+        if call.fault is None and call.name not in self._schemas:
+            text = f"There is no tool {call.name!r}. There are: {', '.join(self._schemas)}."
+            return partial(self._answer, call, "unknown", text)
+        if fault := call.fault or self._fault_in_arguments(call):
+            return partial(self._answer, call, "malformed", fault)
+        function = self._toolbox.function(call.name, self.environment)
+        worker = self._tool_worker if self._toolbox.is_plain_tool(call.name) else self._environment_worker
+        result = worker.start(partial(function, **copy.deepcopy(call.arguments)))
+
+        def wait() -> None:
+            try:
+                self._answer(call, "answered", str(result()))
+            except TimedOut as error:
+                self._answer(call, "timeout", f"The call was given up: {error}.")
+                while self.calls:  # Or every rank might wait that long for each.
+                    self._answer(self.calls.pop(0), "timeout", "The call was not made: one before it took too long.")
+            except Exception as error:
+                self._answer(call, "raised", f"{type(error).__name__}: {error}")
+
+        return wait
+
+    def pass_results_on(self) -> None:
+        """The episode ends without them if they leave no room to reply, or its environment is still in a call."""
+        results, self._results, token_ids = self._results, [], self.transcript.token_ids
+        encode = partial(self._chat.answer_ids, schemas=list(self._schemas.values()), after=token_ids[-1])
+        try:
+            given = encode(results)
+        except ValueError:  # Some tokenizers make a control token even from plain text.
+            results = [result | {"content": _as_error("The answers hold a control token.")} for result in results]
+            self._outcomes[-len(results) :] = ["raised"] * len(results)
+            given = encode(results)
+        if len(given) >= self._room or self._environment_worker.has_left_work_running:
+            self.is_running, self.transcript.truncated = False, True
+            return
+        self._messages += results
+        self.transcript.given += range(len(token_ids), len(token_ids) + len(given))
+        token_ids += given
+
+    def start_scoring(self) -> Wait:
+        if not hasattr(self.environment, "get_reward") or self._environment_worker.has_left_work_running:
+            return lambda: None
+        reward = self._start_own("get_reward", self.environment.get_reward)
+        return lambda: setattr(self.transcript, "environment_reward", reward())
+
+    def close(self) -> None:
+        self._tool_worker.close()
+        self._environment_worker.close()
+
+    @property
+    def _room(self) -> int:
+        return self._sampling.max_completion_length - len(self.transcript.token_ids)
+
+    def _begin(self, observation: object) -> None:
+        prompt, encoder = self._row["prompt"], self._encoder
+        if observation is not None:
+            if not isinstance(observation, str):
+                raise EnvironmentFailure(f"An environment's `reset` must return text or None, not {observation!r:.80}.")
+            prompt = [*prompt[:-1], prompt[-1] | {"content": prompt[-1]["content"] + observation}]
+            encoder = replace(encoder, long_prompts="refuse")
+        prompt_ids = encoder(prompt)
+        if len(prompt_ids) > (encoder.limit or len(prompt_ids)):
+            raise EnvironmentFailure(
+                f"With what `reset` returned, a prompt has {len(prompt_ids)} tokens, and {encoder.why}."
+            )
+        self.transcript = Transcript(prompt, prompt_ids, self._messages, [], [], calls=self._outcomes)
+
+    def _answer(self, call: Call, outcome: str, text: str) -> None:
+        self._outcomes.append(outcome)
+        name = call.name if call.name in self._schemas else "unknown"  # The template may write it out.
+        content = text if outcome == "answered" else _as_error(text)
+        self._results.append({"role": "tool", "name": name, "content": _encodable(content)})
+
+    def _fault_in_arguments(self, call: Call) -> str | None:
+        described = self._schemas[call.name]["function"]["parameters"]["properties"]
+        if strays := call.arguments.keys() - described.keys():
+            return f"`{call.name}` has no argument {min(strays)!r}."
+        try:
+            inspect.signature(self._toolbox.function(call.name, self.environment)).bind(**call.arguments)
+        except TypeError as error:
+            return f"`{call.name}` cannot be called like this: {error}."
+        return None
+
+    def _start_own(self, name: str, work: Callable[[], Any]) -> Callable[[], Any]:
+        result = self._environment_worker.start(work)
+
+        def wait() -> Any:
+            try:
+                return result()
+            except Exception as error:
+                fix = " Raise `tool_timeout`." if isinstance(error, TimedOut) else ""
+                raise EnvironmentFailure(f"An environment's `{name}` failed with {error!r}.{fix}") from error
+
+        return wait
+
+
+def _as_error(text: str) -> str:
+    return str({"error": text})
+
+
+def _encodable(text: str) -> str:
+    """A file's name, say, can hold half of a surrogate pair, which no tokenizer takes."""
+    return text.encode(errors="backslashreplace").decode()

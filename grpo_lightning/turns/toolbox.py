@@ -1,0 +1,131 @@
+"""The functions that a model may call: the user's `tools`, and the public methods of an environment."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from transformers.utils import get_json_schema
+
+from grpo_lightning.arguments import accepted_by
+from grpo_lightning.rewards import Reward
+
+Factory = Callable[[], Any]
+Named = tuple[str, Callable[..., Any]]
+Schema = dict[str, Any]
+NOT_TOOLS = ("reset", "get_reward")
+
+
+class Toolbox:
+    """With several environments, a row's `environment` column names its own."""
+
+    def __init__(
+        self, tools: Sequence[Callable[..., Any]] | None, environment_factory: Factory | Mapping[str, Factory] | None
+    ) -> None:
+        if not isinstance(tools or [], list | tuple):
+            raise TypeError(f"`tools` must be a list of functions, not {tools!r}.")
+        self._tools = [(_name_of(tool), tool) for tool in tools or ()]
+        self._is_named = isinstance(environment_factory, Mapping) and bool(environment_factory)
+        factories: Any = environment_factory if self._is_named else {"": environment_factory}
+        self._factories: dict[str, Factory] = dict(factories)
+        self._kinds = {name: _kind_made_by(factory) for name, factory in factories.items() if environment_factory}
+        self._schemas = {name: _schemas([*self._tools, *_methods(self._kinds.get(name))]) for name in factories}
+
+    def __bool__(self) -> bool:
+        return bool(self._tools or self._kinds)
+
+    @property
+    def has_environments(self) -> bool:
+        return bool(self._kinds)
+
+    @property
+    def all_schemas(self) -> list[Schema]:
+        return list({name: one for own in self._schemas.values() for name, one in own.items()}.values())
+
+    def rewards(self) -> list[Reward]:
+        """One for each kind of environment that scores its own rollouts."""
+        kinds = dict.fromkeys(kind for kind in self._kinds.values() if hasattr(kind, "get_reward"))
+        return [Reward(partial(_rewards_from, kind), name=kind.__name__) for kind in kinds]
+
+    def check_rows(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        for row in rows:
+            if isinstance(row["prompt"], str):
+                raise ValueError("Tools reach the model through its chat template. Give PromptDataModule `chat=True`.")
+            if (kind := self._kinds.get(self._name(row))) is not None:
+                try:
+                    inspect.signature(kind.reset).bind(None, **self._reset_arguments(kind.reset, row))
+                except TypeError as error:
+                    raise ValueError(f"{kind.__name__}.reset gets the columns {list(row)} by name: {error}.") from None
+            if not self._is_named:
+                return
+
+    def schemas(self, row: Mapping[str, Any]) -> dict[str, Schema]:
+        """By the name of the tool."""
+        return self._schemas[self._name(row)]
+
+    def new_environment(self, row: Mapping[str, Any]) -> Any:
+        return self._factories[self._name(row)]()
+
+    def reset(self, environment: Any, row: Mapping[str, Any]) -> Any:
+        return environment.reset(**self._reset_arguments(environment.reset, row))
+
+    def function(self, name: str, environment: Any) -> Callable[..., Any]:
+        """`name` must be among the `schemas`."""
+        return dict(self._tools).get(name) or getattr(environment, name)
+
+    def is_plain_tool(self, name: str) -> bool:
+        return name in dict(self._tools)
+
+    def _name(self, row: Mapping[str, Any]) -> str:
+        name: Any = row.get("environment") if self._is_named else ""
+        if name not in list(self._factories):
+            raise ValueError(f"A row's `environment` is {name!r}, and must be one of {list(self._factories)}.")
+        return name
+
+    def _reset_arguments(self, reset: Callable[..., Any], row: Mapping[str, Any]) -> dict[str, Any]:
+        columns = {name: value for name, value in row.items() if name != "environment" or not self._is_named}
+        return accepted_by(reset, columns)
+
+
+def _kind_made_by(factory: Factory) -> Any:
+    if not callable(factory):
+        raise TypeError(
+            f"`environment_factory` must make a new environment each time, as a class does, not {factory!r}."
+        )
+    kind = factory if isinstance(factory, type) else type(factory())
+    if not callable(getattr(kind, "reset", None)):
+        raise TypeError(f"The environment {kind.__name__} needs a method `reset(self, **columns)`.")
+    return kind
+
+
+def _name_of(tool: Callable[..., Any]) -> str:
+    if not hasattr(tool, "__name__") or not callable(tool):
+        raise TypeError(f"A tool must be a function or a method, not {tool!r}.")
+    return tool.__name__
+
+
+def _methods(kind: type | None) -> list[Named]:
+    methods = inspect.getmembers(kind, inspect.isfunction) if kind else []
+    return [(name, method) for name, method in methods if name not in NOT_TOOLS and not name.startswith("_")]
+
+
+def _schemas(functions: Sequence[Named]) -> dict[str, Schema]:
+    schemas = {}
+    for name, function in functions:
+        if name in schemas:
+            raise ValueError(f"Two tools are called `{name}`. Rename one.")
+        try:
+            schemas[name] = get_json_schema(function)
+        except Exception as error:
+            raise ValueError(
+                f"The tool `{name}` cannot be described to the model: {error}. It needs type hints, and a docstring"
+                " with `Args:`. To keep an environment's method from the model, start its name with `_`."
+            ) from None
+        schemas[name]["function"]["name"] = name  # A method may be an alias of another.
+    return schemas
+
+
+def _rewards_from(kind: type, environments: list[Any], environment_rewards: list[Any]) -> list[Any]:
+    return [
+        reward if type(one) is kind else None for one, reward in zip(environments, environment_rewards, strict=True)
+    ]

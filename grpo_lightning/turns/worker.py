@@ -1,0 +1,84 @@
+"""Runs a user's code with a time limit."""
+
+import inspect
+import time
+from collections.abc import Callable
+from concurrent import futures
+from functools import partial
+from queue import SimpleQueue
+from typing import Any
+
+from grpo_lightning.rewards.background import run_in_background, start_daemon
+
+Job = Callable[[], None]
+
+
+class TimedOut(TimeoutError):
+    """Told apart from a TimeoutError that the code raises itself."""
+
+
+class Worker:
+    """A thread, so that rollouts run side by side and an environment always sees the same one.
+
+    Nothing can interrupt a function that hangs, and an executor would wait for it at exit.
+
+    Attributes:
+        has_left_work_running: Whether a sync function outlasted its time. Later work goes to a new thread.
+    """
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._jobs: SimpleQueue[Job | None] | None = None
+        self.has_left_work_running = False
+
+    def start(self, work: Callable[[], Any]) -> Callable[[], Any]:
+        """Return what waits for the result of `work`, which may be async."""
+        called: futures.Future[tuple[bool, Any]] = futures.Future()
+        deadline = time.monotonic() + self._timeout
+
+        def call() -> None:
+            try:
+                result = work()
+                is_async = inspect.isawaitable(result)
+                called.set_result((is_async, run_in_background(_survived(result)) if is_async else result))
+            except BaseException as error:
+                called.set_exception(error if isinstance(error, Exception) else RuntimeError(repr(error)))
+
+        def result_of(future: futures.Future[Any], give_up: Callable[[], Any]) -> Any:
+            if not futures.wait([future], max(0.0, deadline - time.monotonic())).done:
+                give_up()
+                raise TimedOut(f"it took longer than {self._timeout:g} s")
+            return future.result()
+
+        def wait() -> Any:
+            is_async, result = result_of(called, self._leave_running)
+            return result_of(result, result.cancel) if is_async else result
+
+        if self._jobs is None:
+            self._jobs = SimpleQueue()
+            start_daemon(partial(_serve, self._jobs), "tools")
+        self._jobs.put(call)
+        return wait
+
+    def close(self) -> None:
+        """The thread ends once its work is done."""
+        if self._jobs is not None:
+            self._jobs.put(None)
+        self._jobs = None
+
+    def _leave_running(self) -> None:
+        self.has_left_work_running = True
+        self.close()
+
+
+def _serve(jobs: SimpleQueue[Job | None]) -> None:
+    while job := jobs.get():
+        job()
+
+
+async def _survived(awaitable: Any) -> Any:
+    """An exit would end the event loop, which everything async shares."""
+    try:
+        return await awaitable
+    except SystemExit as error:
+        raise RuntimeError(repr(error)) from None
