@@ -1,11 +1,14 @@
 """Makes a rollout: generates and scores, with the work shared among the ranks."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from grpo_lightning.data.lengths import PromptEncoder
 from grpo_lightning.distributed.ranks import Ranks
@@ -19,7 +22,7 @@ from grpo_lightning.stopwatch import Stopwatch
 from grpo_lightning.transfer.receiver import WeightReceiver
 from grpo_lightning.turns.chat_format import ChatFormat
 from grpo_lightning.turns.episode import Episode
-from grpo_lightning.turns.play import play
+from grpo_lightning.turns.play import Episodes
 from grpo_lightning.turns.toolbox import Toolbox
 
 Rows = Sequence[Mapping[str, Any]]
@@ -43,7 +46,7 @@ class Collector:
         is_chat = not isinstance(rows[0]["prompt"], str)
         stop_ids = stop_token_ids(self.policy.model, self.encoder.tokenizer, is_chat)
         if self.toolbox:
-            return lambda: self._scored(rows, *self._converse(rows, seeds, stop_ids))
+            return lambda: self._converse(rows, seeds, stop_ids)
         transcripts = self._complete(rows, seeds, stop_ids)
         return lambda: self._scored(rows, transcripts())
 
@@ -70,23 +73,23 @@ class Collector:
 
         return finish
 
-    def _converse(
-        self, rows: Rows, seeds: Sequence[list[int]], stop_ids: frozenset[int]
-    ) -> tuple[list[Transcript], list[Any]]:
-        """Also each one's environment, if this rank has it. A rank takes the groups that it will score."""
+    def _converse(self, rows: Rows, seeds: Sequence[list[int]], stop_ids: frozenset[int]) -> Rollout:
+        """A rank takes the groups that it will score, because rewards may read their environments."""
         self.toolbox.check_rows(rows)
         chat = ChatFormat(self.encoder.tokenizer, self.encoder.chat_template_kwargs, stop_ids)
         chat.check(self.toolbox.all_schemas)
         share = self.ranks.share(len(rows))
-        episodes = [
-            Episode(rows[group], seed, self.toolbox, self.encoder, chat, self.sampling)
+        own = [
+            Episode(rows[group], seed, seeds[group][0], self.toolbox, self.encoder, chat, self.sampling)
             for group in share
             for seed in seeds[group]
         ]
-        with self._generating():
-            play(episodes, lambda requests: self.engine.generate(requests, self.sampling, stop_ids), self.ranks)
-            transcripts = self.ranks.join([episode.transcript for episode in episodes])
-        return transcripts, [None] * share.start * len(seeds[0]) + [episode.environment for episode in episodes]
+        with closing(Episodes(own, self.toolbox.limits.concurrency)) as episodes:
+            with self._generating():
+                episodes.play(lambda requests: self.engine.generate(requests, self.sampling, stop_ids), self.ranks)
+                transcripts = self.ranks.join([episode.transcript for episode in own])
+            environments = [None] * share.start * len(seeds[0]) + [episode.environment for episode in own]
+            return self._scored(rows, transcripts, environments)
 
     def _scored(self, rows: Rows, transcripts: list[Transcript], environments: Sequence[Any] = ()) -> Rollout:
         others: dict[str, list[Any]] = {"prompts": [one.prompt for one in transcripts]}
@@ -96,6 +99,7 @@ class Collector:
         completions, token_ids = [one.completion for one in transcripts], [one.token_ids for one in transcripts]
         with self.stopwatch.phase("reward"):
             scores, notes = self.rewards.score(rows, completions, token_ids, self.ranks, self.trainer_state, **others)
+        scores = _lowest_for_hanging(scores, transcripts)
 
         size = len(transcripts) // len(rows)
         groups = [transcripts[start : start + size] for start in range(0, len(transcripts), size)]
@@ -115,6 +119,13 @@ class Collector:
         with self.stopwatch.phase("generate"):
             yield
         self.stopwatch.reassign(pushing() - before, "generate", "push")
+
+
+def _lowest_for_hanging(scores: Tensor, transcripts: Sequence[Transcript]) -> Tensor:
+    """Unscored, a completion that hangs its environment would count as average, and so beat a wrong answer."""
+    hangs = torch.tensor([one.environment_hangs for one in transcripts]).view(len(scores), -1, 1)
+    lowest = scores.nan_to_num(torch.inf).amin(1, keepdim=True)
+    return torch.where(hangs & scores.isnan() & lowest.isfinite(), lowest, scores)
 
 
 def _shared_start(prompts: Sequence[list[int]]) -> list[int]:

@@ -71,21 +71,22 @@ class Health:
             self._first_entropy = metrics.get("entropy")
         if len(self._recent) < WATCHED_STEPS:
             return
-        ties, cut_off, entropy = (
-            fmean(step.get(name, math.nan) for step in self._recent)
-            for name in ("frac_reward_zero_std", "completions/clipped_ratio", "entropy")
-        )
-        if ties > MOST and any(self._has_varied.values()):
+        if self._mean("frac_reward_zero_std") > MOST and any(self._has_varied.values()):
             self._warn_once(
                 "For most prompts, all completions get the same reward, and those teach nothing. The task is too easy"
                 " or too hard by now: change the prompts, give partial credit, or raise `num_generations`."
             )
-        if cut_off > MOST:
+        if self._mean("completions/clipped_ratio") > MOST:
             self._warn_once(
                 "Most completions are cut off, so the rewards see unfinished answers. Unless that is meant, raise"
                 " `max_completion_length`, or ask for shorter answers."
             )
-        if entropy < COLLAPSED_SHARE * (self._first_entropy or 0):
+        if self._mean("tools/raised_frequency") + self._mean("tools/timeout_frequency") > MOST:
+            self._warn_once(
+                "Most tool calls raise or take too long, so the model learns not to make them. The logged completions"
+                " show the errors. If calls wait for each other, lower `tool_concurrency` or raise `tool_timeout`."
+            )
+        if self._mean("entropy") < COLLAPSED_SHARE * (self._first_entropy or 0):
             self._warn_once(
                 "Entropy has fallen to a tenth of where it started: the model writes nearly the same every time, and"
                 " has stopped exploring. If the reward is not yet high, lower the learning rate or raise `beta`."
@@ -98,6 +99,9 @@ class Health:
                     f"The reward `{name}` never varies between the completions of a prompt, so nothing has been"
                     " learned from it so far. Check the function, and that the task is neither too hard nor too easy."
                 )
+
+    def _mean(self, name: str) -> float:
+        return fmean(step.get(name, math.nan) for step in self._recent)
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:

@@ -34,7 +34,7 @@ from grpo_lightning.rollout import Rollout
 from grpo_lightning.rollout_module import RolloutModule
 from grpo_lightning.seeds import Stream, derive_seed
 from grpo_lightning.step_terms import StepTerms
-from grpo_lightning.turns.toolbox import Toolbox
+from grpo_lightning.turns.toolbox import DEFAULT_LIMITS, CallLimits, Toolbox
 
 
 class GRPOModule(RolloutModule):
@@ -65,6 +65,8 @@ class GRPOModule(RolloutModule):
         seed: Decides the order of prompts, every sample and a new adapter's initial weights.
         tools: Functions that the model may call, sync or async, each with type hints and a docstring.
         environment_factory: Makes an object for each completion, whose public methods are tools. Or several, by name.
+        tool_timeout: Seconds that one call of a tool or an environment may take.
+        tool_concurrency: The most such calls that a rank makes at once. Waiting for a place does not count as time.
     """
 
     def __init__(
@@ -94,8 +96,11 @@ class GRPOModule(RolloutModule):
         seed: int = 0,
         tools: list[Callable[..., Any]] | None = None,
         environment_factory: type | Callable[[], Any] | dict[str, type | Callable[[], Any]] | None = None,
+        tool_timeout: float = DEFAULT_LIMITS.timeout,
+        tool_concurrency: int = DEFAULT_LIMITS.concurrency,
     ) -> None:
-        engine, toolbox = engine or TorchEngine(), Toolbox(tools, environment_factory)
+        engine = engine or TorchEngine()
+        toolbox = Toolbox(tools, environment_factory, CallLimits(tool_timeout, tool_concurrency))
         own: dict[str, Any] = {"objective": objective, "sampling": sampling, "val_sampling": val_sampling, "seed": seed}
         own |= {"max_logprob_gap": max_logprob_gap, "val_every_n_steps": val_every_n_steps}
         preflight.check_arguments(**own, peft_config=peft_config, engine=engine, has_tools=bool(toolbox))
@@ -111,7 +116,8 @@ class GRPOModule(RolloutModule):
         self.objective, self.sampling, self.val_sampling, self.engine = objective, sampling, val_sampling, engine
         self.max_logprob_gap, self.val_every_n_steps, self.seed = max_logprob_gap, val_every_n_steps, seed
         code = {"tools": tools, "environment_factory": environment_factory}
-        self.save_hyperparameters(arguments.describe(source, peft_config, own | rates | passes, code))
+        limits = {"tool_timeout": tool_timeout, "tool_concurrency": tool_concurrency}
+        self.save_hyperparameters(arguments.describe(source, peft_config, own | rates | passes | limits, code))
         self._rollout_metrics, self._loss_metrics = RolloutMetrics(), LossMetrics()
         self._correction_metrics = CorrectionMetrics()
 
@@ -150,6 +156,7 @@ class GRPOModule(RolloutModule):
     def _begin_step(self) -> None:
         self._stopwatch.restart(self.device)
         forget_logged_values(self.trainer)
+        self._tally.begin(self.global_step)
         rollout, objective = self._rollout_of_this_step(), self.objective
         skips = not (objective.needs_every_completion or self._balance_coefficient)
         sizes = self.sampling.max_completion_length, self._data.prompts_per_step
@@ -158,9 +165,8 @@ class GRPOModule(RolloutModule):
         self._plan = planner.plan(rollout, part)
         if rollout.is_new:
             self._record_the_start([planner.plan(rollout, other) for other in range(parts) if other != part])
-        self._step_terms = StepTerms(
-            objective, self._balance_coefficient, self._adaptive_entropy, self._plan, self._score, self._ranks
-        )
+        coefficients = self._balance_coefficient, self._tally.current.adaptive_entropy
+        self._step_terms = StepTerms(objective, *coefficients, self._plan, self._score, self._ranks)
 
     def _record_the_start(self, later_plans: list[Plan]) -> None:
         """What a rollout's steps compare with. This step's own passes will give its old log-probs."""
@@ -200,7 +206,7 @@ class GRPOModule(RolloutModule):
         self._health.observe_step(metrics)
         if rollout.is_new:
             self._after_first_step_on(rollout)
-        self._log(metrics | {"num_tokens": self._num_tokens})
+        self._log(metrics | {"num_tokens": self._tally.current.num_tokens})
 
     @override
     def on_train_batch_end(self, outputs: Any, ticket: int, batch_idx: int) -> None:

@@ -55,9 +55,8 @@ def check_arguments(
             "VESPO multiplies the tokens' corrections up itself. Set `vllm_importance_sampling_mode` to"
             ' "token_truncate" or "token_mask".'
         )
-    for name in () if has_tools else ("max_tool_calling_iterations", "tool_timeout"):
-        if any(getattr(one, name) != getattr(Sampling, name) for one in (sampling, val_sampling or sampling)):
-            raise ValueError(f"`{name}` would have no effect without `tools` or an `environment_factory`.")
+    if not has_tools and any(one and one.max_tool_calling_iterations is not None for one in (sampling, val_sampling)):
+        raise ValueError("`max_tool_calling_iterations` would have no effect without `tools` or an environment.")
 
 
 def prompt_data(trainer: L.Trainer) -> PromptDataModule:

@@ -34,6 +34,7 @@ class Transcript:
     given: list[int] = field(default_factory=list)
     calls: list[str] | None = None
     environment_reward: Any = None
+    environment_hangs: bool = False
 
 
 @dataclass

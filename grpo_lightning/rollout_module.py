@@ -27,8 +27,8 @@ from grpo_lightning.policy_module import PolicyModule
 from grpo_lightning.rewards.reward_set import RewardSet
 from grpo_lightning.rollout import Rollout
 from grpo_lightning.seeds import Stream, derive_seed
-from grpo_lightning.step_terms import AdaptiveEntropy
 from grpo_lightning.stopwatch import Stopwatch
+from grpo_lightning.tally import RunningTally, Tally
 from grpo_lightning.turns.chat_format import made_up_chat
 from grpo_lightning.turns.toolbox import Toolbox
 from grpo_lightning.validation import Validation
@@ -50,8 +50,7 @@ class RolloutModule(PolicyModule):
         self._health, self._stopwatch, self._validation = Health(), Stopwatch(), Validation()
         self._rollout: Rollout | None = None
         self._next_rollout: Callable[[], Rollout] | None = None
-        self._adaptive_entropy = AdaptiveEntropy()
-        self._num_tokens = self._groups_replaced = 0
+        self._tally = RunningTally()
 
     # Rollouts.
 
@@ -78,12 +77,12 @@ class RolloutModule(PolicyModule):
         if not self._data.schedule.place(self.global_step + 1).is_first:
             rollout.share_records(self._ranks)
         rollout.is_new = False
-        self._num_tokens += rollout.num_tokens
-        self._groups_replaced += rollout.replaced
+        self._tally.current.num_tokens += rollout.num_tokens
+        self._tally.current.groups_replaced += rollout.replaced
 
     def _prompt_indices(self, step: int) -> list[int]:
         """A stream can only be read on, so every replacement moves its later prompts back by one."""
-        shift = self._groups_replaced if self._data.is_streaming else 0
+        shift = self._tally.current.groups_replaced if self._data.is_streaming else 0
         return [index + shift for index in self._data.schedule.prompt_indices(step)]
 
     def _replace_tied_groups(self, rollout: Rollout, step: int) -> None:
@@ -178,7 +177,7 @@ class RolloutModule(PolicyModule):
             if self.objective.dynamic_sampling_rounds and not data.is_streaming:
                 preflight.warn_of_no_spares(data.schedule)
         if stage == "fit" and self.global_step == 0:  # Otherwise the same Trainer is going on.
-            self._num_tokens, self._groups_replaced, self._adaptive_entropy = 0, 0, AdaptiveEntropy()
+            self._tally = RunningTally()
         super().setup(stage)
         # An interrupted run can have left these behind.
         self._next_rollout, self._validation = None, Validation()
@@ -216,9 +215,7 @@ class RolloutModule(PolicyModule):
         checkpoint[state.KEY] |= {
             "settings": self._run_settings(),
             "rollout": self._rollout.state_dict() if self._rollout and is_reused else None,
-            "num_tokens": self._num_tokens,
-            "groups_replaced": self._groups_replaced,
-            "adaptive_entropy": asdict(self._adaptive_entropy),
+            "tally": asdict(self._tally.before(self.global_step)),
         }
 
     @override
@@ -229,8 +226,7 @@ class RolloutModule(PolicyModule):
         saved = checkpoint[state.KEY]
         has_changed = state.warn_of_changes(saved["settings"], self._run_settings(), "an exact continuation")
         self._rollout = Rollout.from_state_dict(saved["rollout"]) if saved["rollout"] and not has_changed else None
-        self._num_tokens, self._groups_replaced = saved["num_tokens"], saved["groups_replaced"]
-        self._adaptive_entropy = AdaptiveEntropy(**saved["adaptive_entropy"])
+        self._tally = RunningTally(Tally.from_state_dict(saved["tally"]))
         state.rewind_to_step(checkpoint, preflight.steps_per_epoch(self.trainer), self.trainer.accumulate_grad_batches)
 
     @classmethod

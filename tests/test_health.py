@@ -5,6 +5,7 @@ import pytest
 from grpo_lightning.health import Health
 
 HEALTHY = {"frac_reward_zero_std": 0.3, "completions/clipped_ratio": 0.1, "entropy": 1.0}
+HEALTHY |= {"tools/raised_frequency": 0.1, "tools/timeout_frequency": 0.0}
 
 
 def warnings_over(steps):
@@ -22,6 +23,7 @@ def warnings_over(steps):
     [
         ({"frac_reward_zero_std": 0.9}, "all completions get the same reward"),
         ({"completions/clipped_ratio": 0.9}, "Most completions are cut off"),
+        ({"tools/raised_frequency": 0.5, "tools/timeout_frequency": 0.4}, "Most tool calls raise"),
         ({"entropy": 0.05}, "Entropy has fallen"),
     ],
 )

@@ -14,7 +14,7 @@ import psutil
 import pytest
 import torch.distributed as dist
 import yaml
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 from grpo_lightning import Objective
@@ -73,6 +73,27 @@ def test_sigkill(strategy):
     assert job.processes[-1].exitcode == -signal.SIGKILL
     job.kill()
     check_continues(strategy, 2, lambda: train(strategy, saver(), ckpt_path="last"))
+
+
+@pytest.mark.parametrize("monitor", ["val/reward", "reward"])
+def test_early_stopping_hears_of_an_epoch_at_whose_end_a_signal_came(monitor):
+    class Signals(L.Callback):
+        def on_validation_batch_start(self, *_):
+            os.kill(os.getpid(), signal.SIGTERM)
+
+        def on_after_backward(self, trainer, _):
+            if monitor == "reward" and trainer.global_step == 2:
+                os.kill(os.getpid(), signal.SIGTERM)
+
+    def run(folder, *callbacks, **options):
+        watchers = [EarlyStopping(monitor, min_delta=10, patience=1), AlignedCheckpoint(folder), *callbacks]
+        data = prompts() if monitor == "reward" else prompts(val=["1"])
+        return fit(grpo(), data, max_steps=12, callbacks=watchers, enable_checkpointing=True, **options).global_step
+
+    with pytest.raises(SystemExit):
+        run("saved", Signals())
+    assert read_checkpoint("saved/last.ckpt")["global_step"] == 3
+    assert run("saved", ckpt_path="last") == run("unbroken") == 6
 
 
 def test_a_process_that_a_reward_forks_can_be_terminated():

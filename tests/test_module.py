@@ -144,7 +144,7 @@ def test_the_public_names_and_their_arguments():
         "GRPOModule": "model rewards tokenizer peft_config quantization_config objective sampling val_sampling engine"
         " optimizer lr_scheduler learning_rate weight_decay lr_scheduler_type warmup_ratio model_init_kwargs"
         " trust_remote_code gradient_checkpointing fast_path max_logprob_gap val_every_n_steps seed tools"
-        " environment_factory",
+        " environment_factory tool_timeout tool_concurrency",
         "AdvantageInputs": "rewards scores weights lengths",
         "LossInputs": "logprobs entropy old_logprobs sampler_logprobs reference_logprobs advantages corrections"
         " lengths",
@@ -161,7 +161,7 @@ def test_the_public_names_and_their_arguments():
         "PassAtK": "k sync_on_compute",
         "Reward": "fn name weight kwargs timeout on_failure",
         "Sampling": "num_generations max_completion_length temperature top_p top_k min_p stop_strings"
-        " max_tool_calling_iterations tool_timeout",
+        " max_tool_calling_iterations",
     }
 
 

@@ -83,6 +83,9 @@ def test_validation_needs_prompts(model_folder):
         (Sampling, {"stop_strings": "END"}, "a list of texts"),
         (Sampling, {"stop_strings": [""]}, "not empty"),
         (grpo, {"sampling": Sampling(max_tool_calling_iterations=2)}, "no effect without `tools`"),
+        (grpo, {"tool_timeout": 5}, "no effect without `tools`"),
+        (grpo, {"tool_concurrency": 0}, "at least 1"),
+        (Objective, {"vllm_importance_sampling_correction": False, "vllm_importance_sampling_clip_max": 9}, "is off"),
         (grpo, {"engine": VLLMEngine(), "objective": Objective(loss_type="vespo")}, "token_truncate"),
         (
             grpo,

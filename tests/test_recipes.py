@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import datasets
+import lightning as L
 import pytest
 import torch
 
@@ -81,6 +82,23 @@ def test_everything_at_once_resumes_from_every_step(lora, streams):
         trained, later_rows = run(ckpt_path=f"saved/{step}.ckpt")
         assert_identical(trained, expected)
         assert later_rows == rows[step:]
+
+
+def test_a_step_whose_last_backward_pass_fails_has_not_counted():
+    class Fails(L.Callback):
+        def on_before_backward(self, trainer, *_):
+            if trainer.fit_loop.total_batch_idx == 9:
+                raise MemoryError
+
+    def run(**options):
+        stream = datasets.Dataset.from_dict({"prompt": list(map(str, range(40)))}).to_iterable_dataset()
+        module = grpo(rewards=[rare], objective=EVERYTHING)
+        return without_time(fit(module, prompts(stream, prompts_per_step=2), max_steps=9, **options).logger.rows)
+
+    saver = saving(save_on_exception=True)
+    with pytest.raises(MemoryError):
+        run(**saver | {"callbacks": [Fails(), *saver["callbacks"]]})
+    assert run(ckpt_path="saved/4.ckpt") == run()[4:]
 
 
 @pytest.mark.parametrize("strategy", ["zero3", "fsdp2"])

@@ -1,4 +1,4 @@
-"""Makes up a validation that a checkpoint came just before."""
+"""Makes up the validation, and the epoch's end, that a checkpoint came just before."""
 
 from typing import Any
 
@@ -28,19 +28,25 @@ class OwedValidation(L.Callback):
 
     @override
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
-        loop, self._owed = trainer.fit_loop, None
+        loop = trainer.fit_loop
         # A timer's validations belong to no step, and the ranks' clocks can disagree.
         is_by_step = trainer._val_check_time_interval is None and not window_is_open(trainer)
-        if is_by_step and loop.epoch_loop._should_check_val_fx(loop._data_fetcher):
-            self._owed = {"ends_epoch": loop.epoch_loop._num_ready_batches_reached()}
+        validates = is_by_step and loop.epoch_loop._should_check_val_fx(loop._data_fetcher)
+        self._owed = {"validates": bool(validates), "ends_epoch": loop.epoch_loop._num_ready_batches_reached()}
 
     @override
     def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if self._owed is not None and not trainer.sanity_checking:
+            self._owed["validates"] = False
+
+    @override
+    def on_train_epoch_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        """Before early stopping and the checkpoint callbacks."""
         self._owed = None
 
     @override
     def on_save_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
-        if self._owed is not None:
+        if self._owed is not None and (self._owed["validates"] or self._owed["ends_epoch"]):
             # After a validation, callbacks may look for the step's training metrics too.
             metrics = {name: float(value) for name, value in trainer.callback_metrics.items()}
             checkpoint[KEY] = {"metrics": metrics} | self._owed
@@ -53,22 +59,23 @@ class OwedValidation(L.Callback):
     def on_train_epoch_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         """The first hook after everything has been restored."""
         owed = self._owed
-        if owed is not None and "metrics" in owed and trainer.enable_validation:
-            trainer.callback_metrics.update({name: torch.tensor(value) for name, value in owed["metrics"].items()})
-            _validate_after_the_last_step(trainer, owed["ends_epoch"])
+        if owed is not None and "metrics" in owed:
+            trainer.callback_metrics.update({name: torch.tensor(value) for name, value in owed.pop("metrics").items()})
+            self._make_up(trainer, **owed)
         self._owed = None
 
-
-def _validate_after_the_last_step(trainer: L.Trainer, it_ended_an_epoch: bool) -> None:
-    epochs = trainer.fit_loop.epoch_progress.current
-    epochs.completed -= it_ended_an_epoch  # For file names and `every_n_epochs`.
-    try:
-        trainer.validating = True
-        trainer.fit_loop.epoch_loop.val_loop.run()
-        trainer.training = True
-        if it_ended_an_epoch:  # Where the best checkpoint and early stopping act, if validation is by the epoch.
-            _call_callback_hooks(trainer, "on_train_epoch_end", monitoring_callbacks=True)
-    finally:
-        epochs.completed += it_ended_an_epoch
-    if trainer.received_sigterm:
-        raise SIGTERMException
+    def _make_up(self, trainer: L.Trainer, validates: bool, ends_epoch: bool) -> None:
+        epochs = trainer.fit_loop.epoch_progress.current
+        epochs.completed -= ends_epoch  # For file names and `every_n_epochs`.
+        try:
+            if validates and trainer.enable_validation:
+                trainer.validating = True
+                trainer.fit_loop.epoch_loop.val_loop.run()
+                trainer.training = True
+            self._owed = None
+            if ends_epoch:  # Where the best checkpoint and early stopping act, if validation is by the epoch.
+                _call_callback_hooks(trainer, "on_train_epoch_end", monitoring_callbacks=True)
+        finally:
+            epochs.completed += ends_epoch
+        if trainer.received_sigterm:
+            raise SIGTERMException

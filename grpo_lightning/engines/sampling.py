@@ -18,7 +18,6 @@ class Sampling:
         min_p: Draw from the tokens that are at least this share as likely as the most likely one.
         stop_strings: End a completion, or a turn of one, with the token that completes any of these.
         max_tool_calling_iterations: The most turns whose tool calls are answered. The length limit applies anyway.
-        tool_timeout: Seconds that one call of a tool or an environment may take.
     """
 
     num_generations: int = 8
@@ -29,7 +28,6 @@ class Sampling:
     min_p: float | None = None
     stop_strings: list[str] | None = None
     max_tool_calling_iterations: int | None = None
-    tool_timeout: float = 60.0
 
     def __post_init__(self) -> None:
         require_integer("num_generations", self.num_generations, minimum=1)
@@ -45,4 +43,3 @@ class Sampling:
         object.__setattr__(self, "stop_strings", list(strings) or None)
         if self.max_tool_calling_iterations is not None:
             require_integer("max_tool_calling_iterations", self.max_tool_calling_iterations, minimum=0)
-        require_number("tool_timeout", self.tool_timeout, above=0)

@@ -7,6 +7,7 @@ from grpo_lightning.arguments import require_choice, require_instance, require_i
 
 CLIPPED_LOSSES = ("grpo", "dr_grpo", "dapo", "bnpo", "luspo")
 ADAPTIVE_OPTIONS = ("entropy_target", "entropy_coef_delta", "entropy_coef_min", "entropy_coef_max")
+CORRECTION_OPTIONS = tuple(f"vllm_importance_sampling_{name}" for name in ("mode", "clip_max", "clip_min"))
 SMALLEST_INTEGERS = {"num_iterations": 1, "steps_per_rollout": 1, "dynamic_sampling_rounds": 0}
 # Other numbers are at least 0. A ratio of 1 means that nothing has changed, so no bound may exclude it.
 BOUNDS: dict[str, dict[str, float]] = {
@@ -67,6 +68,7 @@ def _conditions(objective: Any) -> list[tuple[tuple[str, ...], bool, str]]:
         (("sapo_temperature_pos", "sapo_temperature_neg"), term == "sapo", unread),
         (("vespo_k_pos", "vespo_lambda_pos", "vespo_k_neg", "vespo_lambda_neg"), term == "vespo", unread),
         (ADAPTIVE_OPTIONS, objective.use_adaptive_entropy, "`use_adaptive_entropy` is off"),
+        (CORRECTION_OPTIONS, objective.vllm_importance_sampling_correction, "the correction is off"),
         (
             (*estimating, "multi_objective_aggregation"),
             objective.advantage_fn is None,

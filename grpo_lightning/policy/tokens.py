@@ -11,6 +11,8 @@ from grpo_lightning.policy.split import causal_lm
 
 Prompt = str | list[dict[str, Any]]
 USUAL_ROLES = ("system", "user", "assistant", "tool")
+# Where a tokenizer's `response_template` puts what the model wrote in <think> tags.
+THOUGHT_KEYS = ("reasoning_content", "thinking")
 # Whether a token begins with a space, or ends a character, can depend on those before it.
 DECODING_CONTEXT = 4
 
@@ -49,9 +51,14 @@ def readable(prompt: Prompt) -> str:
     return "\n".join(label.format(role=message["role"]) + _content_and_calls(message) for message in prompt)
 
 
+def thought_in(message: Mapping[str, Any]) -> str:
+    """In its tags again, if it was parsed out of the content. Otherwise no text."""
+    return "".join(f"<think>{message[key]}</think>" for key in THOUGHT_KEYS if message.get(key) is not None)
+
+
 def _content_and_calls(message: Mapping[str, Any]) -> str:
     calls = [json.dumps(call, ensure_ascii=False, default=str) for call in message.get("tool_calls") or ()]
-    return "\n".join(filter(None, [str(message.get("content") or ""), *calls]))
+    return "\n".join(filter(None, [thought_in(message), str(message.get("content") or ""), *calls]))
 
 
 def tokens_up_to(

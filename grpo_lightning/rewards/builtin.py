@@ -10,6 +10,7 @@ import referencing
 import regex
 
 from grpo_lightning.arguments import require_integer
+from grpo_lightning.policy.tokens import thought_in
 from grpo_lightning.rewards.text import NUMBER, is_blank, text_of
 
 REGEX_SECONDS = 1.0
@@ -49,14 +50,15 @@ def regex_match(completions: Sequence[Any], pattern: str | Sequence[str | None])
 def think_answer_format(completions: Sequence[Any], prompt_opens_think: bool = False) -> list[float]:
     """1 for `<think>...</think><answer>...</answer>`, with an answer and only space outside the tags, else 0."""
 
-    def is_well_formed(text: str) -> bool:
-        parts = TAG.split("<think>" * prompt_opens_think + text)
+    def is_well_formed(completion: Any) -> bool:
+        thought = "" if isinstance(completion, str) else thought_in(completion[-1])
+        parts = TAG.split((thought or "<think>" * prompt_opens_think) + text_of(completion))
         if parts[1::2] != ["<think>", "</think>", "<answer>", "</answer>"]:
             return False
         before, _, between, answer, after = (part.strip() for part in parts[::2])
         return bool(answer) and not (before or between or after)
 
-    return [float(is_well_formed(text_of(completion))) for completion in completions]
+    return [float(is_well_formed(completion)) for completion in completions]
 
 
 def valid_json(completions: Sequence[Any], schema: Any = None) -> list[float]:

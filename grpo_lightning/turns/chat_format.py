@@ -77,6 +77,8 @@ class ChatFormat:
     def read(self, prompt: list[int], token_ids: list[int], schemas: Sequence[Schema]) -> tuple[Message, list[Call]]:
         """A turn as a message, and the calls in it. It is only ever parsed, never run."""
         plain = {"role": "assistant", "content": self._tokenizer.decode(token_ids, skip_special_tokens=True)}
+        if not schemas:
+            return plain, []
         if not self._has_response_template:
             return self._read_tags(plain, token_ids)
         try:

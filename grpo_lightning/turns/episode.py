@@ -2,8 +2,8 @@
 
 import copy
 import inspect
+import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -24,21 +24,23 @@ class EnvironmentFailure(RuntimeError):
 
 
 class Episode:
-    """`calls` are those of the last turn that are still to be made."""
+    """`calls` are those of the last turn that are still to be made. `group_seed` is for `reset`."""
 
     def __init__(
         self,
         row: Mapping[str, Any],
         seed: int,
+        group_seed: int,
         toolbox: Toolbox,
         encoder: PromptEncoder,
         chat: ChatFormat,
         sampling: Sampling,
     ) -> None:
         self._row, self._seed, self._toolbox, self._chat, self._sampling = row, seed, toolbox, chat, sampling
+        self._group_seed = group_seed
         self._schemas = toolbox.schemas(row)
         self._encoder = encoder.with_tools(list(self._schemas.values()))
-        self._tool_worker, self._environment_worker = Worker(sampling.tool_timeout), Worker(sampling.tool_timeout)
+        self._tool_worker, self._environment_worker = Worker(toolbox.limits.timeout), Worker(toolbox.limits.timeout)
         self._messages: list[Message] = []
         self._results: list[Message] = []
         self._outcomes: list[str] = []
@@ -50,7 +52,7 @@ class Episode:
     def start_reset(self) -> Wait:
         def reset() -> Any:
             self.environment = self._toolbox.new_environment(self._row)
-            return self._toolbox.reset(self.environment, copy.deepcopy(self._row))
+            return self._toolbox.reset(self.environment, copy.deepcopy(self._row), self._group_seed)
 
         observation = self._start_own("reset", reset) if self._toolbox.has_environments else lambda: None
         return lambda: self._begin(observation())
@@ -112,14 +114,29 @@ class Episode:
         token_ids += given
 
     def start_scoring(self) -> Wait:
-        if not hasattr(self.environment, "get_reward") or self._environment_worker.has_left_work_running:
+        self.transcript.environment_hangs = self._environment_worker.has_left_work_running
+        if not hasattr(self.environment, "get_reward") or self.transcript.environment_hangs:
             return lambda: None
         reward = self._start_own("get_reward", self.environment.get_reward)
         return lambda: setattr(self.transcript, "environment_reward", reward())
 
-    def close(self) -> None:
+    def start_closing(self) -> Wait:
+        """The rollout is whole by now, so a failure need not stop the run."""
+
+        def close() -> Any:  # After another's failure, this environment may still be in the making.
+            return self.environment.close() if hasattr(self.environment, "close") else None
+
+        closed = self._start_own("close", close) if self._toolbox.has_environments else lambda: None
         self._tool_worker.close()
         self._environment_worker.close()
+
+        def wait() -> None:
+            try:
+                closed()
+            except EnvironmentFailure as failure:
+                warnings.warn(str(failure), stacklevel=1)
+
+        return wait
 
     @property
     def _room(self) -> int:
@@ -131,11 +148,11 @@ class Episode:
             if not isinstance(observation, str):
                 raise EnvironmentFailure(f"An environment's `reset` must return text or None, not {observation!r:.80}.")
             prompt = [*prompt[:-1], prompt[-1] | {"content": prompt[-1]["content"] + observation}]
-            encoder = replace(encoder, long_prompts="refuse")
         prompt_ids = encoder(prompt)
         if len(prompt_ids) > (encoder.limit or len(prompt_ids)):
             raise EnvironmentFailure(
-                f"With what `reset` returned, a prompt has {len(prompt_ids)} tokens, and {encoder.why}."
+                f"With what `reset` returned, a prompt has {len(prompt_ids)} tokens, and {encoder.why}. Have it return"
+                ' less, or set `long_prompts="truncate"`.'
             )
         self.transcript = Transcript(prompt, prompt_ids, self._messages, [], [], calls=self._outcomes)
 

@@ -2,25 +2,44 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from transformers.utils import get_json_schema
 
-from grpo_lightning.arguments import accepted_by
+from grpo_lightning.arguments import accepted_by, require_integer, require_number
 from grpo_lightning.rewards import Reward
+from grpo_lightning.rewards.background import run_in_background
 
 Factory = Callable[[], Any]
 Named = tuple[str, Callable[..., Any]]
 Schema = dict[str, Any]
-NOT_TOOLS = ("reset", "get_reward")
+NOT_TOOLS = ("reset", "get_reward", "close")
+
+
+@dataclass(frozen=True)
+class CallLimits:
+    timeout: float = 60.0
+    concurrency: int = 64
+
+    def __post_init__(self) -> None:
+        require_number("tool_timeout", self.timeout, above=0)
+        require_integer("tool_concurrency", self.concurrency, minimum=1)
+
+
+DEFAULT_LIMITS = CallLimits()
 
 
 class Toolbox:
     """With several environments, a row's `environment` column names its own."""
 
     def __init__(
-        self, tools: Sequence[Callable[..., Any]] | None, environment_factory: Factory | Mapping[str, Factory] | None
+        self,
+        tools: Sequence[Callable[..., Any]] | None,
+        environment_factory: Factory | Mapping[str, Factory] | None,
+        limits: CallLimits,
     ) -> None:
         if not isinstance(tools or [], list | tuple):
             raise TypeError(f"`tools` must be a list of functions, not {tools!r}.")
@@ -30,6 +49,9 @@ class Toolbox:
         self._factories: dict[str, Factory] = dict(factories)
         self._kinds = {name: _kind_made_by(factory) for name, factory in factories.items() if environment_factory}
         self._schemas = {name: _schemas([*self._tools, *_methods(self._kinds.get(name))]) for name in factories}
+        self.limits = limits
+        if not self and limits != DEFAULT_LIMITS:
+            raise ValueError("`tool_timeout` and `tool_concurrency` would have no effect without `tools`.")
 
     def __bool__(self) -> bool:
         return bool(self._tools or self._kinds)
@@ -53,7 +75,7 @@ class Toolbox:
                 raise ValueError("Tools reach the model through its chat template. Give PromptDataModule `chat=True`.")
             if (kind := self._kinds.get(self._name(row))) is not None:
                 try:
-                    inspect.signature(kind.reset).bind(None, **self._reset_arguments(kind.reset, row))
+                    inspect.signature(kind.reset).bind(None, **self._reset_arguments(kind.reset, row, seed=0))
                 except TypeError as error:
                     raise ValueError(f"{kind.__name__}.reset gets the columns {list(row)} by name: {error}.") from None
             if not self._is_named:
@@ -66,8 +88,8 @@ class Toolbox:
     def new_environment(self, row: Mapping[str, Any]) -> Any:
         return self._factories[self._name(row)]()
 
-    def reset(self, environment: Any, row: Mapping[str, Any]) -> Any:
-        return environment.reset(**self._reset_arguments(environment.reset, row))
+    def reset(self, environment: Any, row: Mapping[str, Any], seed: int) -> Any:
+        return environment.reset(**self._reset_arguments(environment.reset, row, seed))
 
     def function(self, name: str, environment: Any) -> Callable[..., Any]:
         """`name` must be among the `schemas`."""
@@ -82,8 +104,10 @@ class Toolbox:
             raise ValueError(f"A row's `environment` is {name!r}, and must be one of {list(self._factories)}.")
         return name
 
-    def _reset_arguments(self, reset: Callable[..., Any], row: Mapping[str, Any]) -> dict[str, Any]:
+    def _reset_arguments(self, reset: Callable[..., Any], row: Mapping[str, Any], seed: int) -> dict[str, Any]:
         columns = {name: value for name, value in row.items() if name != "environment" or not self._is_named}
+        if "seed" in inspect.signature(reset).parameters:
+            columns.setdefault("seed", seed % 2**32)  # `numpy.random.seed` takes no more.
         return accepted_by(reset, columns)
 
 
@@ -92,10 +116,18 @@ def _kind_made_by(factory: Factory) -> Any:
         raise TypeError(
             f"`environment_factory` must make a new environment each time, as a class does, not {factory!r}."
         )
-    kind = factory if isinstance(factory, type) else type(factory())
+    kind = factory if isinstance(factory, type) else _kind_of_a_trial(factory)
     if not callable(getattr(kind, "reset", None)):
         raise TypeError(f"The environment {kind.__name__} needs a method `reset(self, **columns)`.")
     return kind
+
+
+def _kind_of_a_trial(factory: Factory) -> type:
+    environment = factory()
+    with suppress(Exception):  # It was never reset, so it may have nothing to close.
+        if inspect.isawaitable(closing := environment.close()):
+            run_in_background(closing).result(DEFAULT_LIMITS.timeout)
+    return type(environment)
 
 
 def _name_of(tool: Callable[..., Any]) -> str:

@@ -8,6 +8,7 @@ import sqlite3
 import sys
 import threading
 import time
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -18,6 +19,8 @@ from transformers import PreTrainedTokenizerFast
 from trl.chat_template_utils import add_response_schema
 
 from grpo_lightning import RewardModel, Sampling
+from grpo_lightning.policy.tokens import readable
+from grpo_lightning.rewards import think_answer_format
 from grpo_lightning.turns.episode import EnvironmentFailure
 from tests import tiny
 from tests.runs import fit, grpo, prompts, trainer
@@ -39,20 +42,19 @@ def byte_tokenizer(template="qwen2_5", specials=CHATML):
 class Talk:
     """One validation of `rows`, with two completions each."""
 
-    def __init__(
-        self, *turns, tools=(double,), tokenizer=None, rows=None, rewards=None, environment_factory=None, **limits
-    ):
+    def __init__(self, *turns, tools=(double,), tokenizer=None, rows=None, rewards=None, data=None, **options):
         def listen(prompts, completions, completion_ids):
             self.prompts, self.completions, self.token_ids = prompts, completions, completion_ids
             return [0.0] * len(completions)
 
         model = tiny.model(vocab_size=264, max_position_embeddings=4096, eos_token_id=0)
         self.tokenizer = tokenizer or byte_tokenizer()
+        limits = {name: options.pop(name) for name in list(options) if hasattr(Sampling, name)}
         sampling = Sampling(**{"num_generations": 2, "max_completion_length": 900} | limits)
-        options = {"tokenizer": self.tokenizer, "sampling": sampling, "environment_factory": environment_factory}
+        options |= {"tokenizer": self.tokenizer, "sampling": sampling}
         module = grpo(model, [listen] if rewards is None else rewards, tools=list(tools), **options)
         self.requests, rows = scripted(module, *turns), rows or [tiny.chat("Hi")]
-        [self.metrics] = trainer().validate(module, prompts(rows, val=rows), verbose=False)
+        [self.metrics] = trainer().validate(module, prompts(rows, val=rows, **data or {}), verbose=False)
 
     @property
     def heard(self):
@@ -149,6 +151,15 @@ def test_a_call_that_is_only_thought_about_is_not_made():
     assert Talk(f"<think>{call('double', number=1)}</think>{call('double', number=2)}").heard == ["4"]
 
 
+@pytest.mark.parametrize("is_parsed", [False, True])
+def test_thinking_reaches_the_format_reward_and_the_logs(is_parsed):
+    tokenizer = add_response_schema(byte_tokenizer("qwen3")) if is_parsed else byte_tokenizer("qwen3")
+    talk = Talk("<think>\nTwice four.\n</think>\n\n<answer>8</answer>", tokenizer=tokenizer)
+    assert ("reasoning_content" in talk.completions[0][-1]) == is_parsed
+    assert think_answer_format(talk.completions) == [1, 1]
+    assert "Twice four." in readable(talk.completions[0])
+
+
 @pytest.mark.parametrize(
     ("limits", "answered", "cut_off"),
     [({"max_tool_calling_iterations": 2}, 2, 0), ({"max_completion_length": 220}, 1, 1)],
@@ -174,6 +185,20 @@ def test_rollouts_call_side_by_side(is_async):
     tool = meet_later if is_async else meet
     talk = Talk(call(tool.__name__), tools=[tool], rows=[tiny.chat("a"), tiny.chat("b")], tool_timeout=10)
     assert talk.metrics["val/tools/failure_frequency"] == 0
+
+
+def test_waiting_for_a_place_does_not_count_as_a_calls_time():
+    lock = threading.Lock()
+
+    def alone() -> bool:
+        """Tells whether no other call was under way."""
+        is_alone = lock.acquire(blocking=False)
+        time.sleep(0.2)
+        lock.release()
+        return is_alone
+
+    talk = Talk(call("alone"), tools=[alone], num_generations=7, tool_concurrency=1, tool_timeout=1)
+    assert [completion[1]["content"] for completion in talk.completions] == ["True"] * 7
 
 
 class Ledger:
@@ -258,6 +283,76 @@ def test_an_environment_outlives_any_timeout_but_that_of_its_own_thread(hanging)
         assert math.isnan(talk.metrics["val/rewards/SlowLedger/mean"])
     else:
         assert (talk.heard[1], talk.metrics["val/rewards/SlowLedger/mean"]) == ("11", 11)
+
+
+def test_hanging_an_environment_scores_no_better_than_its_groups_worst():
+    class Unlucky:
+        numbers = itertools.count()
+
+        def reset(self):
+            self.number = next(self.numbers)
+
+        def step(self) -> None:
+            """Hangs in the first instance."""
+            time.sleep(2 * (self.number == 0))
+
+        def get_reward(self):
+            return self.number
+
+    talk = Talk(call("step"), environment_factory=Unlucky, rewards=[], num_generations=3, tool_timeout=0.5)
+    assert talk.metrics["val/reward"] == pytest.approx((1 + 1 + 2) / 3)
+
+
+def test_an_environment_without_tools_has_one_turn_whatever_the_model_writes():
+    talk = Talk(call("open"), "More.", tools=[], environment_factory=Door)
+    assert talk.completions[0] == [{"role": "assistant", "content": call("open")}]
+
+
+@pytest.mark.parametrize("fails_in", [None, "reset", "close"])
+def test_every_environment_is_closed_after_the_rewards_on_its_own_thread(fails_in, recwarn):
+    made, closed = [], []
+
+    class Room:
+        def __init__(self):
+            self.thread = threading.current_thread()
+            made.append(self)
+
+        def reset(self):
+            assert fails_in != "reset"
+
+        def close(self):
+            closed.append(self.thread is threading.current_thread())
+            assert fails_in != "close"
+
+    def counts_closed(completions):
+        return [len(closed)] * len(completions)
+
+    with pytest.raises(EnvironmentFailure) if fails_in == "reset" else nullcontext():
+        talk = Talk(environment_factory=lambda: Room(), rewards=[counts_closed])
+        assert talk.metrics["val/reward"] == 1  # The one that showed its class.
+    assert closed == [True] * len(made) == [True] * 3
+    assert any("`close` failed" in str(warning.message) for warning in recwarn) == (fails_in == "close")
+
+
+def test_a_group_shares_a_seed_for_reset_unless_a_column_has_that_name():
+    class Dice:
+        def reset(self, seed):
+            return str(seed)
+
+    def seeds(columns, **options):
+        talk = Talk(environment_factory=Dice, rows=[{"prompt": tiny.chat("Roll ")} | columns] * 2, **options)
+        return [int(prompt[0]["content"].removeprefix("Roll ")) for prompt in talk.prompts]
+
+    first, same, second, _ = drawn = seeds({})
+    assert first == same != second
+    assert drawn == seeds({}) != seeds({}, seed=1)
+    assert seeds({"seed": 7}) == [7] * 4
+
+
+def test_what_reset_adds_is_truncated_on_request():
+    data = {"max_prompt_length": 700, "long_prompts": "truncate"}
+    [[request]] = Talk(environment_factory=Broken, rows=[tiny.chat("long")], data=data).requests
+    assert len(request.prompt) == 700
 
 
 def test_a_reward_model_that_cannot_read_tool_calls_is_refused():
