@@ -76,7 +76,7 @@ def test_sigkill(strategy):
 
 
 @pytest.mark.parametrize("monitor", ["val/reward", "reward"])
-def test_early_stopping_hears_of_an_epoch_at_whose_end_a_signal_came(monitor):
+def test_early_stopping_hears_once_of_an_epoch_at_whose_end_a_signal_came(monitor):
     class Signals(L.Callback):
         def on_validation_batch_start(self, *_):
             os.kill(os.getpid(), signal.SIGTERM)
@@ -92,8 +92,8 @@ def test_early_stopping_hears_of_an_epoch_at_whose_end_a_signal_came(monitor):
 
     with pytest.raises(SystemExit):
         run("saved", Signals())
-    assert read_checkpoint("saved/last.ckpt")["global_step"] == 3
-    assert run("saved", ckpt_path="last") == run("unbroken") == 6
+    before, after = "saved/last.ckpt", "saved/epoch=0-step=3.ckpt"  # The epoch's end.
+    assert run("saved", ckpt_path=before) == run("saved", ckpt_path=after) == run("unbroken") == 6
 
 
 def test_a_process_that_a_reward_forks_can_be_terminated():
