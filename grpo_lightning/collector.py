@@ -99,7 +99,7 @@ class Collector:
         completions, token_ids = [one.completion for one in transcripts], [one.token_ids for one in transcripts]
         with self.stopwatch.phase("reward"):
             scores, notes = self.rewards.score(rows, completions, token_ids, self.ranks, self.trainer_state, **others)
-        scores = _lowest_for_hanging(scores, transcripts)
+        scores = _worst_for_hanging(scores, self.rewards.weights, transcripts)
 
         size = len(transcripts) // len(rows)
         groups = [transcripts[start : start + size] for start in range(0, len(transcripts), size)]
@@ -121,11 +121,12 @@ class Collector:
         self.stopwatch.reassign(pushing() - before, "generate", "push")
 
 
-def _lowest_for_hanging(scores: Tensor, transcripts: Sequence[Transcript]) -> Tensor:
+def _worst_for_hanging(scores: Tensor, weights: Mapping[str, float], transcripts: Sequence[Transcript]) -> Tensor:
     """Unscored, a completion that hangs its environment would count as average, and so beat a wrong answer."""
     hangs = torch.tensor([one.environment_hangs for one in transcripts]).view(len(scores), -1, 1)
-    lowest = scores.nan_to_num(torch.inf).amin(1, keepdim=True)
-    return torch.where(hangs & scores.isnan() & lowest.isfinite(), lowest, scores)
+    signs = scores.new_tensor([-1 if weight < 0 else 1 for weight in weights.values()])
+    worst = signs * (signs * scores).nan_to_num(torch.inf).amin(1, keepdim=True)
+    return torch.where(hangs & scores.isnan() & worst.isfinite(), worst, scores)
 
 
 def _shared_start(prompts: Sequence[list[int]]) -> list[int]:

@@ -66,7 +66,7 @@ class GRPOModule(RolloutModule):
         tools: Functions that the model may call, sync or async, each with type hints and a docstring.
         environment_factory: Makes an object for each completion, whose public methods are tools. Or several, by name.
         tool_timeout: Seconds that one call of a tool or an environment may take.
-        tool_concurrency: The most such calls that a rank makes at once. Waiting for a place does not count as time.
+        tool_concurrency: The most such calls that a rank waits for at once. A call's time starts when it does.
     """
 
     def __init__(

@@ -49,7 +49,7 @@ def check_same_as_one_process(strategy, build, data=prompts, steps=4, ranks=2, z
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize(("lora", "checkpointing"), [(False, False), (False, True), (True, False), (True, True)])
 def test_across_an_epochs_end(strategy, lora, checkpointing, model_folder):
-    options = {"peft_config": tiny.lora() if lora else None, "gradient_checkpointing": checkpointing}
+    options = {"peft_config": tiny.narrow_lora() if lora else None, "gradient_checkpointing": checkpointing}
 
     def build():
         return grpo(model_folder, objective=OFF_POLICY, sampling=SEVEN, **options)

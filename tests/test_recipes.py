@@ -104,7 +104,7 @@ def test_a_step_whose_last_backward_pass_fails_has_not_counted():
 @pytest.mark.parametrize("strategy", ["zero3", "fsdp2"])
 def test_a_following_reference_resumes_sharded(strategy):
     def run(callbacks=(), **options):
-        module = grpo(objective=Objective(beta=0.5), peft_config=tiny.lora())
+        module = grpo(objective=Objective(beta=0.5), peft_config=tiny.narrow_lora())
         fit(module, max_steps=4, callbacks=[following(), *callbacks], **spread(strategy), **options)
         return whole_weights(module.model)
 

@@ -1,5 +1,6 @@
 """Stopping at any optimizer step and resuming gives the unbroken run."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -30,7 +31,7 @@ STEPS = 8  # Two steps a rollout and three rollouts an epoch, so the run crosses
 def build(kind="full", **options):
     recorder = Recorder()
     defaults = {
-        "peft_config": tiny.lora() if kind == "fresh" else None,
+        "peft_config": tiny.narrow_lora() if kind == "fresh" else None,
         "objective": Objective(beta=0.1, num_iterations=2),
         "optimizer": None,
         "learning_rate": 0.01,
@@ -151,7 +152,7 @@ def test_another_kind_of_scheduler_takes_over():
 
 def test_an_adapter_at_another_scale_gets_a_warning():
     fit(build("fresh")[0]).save_checkpoint("stopped.ckpt")
-    rescaled, _ = build(peft_config=tiny.lora(lora_alpha=64))
+    rescaled, _ = build(peft_config=replace(tiny.narrow_lora(), lora_alpha=64))
     with pytest.warns(UserWarning, match="lora_alpha 8 -> 64"):
         trainer().validate(rescaled, datamodule=prompts(val=["1"]), ckpt_path="stopped.ckpt", verbose=False)
 

@@ -84,6 +84,11 @@ def lora(**options):
     return LoraConfig(**{"r": 4, "lora_alpha": 8, "target_modules": "all-linear", "lora_dropout": 0.3} | options)
 
 
+def narrow_lora():
+    """For long runs of a Llama under ZeRO-3, whose hooks cost by the module."""
+    return lora(target_modules=["v_proj", "down_proj"])
+
+
 def trained_adapter(base=None, **options):
     """A PeftModel whose adapter changes its answers."""
     with torch.random.fork_rng():

@@ -53,6 +53,8 @@ def restore(saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any
         arguments["model_init_kwargs"] = {name: value for name, value in options if name != "quantization_config"}
     if isinstance(given.get("model"), PeftModel):
         arguments["peft_config"] = None
+    if not (given.get("tools") or given.get("environment_factory")):
+        arguments = {name: value for name, value in arguments.items() if not name.startswith("tool_")}
     if given.get("optimizer") is not None:
         arguments["learning_rate"] = None
     if given.get("lr_scheduler") is not None:

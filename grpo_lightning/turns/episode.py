@@ -4,6 +4,7 @@ import copy
 import inspect
 import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,7 @@ from grpo_lightning.turns.chat_format import Call, ChatFormat, Message
 from grpo_lightning.turns.toolbox import Toolbox
 from grpo_lightning.turns.worker import TimedOut, Worker
 
-# Each `start_` method returns what waits for it, so that all episodes can be started before any is waited for.
+# Each `start_` method returns what waits for it, so that episodes can be waited for side by side, on other threads.
 Wait = Callable[[], None]
 
 
@@ -45,6 +46,7 @@ class Episode:
         self._results: list[Message] = []
         self._outcomes: list[str] = []
         self._turns = 0
+        self._observation: object = None
         self.environment: Any = None
         self.calls: list[Call] = []
         self.is_running = True
@@ -55,7 +57,15 @@ class Episode:
             return self._toolbox.reset(self.environment, copy.deepcopy(self._row), self._group_seed)
 
         observation = self._start_own("reset", reset) if self._toolbox.has_environments else lambda: None
-        return lambda: self._begin(observation())
+        return lambda: setattr(self, "_observation", observation())
+
+    def begin(self) -> None:
+        prompt, observation = self._row["prompt"], self._observation
+        if observation is not None:
+            if not isinstance(observation, str):
+                raise EnvironmentFailure(f"An environment's `reset` must return text or None, not {observation!r:.80}.")
+            prompt = [*prompt[:-1], prompt[-1] | {"content": prompt[-1]["content"] + observation}]
+        self.transcript = Transcript(prompt, self._encode(prompt), self._messages, [], [], calls=self._outcomes)
 
     def request(self) -> Request:
         seed = derive_seed(self._seed, Stream.TURNS, self._turns) if self._turns else self._seed
@@ -142,19 +152,18 @@ class Episode:
     def _room(self) -> int:
         return self._sampling.max_completion_length - len(self.transcript.token_ids)
 
-    def _begin(self, observation: object) -> None:
-        prompt, encoder = self._row["prompt"], self._encoder
-        if observation is not None:
-            if not isinstance(observation, str):
-                raise EnvironmentFailure(f"An environment's `reset` must return text or None, not {observation!r:.80}.")
-            prompt = [*prompt[:-1], prompt[-1] | {"content": prompt[-1]["content"] + observation}]
-        prompt_ids = encoder(prompt)
-        if len(prompt_ids) > (encoder.limit or len(prompt_ids)):
+    def _encode(self, prompt: list[Message]) -> list[int]:
+        encoder = self._encoder
+        token_ids = replace(encoder, long_prompts="refuse")(prompt)
+        excess = max(0, len(token_ids) - (encoder.limit or len(token_ids)))
+        if excess and encoder.long_prompts != "truncate":
             raise EnvironmentFailure(
-                f"With what `reset` returned, a prompt has {len(prompt_ids)} tokens, and {encoder.why}. Have it return"
+                f"With what `reset` returned, a prompt has {len(token_ids)} tokens, and {encoder.why}. Have it return"
                 ' less, or set `long_prompts="truncate"`.'
             )
-        self.transcript = Transcript(prompt, prompt_ids, self._messages, [], [], calls=self._outcomes)
+        if excess:
+            warnings.warn("Some prompts lose their start, where a chat template describes the tools.", stacklevel=1)
+        return [token_ids[0], *token_ids[excess + 1 :]]  # A group's prompts must share at least one token.
 
     def _answer(self, call: Call, outcome: str, text: str) -> None:
         self._outcomes.append(outcome)

@@ -1,7 +1,7 @@
 """Takes episodes through their turns, side by side."""
 
-from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from concurrent import futures
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -20,7 +20,7 @@ class Episodes:
 
     def play(self, generate: Callable[[list[Request]], list[Completion]], ranks: Ranks) -> None:
         """All ranks generate equally often, as a sharded model and vLLM need."""
-        ranks.attempt(lambda: self._together(episode.start_reset for episode in self.members))
+        ranks.attempt(self._begin)
         while ranks.maximum(len(running := [episode for episode in self.members if episode.is_running])):
             # Episodes with the same tokens so far share one request, and so the work on those tokens.
             running.sort(key=lambda episode: episode.request().prompt)
@@ -31,6 +31,11 @@ class Episodes:
 
     def close(self) -> None:
         self._together(episode.start_closing for episode in self.members)
+
+    def _begin(self) -> None:
+        self._together(episode.start_reset for episode in self.members)
+        for episode in self.members:
+            episode.begin()
 
     def _answer(self, running: Sequence[Episode], turns: Sequence[Completion]) -> None:
         """An episode's calls are made in the order written, because one may change what the next sees."""
@@ -43,10 +48,14 @@ class Episodes:
                 episode.pass_results_on()
 
     def _together(self, starts: Iterable[Callable[[], Wait]]) -> None:
-        waits: deque[Wait] = deque()
-        for start in starts:
-            if len(waits) == self.concurrency:
-                waits.popleft()()
-            waits.append(start())
+        """A failure starts no more, and is raised once those under way have ended."""
+        waits: set[futures.Future[None]] = set()
+        with futures.ThreadPoolExecutor(self.concurrency) as pool:
+            for start in starts:
+                if len(waits) == self.concurrency:
+                    ended = futures.wait(waits, return_when=futures.FIRST_COMPLETED).done.pop()
+                    waits.remove(ended)
+                    ended.result()
+                waits.add(pool.submit(start()))
         for wait in waits:
-            wait()
+            wait.result()

@@ -8,6 +8,7 @@ from pathlib import Path
 import lightning as L
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 
 from examples.sft_with_vllm import SFT
 from grpo_lightning import Objective, Sampling
@@ -233,8 +234,8 @@ def test_tools_stop_strings_and_limits():
         log = fit(module, chats()).logger
         plain = VLLMEngine(**SMALL)
         plain.tokenizer = tiny.tokenizer()
-        fit(grpo(real_vllm.model(), engine=plain), max_steps=1)
-        check_cuts(plain)
+        checking = LambdaCallback(on_train_batch_end=lambda *_: check_cuts(plain))
+        fit(grpo(real_vllm.model(), engine=plain), max_steps=1, accumulate_grad_batches=1, callbacks=[checking])
         return log
 
     log = alone(run)

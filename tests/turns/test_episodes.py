@@ -18,7 +18,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 from trl.chat_template_utils import add_response_schema
 
-from grpo_lightning import RewardModel, Sampling
+from grpo_lightning import Reward, RewardModel, Sampling
 from grpo_lightning.policy.tokens import readable
 from grpo_lightning.rewards import think_answer_format
 from grpo_lightning.turns.episode import EnvironmentFailure
@@ -42,7 +42,7 @@ def byte_tokenizer(template="qwen2_5", specials=CHATML):
 class Talk:
     """One validation of `rows`, with two completions each."""
 
-    def __init__(self, *turns, tools=(double,), tokenizer=None, rows=None, rewards=None, data=None, **options):
+    def __init__(self, *turns, tools=(double,), tokenizer=None, rows=None, rewards=None, **options):
         def listen(prompts, completions, completion_ids):
             self.prompts, self.completions, self.token_ids = prompts, completions, completion_ids
             return [0.0] * len(completions)
@@ -54,7 +54,7 @@ class Talk:
         options |= {"tokenizer": self.tokenizer, "sampling": sampling}
         module = grpo(model, [listen] if rewards is None else rewards, tools=list(tools), **options)
         self.requests, rows = scripted(module, *turns), rows or [tiny.chat("Hi")]
-        [self.metrics] = trainer().validate(module, prompts(rows, val=rows, **data or {}), verbose=False)
+        [self.metrics] = trainer().validate(module, prompts(rows, val=rows), verbose=False)
 
     @property
     def heard(self):
@@ -201,6 +201,19 @@ def test_waiting_for_a_place_does_not_count_as_a_calls_time():
     assert [completion[1]["content"] for completion in talk.completions] == ["True"] * 7
 
 
+def test_a_slow_call_keeps_only_its_own_place():
+    numbers, last_has_come = itertools.count(), threading.Event()
+
+    def queue() -> bool:
+        """The first waits for the last."""
+        if (number := next(numbers)) == 4:
+            last_has_come.set()
+        return number > 0 or last_has_come.wait(5)
+
+    talk = Talk(call("queue"), tools=[queue], num_generations=5, tool_concurrency=2)
+    assert [completion[1]["content"] for completion in talk.completions] == ["True"] * 5
+
+
 class Ledger:
     """SQLite refuses any thread but the one that connected."""
 
@@ -299,8 +312,10 @@ def test_hanging_an_environment_scores_no_better_than_its_groups_worst():
         def get_reward(self):
             return self.number
 
-    talk = Talk(call("step"), environment_factory=Unlucky, rewards=[], num_generations=3, tool_timeout=0.5)
-    assert talk.metrics["val/reward"] == pytest.approx((1 + 1 + 2) / 3)
+    cost = Reward(lambda environment_rewards: environment_rewards, name="cost", weight=-1)
+    talk = Talk(call("step"), environment_factory=Unlucky, rewards=[cost], num_generations=3, tool_timeout=0.5)
+    assert talk.metrics["val/rewards/Unlucky/mean"] == pytest.approx((1 + 1 + 2) / 3)
+    assert talk.metrics["val/rewards/cost/mean"] == pytest.approx((2 + 1 + 2) / 3)
 
 
 def test_an_environment_without_tools_has_one_turn_whatever_the_model_writes():
@@ -347,12 +362,6 @@ def test_a_group_shares_a_seed_for_reset_unless_a_column_has_that_name():
     assert first == same != second
     assert drawn == seeds({}) != seeds({}, seed=1)
     assert seeds({"seed": 7}) == [7] * 4
-
-
-def test_what_reset_adds_is_truncated_on_request():
-    data = {"max_prompt_length": 700, "long_prompts": "truncate"}
-    [[request]] = Talk(environment_factory=Broken, rows=[tiny.chat("long")], data=data).requests
-    assert len(request.prompt) == 700
 
 
 def test_a_reward_model_that_cannot_read_tool_calls_is_refused():

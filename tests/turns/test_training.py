@@ -1,17 +1,20 @@
 """The guarantees hold for rollouts of several turns."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
+from transformers import AutoModelForCausalLM
 
 from grpo_lightning import GRPOModule, Objective
+from grpo_lightning.cli.export import export
 from grpo_lightning.engines import TorchEngine
 from tests import tiny
 from tests.oracle import Oracle
 from tests.runs import LEARNING_RATE, TOLERANCE, assert_identical, fit, hashed, update_error, weights
 from tests.test_layouts import check_same_as_one_process
 from tests.test_resume import saving
-from tests.turns.talking import SAMPLING, chats, talker, written
+from tests.turns.talking import SAMPLING, TEMPLATE, chats, talker, written
 
 OFF_POLICY = Objective(beta=0.1, num_iterations=2, epsilon=0.05, loss_type="grpo")
 
@@ -51,6 +54,23 @@ def test_the_update_is_the_oracles_on_the_models_tokens_alone(family, options):
     assert max(log["sampling/sampling_logp_difference/max"]) < 1e-4
     assert log["completions/mean_length"][0] == pytest.approx(sum(map(sum, rollouts[0][-1])) / 18)
     assert max(len(token_ids) for rollout in rollouts for token_ids in rollout[1]) <= SAMPLING.max_completion_length
+
+
+@pytest.mark.parametrize("fast_path", [True, False])
+def test_a_group_whose_openings_are_truncated_at_different_places(fast_path):
+    module = talker(environment_factory=Opening, fast_path=fast_path)
+    with pytest.warns(UserWarning, match="lose their start, where"):
+        log = fit(module, chats(max_prompt_length=7, long_prompts="truncate")).logger
+    assert [tiny.BOS] in module._rollout.prompts
+    assert max(log["sampling/sampling_logp_difference/max"]) < 1e-4
+
+
+def test_a_run_with_limits_on_its_tools_is_exported_without_them(model_folder):
+    module = talker(model_folder, tokenizer=model_folder, tool_timeout=5, tool_concurrency=2)
+    module.tokenizer.chat_template = TEMPLATE
+    fit(module, chats()).save_checkpoint("last.ckpt")
+    export(Path("last.ckpt"), Path("exported"))
+    assert_identical(weights(AutoModelForCausalLM.from_pretrained("exported")), weights(module.model))
 
 
 @pytest.mark.parametrize(("strategy", "gathers"), [("zero3", True), ("zero3", False), ("fsdp2", True)])
