@@ -4,12 +4,12 @@ import copy
 import inspect
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from grpo_lightning.data.lengths import PromptEncoder
 from grpo_lightning.engines import Completion, Request, Sampling
+from grpo_lightning.policy.tokens import encode_prompt
 from grpo_lightning.rollout import Transcript
 from grpo_lightning.seeds import Stream, derive_seed
 from grpo_lightning.turns.chat_format import Call, ChatFormat, Message
@@ -133,7 +133,7 @@ class Episode:
     def start_closing(self) -> Wait:
         """The rollout is whole by now, so a failure need not stop the run."""
 
-        def close() -> Any:  # After another's failure, this environment may still be in the making.
+        def close() -> Any:
             return self.environment.close() if hasattr(self.environment, "close") else None
 
         closed = self._start_own("close", close) if self._toolbox.has_environments else lambda: None
@@ -154,7 +154,7 @@ class Episode:
 
     def _encode(self, prompt: list[Message]) -> list[int]:
         encoder = self._encoder
-        token_ids = replace(encoder, long_prompts="refuse")(prompt)
+        token_ids = encode_prompt(encoder.tokenizer, prompt, encoder.chat_template_kwargs)
         excess = max(0, len(token_ids) - (encoder.limit or len(token_ids)))
         if excess and encoder.long_prompts != "truncate":
             raise EnvironmentFailure(
