@@ -37,7 +37,9 @@ class MemoryLog(L.Callback):
 def train(folder: Path, steps: int) -> tuple[dict[str, torch.Tensor], dict[int, float]]:
     """Full fine-tuning with a reference, reused rollouts and checkpointing. Each rollout gathers the model."""
     options = {"objective": Objective(beta=0.1, num_iterations=2), "gradient_checkpointing": True}
-    module = grpo(optimizer=None, learning_rate=1e-3, lr_scheduler_type="cosine", val_every_n_steps=25, **options)
+    module = grpo(
+        tiny.model(), optimizer=None, learning_rate=1e-3, lr_scheduler_type="cosine", val_every_n_steps=25, **options
+    )
     memory = MemoryLog()
     saver = AlignedCheckpoint(folder, "last", train_time_interval=timedelta(seconds=1), enable_version_counter=False)
     callbacks = [saver, memory, HFExport(folder / "model", every_n_train_steps=100)]

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import wandb
+from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultMetric
 
 from tests import tiny
 
@@ -17,7 +18,12 @@ torch.set_num_threads(1)
 os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1")
 if not torch.cuda.is_available():
     os.environ["VLLM_TARGET_DEVICE"] = "cpu"
+    # Even with `enforce_eager`, each of vLLM's processes would compile its sampler.
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"
+    # Lightning moves a metric to its device each time it is logged, which takes a tenth of a tiny model's step.
+    _ResultMetric.to = lambda self, *_, **__: self
 logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+gc.set_threshold(50_000)  # The default collects hundreds of times in one tiny step.
 
 
 def pytest_collection_finish():
@@ -42,12 +48,12 @@ def _own_environment():
 
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
-    return tiny.saved(tiny.model(), tmp_path_factory.mktemp("model"))
+    return tiny.saved(tiny.shallow(), tmp_path_factory.mktemp("model"))
 
 
 @pytest.fixture(scope="session")
 def classifier_folder(tmp_path_factory):
-    return tiny.saved(tiny.classifier(), tmp_path_factory.mktemp("classifier"))
+    return tiny.saved(tiny.classifier(num_hidden_layers=1), tmp_path_factory.mktemp("classifier"))
 
 
 @pytest.fixture

@@ -11,14 +11,18 @@ from pathlib import Path
 import cpuinfo
 import deepspeed
 import deepspeed.module_inject.auto_ep_layer
+import deepspeed.runtime.quantization.config
 import deepspeed.runtime.superoffload.superoffload_stage3
+import deepspeed.runtime.zero.muon.muon_optimizer
 import torch
 import torch._inductor.compile_fx
 import torch.distributed as dist
+import torch.distributed.tensor.experimental
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
+from grpo_lightning.policy import paths
 from grpo_lightning.strategies import DeepSpeedStrategy
 
 STRATEGIES = ["ddp", "zero1", "zero2", "zero3", "fsdp2"]
@@ -58,6 +62,9 @@ class Job:
     def _run(self, work, rank, count, backend):
         os.environ.update(LOOPBACK, LOCAL_RANK=str(rank), RANK=str(rank), WORLD_SIZE=str(count), MASTER_PORT="0")
         torch.set_num_threads(1)  # Rebuilds torch's thread pool, for which the loader's threads would otherwise race.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # Or every message would preempt its sender.
+        tempfile.tempdir = self._folder.name  # `os._exit` cleans nothing up.
+        paths.PROBE_COMPLETION_LENGTH = 2  # Every run probes its path, and each token gathers every layer.
         gc.freeze()  # A collection would otherwise copy the parent's whole heap.
         try:
             dist.init_process_group(backend, f"file://{self._folder.name}/store", rank=rank, world_size=count)

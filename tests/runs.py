@@ -53,7 +53,7 @@ class Log(Logger):
 
 def grpo(model=None, rewards=(hashed,), **options):
     """SGD by default, because Adam hides errors of scale."""
-    model = tiny.model() if model is None else model
+    model = tiny.shallow() if model is None else model
     defaults = {"sampling": SAMPLING, "optimizer": partial(torch.optim.SGD, lr=LEARNING_RATE)}
     if isinstance(model, torch.nn.Module):
         defaults["tokenizer"] = tiny.tokenizer()

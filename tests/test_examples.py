@@ -38,7 +38,7 @@ class SeededDPO(DPO):
     val_dataloader = test_dataloader = lambda self: super().train_dataloader()
 
     def configure_optimizers(self):
-        return torch.optim.SGD([weight for weight in self.parameters() if weight.requires_grad], lr=0.02)
+        return torch.optim.SGD([weight for weight in self.parameters() if weight.requires_grad], lr=0.04)
 
 
 def test_dpo_from_the_command_line(model_folder):

@@ -51,7 +51,7 @@ def naive_fit(module, strategy="zero3", **options):
     return on_ranks(train)[0]
 
 
-def check_trains_right(build, strategy="zero3", validates_first=False, callbacks=(), steps=8):
+def check_trains_right(build, strategy="zero3", validates_first=False, callbacks=(), steps=4):
     def train(**layout):
         module = build()
         if validates_first:
@@ -107,7 +107,7 @@ class Test3WeightMustBe2DInTheRewardModel:
             naive_fit(WithRewardModel(tiny.model(), lambda module: module.rewards[0](input_ids=TOKENS)))
 
     def test_ours(self, model_folder, classifier_folder):
-        check_trains_right(lambda: grpo(model_folder, [RewardModel(classifier_folder)]), steps=4)
+        check_trains_right(lambda: grpo(model_folder, [RewardModel(classifier_folder)]))
 
 
 def gather(module):

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import cache
 from pathlib import Path
 
 import lightning as L
@@ -20,11 +21,13 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from grpo_lightning import Objective
 from grpo_lightning.callbacks import AlignedCheckpoint
 from grpo_lightning.checkpoints.reading import read_checkpoint
+from grpo_lightning.cli import main
 from tests import tiny
 from tests.ranks import LOOPBACK, Job, RankFailure, on_ranks, spread, whole_weights
 from tests.runs import LEARNING_RATE, TOLERANCE, assert_identical, fit, grpo, hashed, prompts, update_error, weights
-from tests.test_resume import STEPS, build
+from tests.test_resume import build
 
+STEPS = 5
 TRAIN = Path(__file__).parents[1] / "train.py"
 
 
@@ -47,10 +50,15 @@ def train(strategy, *callbacks, ckpt_path=None, **options):
     return run.logger["step"], whole_weights(module.model)
 
 
+@cache
+def unbroken_weights(strategy):
+    return on_ranks(lambda: train(strategy), 2 if strategy else 1)[0][1]
+
+
 def check_continues(strategy, first_step, resume):
-    (steps, resumed), (_, unbroken) = on_ranks(lambda: [resume(), train(strategy)], 2 if strategy else 1)[0]
+    steps, resumed = on_ranks(resume, 2 if strategy else 1)[0]
     assert steps == list(range(first_step, STEPS))
-    assert_identical(resumed, unbroken)
+    assert_identical(resumed, unbroken_weights(strategy))
 
 
 @pytest.mark.parametrize(
@@ -215,20 +223,32 @@ class Trouble(lightning.Callback):
             os.killpg(process.pid, signal.SIGKILL)
             raise
 
-    @pytest.mark.parametrize("config", ["zero3", "fsdp2"])
-    def test_the_same_command_continues_after_sigterm(self, config, model_folder):
-        status, output = self.run("--config", config, trouble="sigterm")
+    def test_the_same_command_continues_after_sigterm(self, model_folder):
+        status, output = self.run("--config", "zero3", trouble="sigterm")
         assert (status, "stopped the run after step 2" in output) == (0, True), output
-        status, output = self.run("--config", config)
+        status, output = self.run("--config", "zero3")
         assert (status, output.count("Held-out reward")) == (0, 1), output
         assert " before, " in output
+        self.check_ended_where_one_process_does(model_folder)
 
+    def test_and_on_ranks_that_another_launcher_started(self, model_folder):
+        def run(trouble):
+            os.environ.update(TROUBLE=trouble)
+            sys.argv = ["grpo-lightning", "fit", "--config", "run.yaml", "--config", "fsdp2"]
+            main()
+
+        assert [stop.code for stop in on_ranks(lambda: run("sigterm"))] == [None, None]
+        assert read_checkpoint("run/checkpoints/last.ckpt")["global_step"] == 2
+        assert on_ranks(lambda: run("")) == [None, None]
+        self.check_ended_where_one_process_does(model_folder)
+
+    def check_ended_where_one_process_does(self, model_folder):
         def length(completions):
             return [len(completion) for completion in completions]
 
         alone = grpo(model_folder, [length], objective=Objective(beta=0.1))
         fit(alone, prompts(prompts_per_step=4), max_steps=4)
-        assert update_error(weights(tiny.model()), weights(grpo("run/model").model), weights(alone.model)) < TOLERANCE
+        assert update_error(weights(tiny.shallow()), weights(grpo("run/model").model), weights(alone.model)) < TOLERANCE
 
     def test_an_exception_on_the_first_rank_ends_the_one_that_it_started(self):
         status, output = self.run(trouble="raise")

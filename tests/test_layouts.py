@@ -3,12 +3,14 @@
 import gc
 import math
 import weakref
+from functools import partial
 
 import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch import strategies
+from lightning.pytorch.callbacks import LambdaCallback
 
 from grpo_lightning import Objective, RewardModel, Sampling
 from grpo_lightning.engines import TorchEngine
@@ -19,19 +21,28 @@ from tests.runs import TOLERANCE, assert_identical, fit, grpo, hashed, is_timing
 
 OFF_POLICY = Objective(beta=0.1, num_iterations=2, epsilon=0.05)
 SEVEN = Sampling(num_generations=7, max_completion_length=8)
+SHORT = Sampling(num_generations=3, max_completion_length=5)  # Without a gather, each token costs one.
+ONE_PROCESS = {}
 
 
-def check_same_as_one_process(strategy, build, data=prompts, steps=4, ranks=2, zero=None, **options):
-    """`build` makes the module. Seven prompts at three a step divide by nothing, and leave one for the third step."""
+def outcome(build, data, steps, **options):
+    module = build()
+    log = fit(module, data(), max_steps=steps, **options).logger
+    facts = {"stored": stored_share(module), "is_fast": module._policy.path is FAST, "log": log}
+    return facts | {"trained": whole_weights(module.model), "frozen": whole_weights(module.model, trainable=False)}
 
-    def train(**layout):
-        module = build()
-        log = fit(module, data(), max_steps=steps, **options | layout).logger
-        facts = {"stored": stored_share(module), "is_fast": module._policy.path is FAST, "log": log}
-        return facts | {"trained": whole_weights(module.model), "frozen": whole_weights(module.model, trainable=False)}
 
-    alone = train(accumulate_grad_batches=1)
-    first, *others = on_ranks(lambda: train(**spread(strategy, ranks, **zero or {})), ranks)
+def check_same_as_one_process(strategy, build, data=prompts, steps=4, ranks=2, zero=None, case=None, **options):
+    """`build` makes the module. Seven prompts at three a step divide by nothing, and leave one for the third step.
+
+    Calls that name the same `case` are compared with the same run in one process.
+    """
+    if case is None or case not in ONE_PROCESS:
+        ONE_PROCESS[case] = outcome(build, data, steps, **options | {"accumulate_grad_batches": 1})
+    alone = ONE_PROCESS[case]
+    first, *others = on_ranks(
+        lambda: outcome(build, data, steps, **options | spread(strategy, ranks, **zero or {})), ranks
+    )
 
     assert update_error(weights(build().model), first["trained"], alone["trained"]) < TOLERANCE
     for other in others:
@@ -54,7 +65,8 @@ def test_across_an_epochs_end(strategy, lora, checkpointing, model_folder):
     def build():
         return grpo(model_folder, objective=OFF_POLICY, sampling=SEVEN, **options)
 
-    assert check_same_as_one_process(strategy, build, lambda: prompts(val=tiny.PROMPTS[:4]), steps=8)["is_fast"]
+    data = partial(prompts, tiny.PROMPTS[:5], val=tiny.PROMPTS[:4])
+    assert check_same_as_one_process(strategy, build, data, steps=5, case=("epochs", lora, checkpointing))["is_fast"]
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -62,7 +74,11 @@ def test_fewer_prompts_than_ranks_and_a_rank_with_nothing_unmasked(strategy):
     objective = Objective(beta=0.1, mask_truncated_completions=True)
     sampling = Sampling(num_generations=3, max_completion_length=3)
     log = check_same_as_one_process(
-        strategy, lambda: grpo(objective=objective, sampling=sampling), lambda: prompts(prompts_per_step=1), steps=9
+        strategy,
+        lambda: grpo(objective=objective, sampling=sampling),
+        lambda: prompts(prompts_per_step=1),
+        steps=9,
+        case="masked",
     )["log"]
     unmasked = {round(3 * (1 - share)) for share in log["completions/clipped_ratio"]}
     assert unmasked >= {0, 1}
@@ -72,7 +88,7 @@ def test_fewer_prompts_than_ranks_and_a_rank_with_nothing_unmasked(strategy):
 @pytest.mark.parametrize("gathers", [True, False])
 def test_more_ranks_than_completions(strategy, gathers):
     def build():
-        pair = Sampling(num_generations=2, max_completion_length=8)
+        pair = Sampling(num_generations=2, max_completion_length=5)
         return grpo(objective=Objective(beta=0.1), sampling=pair, engine=TorchEngine(gathers))
 
     check_same_as_one_process(strategy, build, lambda: prompts(prompts_per_step=1), steps=2, ranks=3)
@@ -83,9 +99,9 @@ def test_more_ranks_than_completions(strategy, gathers):
 @pytest.mark.parametrize("gathers", [True, False])
 def test_other_families_on_both_paths_gathered_or_not(strategy, family, gathers):
     def build():
-        return grpo(tiny.model(family), objective=Objective(beta=0.1), engine=TorchEngine(gathers))
+        return grpo(tiny.model(family), objective=Objective(beta=0.1), sampling=SHORT, engine=TorchEngine(gathers))
 
-    check_same_as_one_process(strategy, build, steps=3)
+    check_same_as_one_process(strategy, build, partial(prompts, tiny.PROMPTS[:4]), steps=2, case=family)
 
 
 @pytest.mark.parametrize("strategy", SHARDED)
@@ -98,23 +114,27 @@ def test_other_adapters_loaded_sharded(strategy, options, model_folder):
         source = {"model": model_folder, "peft_config": tiny.lora(**options)} if options else {"model": "adapter"}
         return grpo(**source, objective=OFF_POLICY)
 
-    assert check_same_as_one_process(strategy, build)["log"]["kl"][0] == pytest.approx(0, abs=1e-6)
+    assert check_same_as_one_process(strategy, build, steps=3)["log"]["kl"][0] == pytest.approx(0, abs=1e-6)
 
 
 @pytest.mark.parametrize("strategy", SHARDED)
 def test_ranks_whose_heads_need_unequally_many_chunks(strategy, monkeypatch):
     monkeypatch.setattr("grpo_lightning.policy.head.CPU_CHUNK_LOGITS", 3 * len(tiny.VOCABULARY))
-    check_same_as_one_process(strategy, lambda: grpo(tiny.model("qwen2"), objective=OFF_POLICY), steps=6)
+
+    def build():
+        return grpo(tiny.shallow(tie_word_embeddings=True), objective=OFF_POLICY)
+
+    check_same_as_one_process(strategy, build, partial(prompts, tiny.PROMPTS[:4]))
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_reward_models_clipping_and_a_schedule(strategy, model_folder, classifier_folder):
     def build():
-        built = RewardModel(tiny.classifier(3), tiny.tokenizer(), label=2, batch_size=4)
+        built = RewardModel(tiny.classifier(3, num_hidden_layers=1), tiny.tokenizer(), label=2, batch_size=4)
         rewards = [RewardModel(classifier_folder, batch_size=2), hashed, built]
         return grpo(model_folder, rewards, lr_scheduler_type="linear", weight_decay=0.1)
 
-    log = check_same_as_one_process(strategy, build, gradient_clip_val=0.3)["log"]
+    log = check_same_as_one_process(strategy, build, steps=3, case="reward models", gradient_clip_val=0.3)["log"]
     assert min(log["grad_norm"]) > 0.3
 
 
@@ -141,7 +161,7 @@ def test_zero3_loads_every_model_sharded(model_folder, classifier_folder):
         module = Loading(model_folder, [RewardModel(classifier_folder)], objective=OFF_POLICY, sampling=SEVEN)
         fit(module, **spread("zero3"))
         snapshot = sum(part.numel() for part in module._reference._snapshot.values())
-        return *shares, snapshot / tiny.model().num_parameters(), stored_share(grpo(model_folder).model)
+        return *shares, snapshot / tiny.shallow().num_parameters(), stored_share(grpo(model_folder).model)
 
     assert on_ranks(load)[0] == pytest.approx((0.5, 0.5, 0.5, 1))
 
@@ -167,7 +187,7 @@ def test_bf16_moves_every_trainable_weight_and_no_other(strategy, lora, model_fo
 
     def train():
         module = build()
-        log = fit(module, max_steps=3, precision="bf16-mixed", **spread(strategy)).logger
+        log = fit(module, precision="bf16-mixed", **spread(strategy)).logger
         frequencies = [buffer for name, buffer in module.named_buffers() if name.endswith(".inv_freq")]
         return whole_weights(module.model), whole_weights(module.model, False), frequencies, log["kl"][0]
 
@@ -176,7 +196,7 @@ def test_bf16_moves_every_trainable_weight_and_no_other(strategy, lora, model_fo
     assert_identical(trained, other_rank)
     assert all(not torch.equal(weight.to(trained[name]), trained[name]) for name, weight in weights(start).items())
     assert all(torch.equal(weight, frozen[name]) for name, weight in weights(start, False).items())
-    assert torch.equal(frequencies, tiny.model().model.rotary_emb.inv_freq)
+    assert torch.equal(frequencies, tiny.shallow().model.rotary_emb.inv_freq)
     assert first_kl == pytest.approx(0, abs=1e-6)
 
 
@@ -187,12 +207,14 @@ def test_a_gradient_that_is_not_finite_on_one_rank_is_skipped_on_all(strategy):
             if trainer.global_rank == 1 and trainer.global_step == 1:
                 loss.register_hook(lambda gradient: gradient * torch.nan)
 
-    def train(steps):
-        module = grpo()
-        log = fit(module, max_steps=steps, callbacks=[Poison()], **spread(strategy)).logger
-        return whole_weights(module.model), log["grad_norm"]
+    def train():
+        history = []
+        remember = LambdaCallback(on_train_batch_end=lambda _, module, *__: history.append(whole_weights(module.model)))
+        log = fit(grpo(), max_steps=3, callbacks=[Poison(), remember], **spread(strategy)).logger
+        return history[1::2], log["grad_norm"]
 
-    (before, _), (after, _), (_, norms) = on_ranks(lambda: [train(steps) for steps in (1, 2, 3)])[0]
+    (before, after, later), norms = on_ranks(train)[0]
+    assert not any(torch.equal(later[name], after[name]) for name in after)
     assert_identical(after, before)
     assert list(map(math.isfinite, norms)) == [True, False, True]
 
@@ -218,7 +240,7 @@ def test_two_nodes(monkeypatch):
 
     alone = grpo(objective=OFF_POLICY)
     fit(alone)
-    assert update_error(weights(tiny.model()), on_ranks(train)[1], weights(alone.model)) < TOLERANCE
+    assert update_error(weights(tiny.shallow()), on_ranks(train)[1], weights(alone.model)) < TOLERANCE
 
 
 def test_lightnings_own_deepspeed_strategy():
@@ -229,7 +251,7 @@ def test_lightnings_own_deepspeed_strategy():
 
     alone = grpo(objective=OFF_POLICY)
     fit(alone)
-    assert update_error(weights(tiny.model()), on_ranks(train)[0], weights(alone.model)) < TOLERANCE
+    assert update_error(weights(tiny.shallow()), on_ranks(train)[0], weights(alone.model)) < TOLERANCE
 
 
 def test_a_sharded_module_is_refused_by_a_trainer_that_does_not_shard():

@@ -23,7 +23,9 @@ def test_reward_rises(peft_config):
         return [sum(character.isdigit() for character in completion) / 6 for completion in completions]
 
     sampling = Sampling(num_generations=8, max_completion_length=6)
-    module = grpo(rewards=[digits], peft_config=peft_config, sampling=sampling, optimizer=None, learning_rate=0.01)
+    module = grpo(
+        tiny.model(), [digits], peft_config=peft_config, sampling=sampling, optimizer=None, learning_rate=0.01
+    )
     data = prompts(val=["9+9", "dad", "b 1"])
     [before] = trainer().validate(module, datamodule=data, verbose=False)
     fit(module, data, max_steps=25, limit_val_batches=0)
@@ -67,7 +69,7 @@ def test_metrics_come_once_a_step_under_trls_names():
 def test_entropy_is_the_mean_over_the_steps_tokens():
     recorder = Recorder()
     log = fit(grpo(rewards=[recorder]), max_steps=1, accumulate_grad_batches=3).logger
-    model, entropies = tiny.model().eval(), []
+    model, entropies = tiny.shallow().eval(), []
     for prompt, completion, _ in zip(*recorder.rollouts[0], strict=True):
         logits = model(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
         entropies += torch.distributions.Categorical(logits=logits).entropy().tolist()

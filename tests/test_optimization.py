@@ -63,7 +63,7 @@ def test_weight_decay_spares_norms_and_biases(options):
 def test_the_trainers_clipping_applies():
     module = grpo()
     fit(module, max_steps=1, gradient_clip_val=0.01)
-    start = weights(tiny.model())
+    start = weights(tiny.shallow())
     moved = torch.cat([(weight - start[name]).flatten() for name, weight in weights(module.model).items()]).norm()
     assert moved == pytest.approx(0.2 * 0.01, rel=1e-3)
 

@@ -64,7 +64,7 @@ def test_everything_at_once_on_two_ranks(strategy, family):
         module._reference = following()
         return module
 
-    log = check_same_as_one_process(strategy, build, steps=6)["log"]
+    log = check_same_as_one_process(strategy, build, steps=5)["log"]
     assert max(log["dynamic_sampling/replaced_groups"]) > 0
 
 
@@ -199,9 +199,9 @@ class TestDynamicSampling:
         assert len({tuple(group[0][0]) for group in groups}) == len(groups) > 3
         assert log["dynamic_sampling/first_reward"] == [pytest.approx(sum(draws[0][2]) / 9)]
 
-        oracle = Oracle(tiny.model(), module.objective, module.sampling, LEARNING_RATE)
+        oracle = Oracle(tiny.shallow(), module.objective, module.sampling, LEARNING_RATE)
         oracle.train(*map(list, zip(*kept, strict=True)))
-        assert update_error(weights(tiny.model()), weights(module.model), weights(oracle.policy)) < TOLERANCE
+        assert update_error(weights(tiny.shallow()), weights(module.model), weights(oracle.policy)) < TOLERANCE
 
     @pytest.mark.parametrize(("count", "replaced"), [(40, 6), (5, 2)])
     def test_it_ends_at_the_limit_or_with_the_prompts(self, count, replaced):
@@ -276,7 +276,7 @@ class TestYourOwn:
         modules = [grpo(rewards=[Reward(hashed, "own", weight=2)], objective=objective) for objective in (own, usual)]
         for module in modules:
             fit(module, max_steps=4, accumulate_grad_batches=11)
-        assert update_error(weights(tiny.model()), *(weights(module.model) for module in modules)) < TOLERANCE
+        assert update_error(weights(tiny.shallow()), *(weights(module.model) for module in modules)) < TOLERANCE
 
     @pytest.mark.parametrize(
         ("options", "message"),

@@ -83,7 +83,7 @@ def test_after_a_finished_fit_with_another_accumulation(stop):
     fit(unbroken, max_steps=STEPS)
     fit(first, max_steps=stop, accumulate_grad_batches=3).save_checkpoint("stopped.ckpt")
     assert fit(second, max_steps=STEPS, accumulate_grad_batches=5, ckpt_path="stopped.ckpt").global_step == STEPS
-    assert update_error(weights(tiny.model()), weights(second.model), weights(unbroken.model)) < TOLERANCE
+    assert update_error(weights(tiny.shallow()), weights(second.model), weights(unbroken.model)) < TOLERANCE
 
 
 @pytest.mark.parametrize("kind", ["full", "fresh", "trained"])

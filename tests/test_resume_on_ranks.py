@@ -1,5 +1,6 @@
 """Resuming is exact under every strategy, from inside a window, and on another layout."""
 
+from functools import cache
 from pathlib import Path
 
 import lightning as L
@@ -10,8 +11,9 @@ from grpo_lightning import RewardModel
 from tests import tiny
 from tests.ranks import RankFailure, on_ranks, spread, whole_weights
 from tests.runs import TOLERANCE, assert_identical, fit, grpo, prompts, trainer, update_error, weights
-from tests.test_resume import STEPS, build, saving, without_time
+from tests.test_resume import build, saving, without_time
 
+STEPS = 6  # Two steps a rollout and two rollouts an epoch.
 # Adam would turn rounding errors in tiny gradients into whole steps.
 MOMENTUM = {"optimizer": lambda weights: torch.optim.SGD(weights, lr=0.1, momentum=0.5), "learning_rate": None}
 
@@ -19,46 +21,57 @@ MOMENTUM = {"optimizer": lambda weights: torch.optim.SGD(weights, lr=0.1, moment
 def train(strategy, kind="full", ckpt_path=None, devices=2, module_options=None, **options):
     module, _ = build(kind, **module_options or {})
     layout = spread(strategy, devices) if strategy else {}
-    log = fit(module, max_steps=STEPS, ckpt_path=ckpt_path, **layout, **options).logger
+    log = fit(module, prompts(tiny.PROMPTS[:4]), max_steps=STEPS, ckpt_path=ckpt_path, **layout, **options).logger
     return whole_weights(module.model), without_time(log.rows)
+
+
+def launch(strategy, work, devices=2):
+    return on_ranks(work, devices)[0] if strategy else work()
+
+
+@cache
+def unbroken(strategy, kind):
+    """Its weights, its metrics, and the folder with the checkpoint of each step."""
+    return *launch(strategy, lambda: train(strategy, kind, **saving(every_n_train_steps=1))), Path("saved").resolve()
 
 
 @pytest.mark.parametrize(
     ("strategy", "kind", "stops"),
     [("zero3", kind, range(1, STEPS + 1)) for kind in ("full", "fresh")]
-    + [("zero3", "trained", [3]), ("zero1", "full", [3]), ("zero2", "trained", [3, 6]), ("ddp", "full", [3, 6])]
-    + [("fsdp2", kind, [3, 6]) for kind in ("full", "fresh", "trained")],
+    + [("zero3", "trained", [3]), ("zero1", "full", [3]), ("zero2", "trained", [3, 4]), ("ddp", "full", [3, 4])]
+    + [("fsdp2", kind, [3, 4]) for kind in ("full", "fresh", "trained")],
 )
 def test_from_each_step(strategy, kind, stops):
-    expected, rows = on_ranks(lambda: train(strategy, kind, **saving(every_n_train_steps=1)))[0]
-    resumed = on_ranks(lambda: [train(strategy, kind, f"saved/{step}.ckpt") for step in stops])[0]
+    expected, rows, saved = unbroken(strategy, kind)
+    resumed = launch(strategy, lambda: [train(strategy, kind, saved / f"{step}.ckpt") for step in stops])
     for step, (trained, later_rows) in zip(stops, resumed, strict=True):
         assert_identical(trained, expected)
         assert later_rows == rows[step:]
 
 
-class SavesEveryBatch(L.Callback):
-    def on_train_batch_end(self, trainer, module, outputs, batch, index):
-        trainer.save_checkpoint(f"saved/{trainer.fit_loop.total_batch_idx + 1}.ckpt")
+class SavesInsideEachWindow(L.Callback):
+    def on_train_batch_end(self, trainer, *_):
+        if (batch := trainer.fit_loop.total_batch_idx + 1) % 2:
+            trainer.save_checkpoint(f"inside/{batch}.ckpt")
 
 
 @pytest.mark.parametrize("strategy", [None, "zero2", "zero3", "fsdp2"])
 def test_from_inside_a_window(strategy):
-    """Batch 1 is in the first step, 3 in the middle of `num_iterations`, and 13 opens the second epoch."""
-    launch = (lambda work: on_ranks(work)[0]) if strategy else (lambda work: work())
-    expected, rows = launch(lambda: train(strategy))
-    assert_identical(launch(lambda: train(strategy, callbacks=[SavesEveryBatch()]))[0], expected)
-    for batch in (1, 3, 13):
-        trained, later_rows = launch(lambda batch=batch: train(strategy, ckpt_path=f"saved/{batch}.ckpt"))
+    """Batch 1 is in the first step, 7 in the middle of `num_iterations`, and 9 opens the second epoch."""
+    expected, rows, _ = unbroken(strategy, "full")
+    assert_identical(launch(strategy, lambda: train(strategy, callbacks=[SavesInsideEachWindow()]))[0], expected)
+    batches = (1, 7, 9)
+    resumed = launch(strategy, lambda: [train(strategy, ckpt_path=f"inside/{batch}.ckpt") for batch in batches])
+    for batch, (trained, later_rows) in zip(batches, resumed, strict=True):
         assert_identical(trained, expected)
         assert later_rows == rows[batch // 2 :]
 
 
 def test_from_the_stock_checkpoint_of_a_validation_inside_a_window():
-    unbroken, resumed = build()[0], build()[0]
-    fit(unbroken, prompts(val=["1"]), max_steps=STEPS, val_check_interval=7, **saving())
+    saver, resumed = build()[0], build()[0]
+    fit(saver, prompts(val=["1"]), max_steps=STEPS, val_check_interval=7, **saving())
     fit(resumed, prompts(val=["1"]), max_steps=STEPS, val_check_interval=7, ckpt_path="saved/3.ckpt")
-    assert_identical(weights(resumed.model), weights(unbroken.model))
+    assert_identical(weights(resumed.model), weights(saver.model))
 
 
 @pytest.mark.parametrize(
@@ -74,26 +87,25 @@ def test_from_the_stock_checkpoint_of_a_validation_inside_a_window():
 )
 def test_on_another_layout_in_the_middle_of_num_iterations(first, second):
     def run(strategy, devices, **options):
-        def work():
-            return train(strategy, devices=devices, module_options=MOMENTUM, **options)[0]
-
-        return on_ranks(work, devices)[0] if strategy else work()
+        return launch(strategy, lambda: train(strategy, devices=devices, module_options=MOMENTUM, **options), devices)[
+            0
+        ]
 
     expected = run(*first, **saving(every_n_train_steps=1))
     trained = run(*second, ckpt_path="saved/3.ckpt", accumulate_grad_batches=3)
-    assert update_error(weights(tiny.model()), trained, expected) < TOLERANCE
+    assert update_error(weights(tiny.shallow()), trained, expected) < TOLERANCE
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "zero2", "zero3", "fsdp2"])
 def test_checkpoints_hold_no_frozen_weights_and_validate(strategy):
     def large():
-        base = {"hidden_size": 128, "intermediate_size": 2048}
+        base = {"hidden_size": 128, "intermediate_size": 4096, "num_hidden_layers": 1}
         reward = RewardModel(tiny.classifier(**base), tiny.tokenizer())
         return grpo(tiny.model(**base), [reward], peft_config=tiny.lora(r=1))
 
     def save_and_validate():
         module, restored = large(), large()
-        fit(module, **spread(strategy)).save_checkpoint("saved/last.ckpt")
+        fit(module, prompts(["1+2"]), max_steps=1, **spread(strategy)).save_checkpoint("saved/last.ckpt")
         trainer(**spread(strategy)).validate(restored, prompts(val=["1"]), "saved/last.ckpt", verbose=False)
         return whole_weights(module.model), whole_weights(restored.model)
 
@@ -104,11 +116,11 @@ def test_checkpoints_hold_no_frozen_weights_and_validate(strategy):
 
 @pytest.mark.parametrize("strategy", ["zero3", "fsdp2"])
 def test_a_new_learning_rate_wins_over_a_sharded_checkpoint(strategy):
-    constant = {"lr_scheduler_type": "constant", "warmup_ratio": 0}
-    on_ranks(lambda: train(strategy, module_options=constant, **saving(every_n_train_steps=7)))
-    faster = constant | {"learning_rate": 0.5}
-    _, [row] = on_ranks(lambda: train(strategy, ckpt_path="saved/7.ckpt", module_options=faster))[0]
-    assert row["learning_rate"] == 0.5
+    _, rows, saved = unbroken(strategy, "full")
+    faster = {"learning_rate": 0.5}
+    _, [row] = launch(strategy, lambda: train(strategy, ckpt_path=saved / "5.ckpt", module_options=faster))
+    assert row["learning_rate"] == pytest.approx(50 * rows[5]["learning_rate"])
+    assert row["learning_rate"] > 0
 
 
 def test_deepspeed_explains_that_it_cannot_continue_an_unsharded_checkpoint():

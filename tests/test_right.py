@@ -79,7 +79,7 @@ def test_adapters_that_reach_the_head_or_cannot_be_switched_off(options):
 
 
 def test_a_trained_adapter_is_its_own_reference():
-    log, _ = check_against_oracle(tiny.trained_adapter(), objective=OFF_POLICY)
+    log, _ = check_against_oracle(tiny.trained_adapter(tiny.model()), objective=OFF_POLICY)
     assert log["kl"][0] == pytest.approx(0, abs=1e-6)
 
 
@@ -154,7 +154,7 @@ def test_accumulation_only_cuts_the_step(accumulation):
     (expected, expected_rollouts, expected_log), (actual, rollouts, log) = run(1), run(accumulation)
     assert len(rollouts) == 6
     assert rollouts == expected_rollouts
-    assert update_error(weights(tiny.model()), actual, expected) < TOLERANCE
+    assert update_error(weights(tiny.shallow()), actual, expected) < TOLERANCE
     assert log["step"] == list(range(12))
     for name in filterfalse(is_timing, expected_log.rows[0]):
         assert log[name] == pytest.approx(expected_log[name], abs=1e-4), name

@@ -25,7 +25,8 @@ def odd_lengths(completion_ids, **_):
 def train_ours(steps, objective, family="llama", rewards=(), **options):
     # TRL loads its reference from the model's folder, and knows a finished completion by one EOS or the pad token.
     quiet = {"attention_dropout": 0.0, "router_jitter_noise": 0.0}
-    tiny.saved(tiny.model(family, eos_token_id=tiny.EOS, **quiet), "model", pad_token="<eos>")
+    depth = 2 if family == "mixtral" else 1  # Its balancing loss pools the layers.
+    tiny.saved(tiny.model(family, num_hidden_layers=depth, eos_token_id=tiny.EOS, **quiet), "model", pad_token="<eos>")
     recorder = Recorder()
     module = grpo("model", [recorder, *rewards], objective=Objective(**objective), sampling=Sampling(**SAMPLING))
     start, data = weights(module.model), prompts(ROWS, prompts_per_step=2, shuffle=False)

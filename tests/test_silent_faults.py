@@ -76,7 +76,7 @@ class TestSamplerIsThePolicy:
 
     @pytest.mark.parametrize("fast_path", [True, False])
     def test_the_checkpoints_generation_settings_do_not_apply(self, fast_path):
-        model = tiny.model()
+        model = tiny.shallow()
         settings = {"repetition_penalty": 5.0, "top_k": 1, "temperature": 0.1, "min_new_tokens": 6, "do_sample": True}
         model.generation_config.update(**settings)
         assert completions_of(model, fast_path=fast_path) == completions_of()
@@ -85,12 +85,12 @@ class TestSamplerIsThePolicy:
     def test_an_engine_with_other_weights_stops_the_run_before_the_step(self):
         class Stale(TorchEngine):
             def connect(self, policy):
-                super().connect(Policy(tiny.model(seed=1)))
+                super().connect(Policy(tiny.shallow(seed=1)))
 
         module = grpo(engine=Stale())
         with pytest.raises(SamplerMismatchError, match="stale or other weights"):
             fit(module)
-        assert_identical(weights(module.model), weights(tiny.model()))
+        assert_identical(weights(module.model), weights(tiny.shallow()))
         assert fit(grpo(engine=Stale(), max_logprob_gap=None)).global_step == 2
 
 
@@ -106,7 +106,7 @@ class TestModelMode:
     @pytest.mark.parametrize("fast_path", [True, False])
     @pytest.mark.parametrize("checkpointing", [True, False])
     def test_checkpointing_recomputes_only_when_asked_and_after_validation_too(self, checkpointing, fast_path):
-        module = grpo(tiny.model().eval(), gradient_checkpointing=checkpointing, fast_path=fast_path)
+        module = grpo(tiny.shallow().eval(), gradient_checkpointing=checkpointing, fast_path=fast_path)
         passes = []
         module.model.model.layers[0].self_attn.register_forward_hook(lambda *_: passes.append(torch.is_grad_enabled()))
         fit(module, prompts(val=["1"]), val_check_interval=2, num_sanity_val_steps=1)
@@ -151,7 +151,7 @@ class TestPrecision:
         exact, mixed = grpo(engine=engine), grpo(engine=engine)
         fit(exact, max_steps=1)
         fit(mixed, max_steps=1, **PRECISIONS[precision]())
-        assert 0 < update_error(weights(tiny.model()), weights(mixed.model), weights(exact.model)) < 0.1
+        assert 0 < update_error(weights(tiny.shallow()), weights(mixed.model), weights(exact.model)) < 0.1
 
     def test_bf16_weights_get_a_warning_and_keep_fp32_where_it_matters(self, monkeypatch):
         dtypes = set()
@@ -166,7 +166,7 @@ class TestPrecision:
             fit(module, precision="bf16-true")
         assert module.model.dtype == torch.bfloat16
         assert dtypes == {torch.float32}
-        assert torch.equal(module.model.model.rotary_emb.inv_freq, tiny.model().model.rotary_emb.inv_freq)
+        assert torch.equal(module.model.model.rotary_emb.inv_freq, tiny.shallow().model.rotary_emb.inv_freq)
 
     def test_lora_on_a_bf16_base_trains_in_fp32_with_no_warning(self, model_folder):
         module = grpo(model_folder, peft_config=tiny.lora(), model_init_kwargs={"dtype": "bfloat16"})
@@ -219,23 +219,23 @@ class TestRewards:
             log = fit(module, max_steps=7).logger
         assert sum("never varies" in str(warning.message) for warning in caught) == 1
         assert set(log["frac_reward_zero_std"]) == {1}
-        assert_identical(weights(module.model), weights(tiny.model()))
+        assert_identical(weights(module.model), weights(tiny.shallow()))
 
     def test_a_step_whose_completions_are_all_masked_changes_nothing(self):
-        model = tiny.model(eos_token_id=None)
+        model = tiny.shallow(eos_token_id=None)
         objective = Objective(mask_truncated_completions=True, beta=0.1)
         module = grpo(model, tokenizer=tiny.tokenizer(eos_token=None), objective=objective)
         with pytest.warns(UserWarning, match="Raise `max_completion_length`"):
             log = fit(module).logger
         assert log["completions/clipped_ratio"] == [1, 1]
-        assert_identical(weights(module.model), weights(tiny.model()))
+        assert_identical(weights(module.model), weights(tiny.shallow()))
 
     def test_a_gradient_that_is_not_finite_is_never_applied(self):
         module = grpo(optimizer=None, learning_rate=0.01, weight_decay=0.1)
         module.model.lm_head.weight.register_hook(lambda gradient: gradient * torch.nan)
         with pytest.warns(UserWarning, match="is skipped"), pytest.raises(FloatingPointError, match="5 steps in a row"):
             fit(module, max_steps=10, gradient_clip_val=1.0)
-        assert_identical(weights(module.model), weights(tiny.model()))
+        assert_identical(weights(module.model), weights(tiny.shallow()))
 
 
 class TestSeeds:

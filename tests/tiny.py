@@ -67,6 +67,11 @@ def model(family="llama", seed=0, **options):
     return built
 
 
+def shallow(**options):
+    """One layer, for tests that are not about the forward pass. Sharding costs by the module."""
+    return model(num_hidden_layers=1, **options)
+
+
 def classifier(labels=1, family="llama", **options):
     with torch.random.fork_rng():
         torch.manual_seed(2)
@@ -93,7 +98,7 @@ def trained_adapter(base=None, **options):
     """A PeftModel whose adapter changes its answers."""
     with torch.random.fork_rng():
         torch.manual_seed(1)
-        adapted = get_peft_model(base or model(), lora(task_type="CAUSAL_LM", **options))
+        adapted = get_peft_model(base or shallow(), lora(task_type="CAUSAL_LM", **options))
         with torch.no_grad():
             for parameter in adapted.parameters():
                 if parameter.requires_grad:

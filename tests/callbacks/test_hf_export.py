@@ -20,7 +20,7 @@ TOKENS = torch.tensor([[1, 7, 8, 9, 10]])
 
 @pytest.fixture
 def tied():
-    return tiny.saved(tiny.model(tie_word_embeddings=True), "base")
+    return tiny.saved(tiny.shallow(tie_word_embeddings=True), "base")
 
 
 def logits(model):

@@ -57,7 +57,7 @@ def test_secrets_permissions_and_reward_models_stay_out(model_folder, classifier
 def test_what_is_missing_or_wrong_is_named():
     module = grpo()
     fit(module).save_checkpoint("stopped.ckpt")
-    built = {"model": tiny.model(), "tokenizer": tiny.tokenizer()}
+    built = {"model": tiny.shallow(), "tokenizer": tiny.tokenizer()}
     assert_identical(weights(load(**built).model), weights(module.model))
     with pytest.raises(TypeError, match="rewards="):
         GRPOModule.load_from_checkpoint("stopped.ckpt")

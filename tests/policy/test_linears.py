@@ -113,7 +113,7 @@ def test_a_weight_that_is_changed_for_each_call_is_not_copied(build, products):
 
 @pytest.mark.parametrize("under_autocast", [False, True])
 def test_the_check_of_the_fast_path_covers_the_copies(under_autocast, monkeypatch):
-    model = tiny.model() if under_autocast else tiny.trained_adapter()
+    model = tiny.model() if under_autocast else tiny.trained_adapter(tiny.model())
     with torch.autocast("cpu", torch.bfloat16, enabled=under_autocast):
         assert choose_path(model) is FAST
         monkeypatch.setattr(linears, "_merged_weight", lambda layer: -layer.weight)

@@ -29,7 +29,7 @@ def sent(model, **options):
 @pytest.mark.parametrize("options", ADAPTERS, ids=str)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_merging_gives_pefts_weights_and_leaves_the_model_alone(options, dtype):
-    model = tiny.trained_adapter(**options).to(dtype)
+    model = tiny.trained_adapter(tiny.model(), **options).to(dtype)
     before = copy.deepcopy(model)
     assert_identical(sent(model, dtype=dtype), copy.deepcopy(model).merge_and_unload().state_dict())
     assert_identical(sent(model, merge=False, dtype=dtype), tiny.model().to(dtype).state_dict())
@@ -54,8 +54,8 @@ def test_a_tied_head_travels_only_once_an_adapter_has_parted_it():
 @pytest.mark.parametrize("lora", [False, True])
 def test_a_sharded_model_is_never_whole_on_a_rank(strategy, lora):
     def most_bytes_at_once():
-        module = grpo(tiny.model(num_hidden_layers=6), peft_config=tiny.lora() if lora else None)
-        fit(module, max_steps=1, **spread(strategy))
+        module = grpo(tiny.model(num_hidden_layers=6), peft_config=tiny.narrow_lora() if lora else None)
+        fit(module, max_steps=1, accumulate_grad_batches=1, **spread(strategy))
         seen, most = [], 0
         for bucket in buckets(module.model):
             seen += [(weakref.ref(weight.untyped_storage()), weight.nbytes) for _, weight in bucket]

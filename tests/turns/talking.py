@@ -46,7 +46,7 @@ def talker(model=None, rewards=None, **options):
         "tools": [double],
         "sampling": SAMPLING,
     }
-    return grpo(model, **({"rewards": rewards} if rewards is not None else {}), **defaults | options)
+    return grpo(model or tiny.model(), **({"rewards": rewards} if rewards is not None else {}), **defaults | options)
 
 
 def chats(rows=CHATS, **options):
