@@ -1,3 +1,5 @@
+"""The fixtures import what they need, because xdist's main process reads this file before it starts the workers."""
+
 import gc
 import logging
 import os
@@ -6,11 +8,8 @@ from unittest import mock
 
 import pytest
 import torch
-import wandb
-from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultMetric
 
-from tests import tiny
-
+gc.set_threshold(50_000)  # Imports and tiny steps make many objects and little garbage.
 # Tiny models run faster on one thread. Without the variable, Lightning's launchers would undo this.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
@@ -20,13 +19,15 @@ if not torch.cuda.is_available():
     os.environ["VLLM_TARGET_DEVICE"] = "cpu"
     # Even with `enforce_eager`, each of vLLM's processes would compile its sampler.
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
-    # Lightning moves a metric to its device each time it is logged, which takes a tenth of a tiny model's step.
-    _ResultMetric.to = lambda self, *_, **__: self
-logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
-gc.set_threshold(50_000)  # The default collects hundreds of times in one tiny step.
 
 
 def pytest_collection_finish():
+    from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultMetric
+
+    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+    if not torch.cuda.is_available():
+        # Lightning moves a metric to its device each time it is logged, which is a noticeable part of a tiny step.
+        _ResultMetric.to = lambda self, *_, **__: self
     gc.freeze()  # Every full collection would otherwise walk the libraries' millions of objects.
 
 
@@ -48,16 +49,22 @@ def _own_environment():
 
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
+    from tests import tiny
+
     return tiny.saved(tiny.shallow(), tmp_path_factory.mktemp("model"))
 
 
 @pytest.fixture(scope="session")
 def classifier_folder(tmp_path_factory):
+    from tests import tiny
+
     return tiny.saved(tiny.classifier(num_hidden_layers=1), tmp_path_factory.mktemp("classifier"))
 
 
 @pytest.fixture
 def offline():
+    import wandb
+
     os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true")
     os.environ.update({f"WANDB_{name}DIR": str(Path.cwd()) for name in ("", "CACHE_", "CONFIG_", "DATA_")})
     yield

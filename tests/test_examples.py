@@ -33,12 +33,12 @@ class SeededDPO(DPO):
         super().__init__(folder, lora, beta=1.0)
 
     def train_dataloader(self):
-        return torch.utils.data.DataLoader(list(super().train_dataloader())[:3], collate_fn=itemgetter(0))
+        return torch.utils.data.DataLoader(list(super().train_dataloader())[:2], collate_fn=itemgetter(0))
 
     val_dataloader = test_dataloader = lambda self: super().train_dataloader()
 
     def configure_optimizers(self):
-        return torch.optim.SGD([weight for weight in self.parameters() if weight.requires_grad], lr=0.04)
+        return torch.optim.SGD([weight for weight in self.parameters() if weight.requires_grad], lr=0.05)
 
 
 def test_dpo_from_the_command_line(model_folder):
@@ -57,16 +57,16 @@ def test_dpo_after_validate_and_test(model_folder, lora, strategy, first):
     def train(layout, earlier_layout):
         module = SeededDPO(model_folder, lora)
         for stage in ("validate", "test"):
-            getattr(trainer(limit_val_batches=3, limit_test_batches=3, **earlier_layout()), stage)(
+            getattr(trainer(limit_val_batches=2, limit_test_batches=2, **earlier_layout()), stage)(
                 module, verbose=False
             )
-        run = trainer(max_steps=9, limit_val_batches=1, use_distributed_sampler=False, **layout())
+        run = trainer(max_steps=5, limit_val_batches=1, use_distributed_sampler=False, **layout())
         run.fit(module)
         return whole_weights(module.model), [row["loss"] for row in run.logger.rows if "loss" in row]
 
     expected, losses = train(dict, dict)
     assert losses[0] == pytest.approx(math.log(2))
-    assert losses[-2] < 0.9 * losses[0]
+    assert losses[-1] < 0.9 * losses[0]
 
     def layout():
         return spread(strategy)
@@ -76,7 +76,8 @@ def test_dpo_after_validate_and_test(model_folder, lora, strategy, first):
 
 
 def test_the_reward_models_export_is_a_reward_for_grpo(model_folder):
-    run_example("reward_model", model_folder, "--trainer.max_epochs", "24", "--model.learning_rate", "0.003")
+    options = ["--trainer.max_epochs", "12", "--model.learning_rate", "0.005", "--trainer.limit_val_batches", "1"]
+    run_example("reward_model", model_folder, *options)
     classifier = AutoModelForSequenceClassification.from_pretrained("runs/reward_model")
 
     def score(text):

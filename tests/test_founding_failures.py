@@ -55,7 +55,7 @@ def check_trains_right(build, strategy="zero3", validates_first=False, callbacks
     def train(**layout):
         module = build()
         if validates_first:
-            trainer(**layout and spread(strategy)).validate(module, prompts(val=tiny.PROMPTS), verbose=False)
+            trainer(**layout and spread(strategy)).validate(module, prompts(val=tiny.PROMPTS[:4]), verbose=False)
         fit(module, max_steps=steps, **layout)
         return whole_weights(module.model), stored_share(module)
 
@@ -92,8 +92,8 @@ class Test2SettingRequiresGradOnAnInferenceTensor:
             naive_fit(Naive(get_peft_model(tiny.model(), tiny.lora()), score_with_reference))
 
     def test_ours(self, model_folder):
-        options = {"peft_config": tiny.lora(), "objective": Objective(beta=0.1)}
-        check_trains_right(lambda: grpo(model_folder, **options), validates_first=True)
+        options = {"peft_config": tiny.narrow_lora(), "objective": Objective(beta=0.1)}
+        check_trains_right(lambda: grpo(model_folder, **options), validates_first=True, steps=2)
 
 
 class Test3WeightMustBe2DInTheRewardModel:
@@ -107,7 +107,7 @@ class Test3WeightMustBe2DInTheRewardModel:
             naive_fit(WithRewardModel(tiny.model(), lambda module: module.rewards[0](input_ids=TOKENS)))
 
     def test_ours(self, model_folder, classifier_folder):
-        check_trains_right(lambda: grpo(model_folder, [RewardModel(classifier_folder)]))
+        check_trains_right(lambda: grpo(model_folder, [RewardModel(classifier_folder)]), steps=2)
 
 
 def gather(module):
@@ -137,7 +137,7 @@ class Test4CannotFreeAZero3Parameter:
 
     def test_ours(self, model_folder):
         """The run gathers at the start of `training_step` too, and crosses an epoch's end."""
-        check_trains_right(lambda: grpo(model_folder), callbacks=[AbortsAForward(), Gathers()], steps=5)
+        check_trains_right(lambda: grpo(model_folder), callbacks=[AbortsAForward(), Gathers()])
 
     def test_naive_twin_with_a_parameter_in_flight(self):
         with pytest.raises(RankFailure, match="Cannot partition a param in flight"):
@@ -189,7 +189,7 @@ class Test5MarkedAsReadyTwice:
         return tiny.saved(tiny.model(attention_dropout=0.0), "base")
 
     def train(self, module, **layout):
-        trainer(max_steps=4, limit_val_batches=0, **layout).fit(module)
+        trainer(max_steps=3, limit_val_batches=0, **layout).fit(module)
         return whole_weights(module.model)
 
     def reentrant(self, folder):

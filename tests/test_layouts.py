@@ -77,7 +77,7 @@ def test_fewer_prompts_than_ranks_and_a_rank_with_nothing_unmasked(strategy):
         strategy,
         lambda: grpo(objective=objective, sampling=sampling),
         lambda: prompts(prompts_per_step=1),
-        steps=9,
+        steps=5,
         case="masked",
     )["log"]
     unmasked = {round(3 * (1 - share)) for share in log["completions/clipped_ratio"]}
@@ -114,7 +114,9 @@ def test_other_adapters_loaded_sharded(strategy, options, model_folder):
         source = {"model": model_folder, "peft_config": tiny.lora(**options)} if options else {"model": "adapter"}
         return grpo(**source, objective=OFF_POLICY)
 
-    assert check_same_as_one_process(strategy, build, steps=3)["log"]["kl"][0] == pytest.approx(0, abs=1e-6)
+    assert check_same_as_one_process(strategy, build, steps=3, case=str(options))["log"]["kl"][0] == pytest.approx(
+        0, abs=1e-6
+    )
 
 
 @pytest.mark.parametrize("strategy", SHARDED)

@@ -75,15 +75,16 @@ def test_from_an_epochs_end(on_train_epoch_end):
         assert_identical(weights(resumed.model), weights(unbroken.model))
 
 
-@pytest.mark.parametrize("stop", range(1, STEPS))
-def test_after_a_finished_fit_with_another_accumulation(stop):
+def test_after_a_finished_fit_with_another_accumulation():
     options = {"optimizer": lambda p: torch.optim.SGD(p, lr=0.1, momentum=0.5), "learning_rate": None}
     options |= {"lr_scheduler_type": "constant", "warmup_ratio": 0}
-    (unbroken, _), (first, _), (second, _) = (build(**options) for _ in range(3))
+    unbroken, _ = build(**options)
     fit(unbroken, max_steps=STEPS)
-    fit(first, max_steps=stop, accumulate_grad_batches=3).save_checkpoint("stopped.ckpt")
-    assert fit(second, max_steps=STEPS, accumulate_grad_batches=5, ckpt_path="stopped.ckpt").global_step == STEPS
-    assert update_error(weights(tiny.shallow()), weights(second.model), weights(unbroken.model)) < TOLERANCE
+    for stop in range(1, STEPS):
+        (first, _), (second, _) = build(**options), build(**options)
+        fit(first, max_steps=stop, accumulate_grad_batches=3).save_checkpoint("stopped.ckpt")
+        assert fit(second, max_steps=STEPS, accumulate_grad_batches=5, ckpt_path="stopped.ckpt").global_step == STEPS
+        assert update_error(weights(tiny.shallow()), weights(second.model), weights(unbroken.model)) < TOLERANCE, stop
 
 
 @pytest.mark.parametrize("kind", ["full", "fresh", "trained"])

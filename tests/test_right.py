@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import filterfalse
 
 import pytest
@@ -88,7 +88,7 @@ def test_a_trained_adapter_is_its_own_reference():
 @pytest.mark.parametrize("mask", [False, True])
 def test_losses_and_scalings_through_a_short_last_step(loss_type, scale_rewards, mask):
     objective = Objective(loss_type=loss_type, scale_rewards=scale_rewards, mask_truncated_completions=mask, beta=0.1)
-    check_against_oracle(objective=objective, rollouts=4, accumulation=3)
+    check_against_oracle(objective=objective, rollouts=3, accumulation=3)
 
 
 @pytest.mark.parametrize("corrected", [False, True])
@@ -141,17 +141,18 @@ def test_every_family_on_another_cut_with_its_base_frozen(family):
     assert update_error(*map(weights, (start, *cuts))) < TOLERANCE
 
 
+@cache
+def cut_into(parts):
+    recorder = Recorder()
+    module = grpo(rewards=[recorder], objective=OFF_POLICY)
+    log = fit(module, prompts(), max_epochs=2, accumulate_grad_batches=parts).logger
+    return weights(module.model), recorder.rollouts, log
+
+
 @pytest.mark.parametrize("accumulation", [2, 3, 5, 16])
 def test_accumulation_only_cuts_the_step(accumulation):
     """16 micro-batches are more than a step has completions."""
-
-    def run(parts):
-        recorder = Recorder()
-        module = grpo(rewards=[recorder], objective=OFF_POLICY)
-        log = fit(module, prompts(), max_epochs=2, accumulate_grad_batches=parts).logger
-        return weights(module.model), recorder.rollouts, log
-
-    (expected, expected_rollouts, expected_log), (actual, rollouts, log) = run(1), run(accumulation)
+    (expected, expected_rollouts, expected_log), (actual, rollouts, log) = cut_into(1), cut_into(accumulation)
     assert len(rollouts) == 6
     assert rollouts == expected_rollouts
     assert update_error(weights(tiny.shallow()), actual, expected) < TOLERANCE

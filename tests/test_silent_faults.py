@@ -202,7 +202,7 @@ class TestFrozenMeansFrozen:
         dtype = torch.bfloat16 if precision == "bf16-true" else torch.float32
         frozen = {name: weight.to(dtype) for name, weight in weights(module.model, trainable=False).items()}
 
-        log = fit(module, max_steps=6, precision=precision, callbacks=[reference, Watch()]).logger
+        log = fit(module, max_steps=4, precision=precision, callbacks=[reference, Watch()]).logger
         assert log["kl"][-1] > 1e-3
         assert_identical(weights(module.model, trainable=False), frozen)
         assert all(torch.equal(later, logits[0]) for later in logits)

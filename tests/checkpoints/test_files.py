@@ -5,6 +5,7 @@ import itertools
 import os
 import resource
 import signal
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -59,6 +60,18 @@ def test_a_kill_before_any_file_operation_of_a_folders_replacement(old_is_a_file
     assert (contents, [path.name for path in folder.iterdir()]) == (["new", "new"], ["last.ckpt"])
 
 
+def train(strategy, saver=None, ckpt_path=None):
+    module = grpo(optimizer=None, learning_rate=0.01)
+    callbacks = [saver("saved", "last", every_n_train_steps=1, enable_version_counter=False)] if saver else []
+    options = {"callbacks": callbacks, "enable_checkpointing": bool(saver)} | spread(strategy)
+    return fit(module, max_steps=3, ckpt_path=ckpt_path, **options).logger["step"], whole_weights(module.model)
+
+
+@cache
+def unbroken_weights(strategy):
+    return on_ranks(lambda: train(strategy))[0][1]
+
+
 @pytest.mark.parametrize("strategy", ["ddp", "zero3", "fsdp2"])
 @pytest.mark.parametrize("fault", ["full disk", "kill"])
 def test_a_save_that_fails_half_way(strategy, fault):
@@ -72,17 +85,11 @@ def test_a_save_that_fails_half_way(strategy, fault):
                 resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, resource.RLIM_INFINITY))
             super()._save_checkpoint(trainer, filepath)
 
-    def train(saver=None, ckpt_path=None):
-        module = grpo(optimizer=None, learning_rate=0.01)
-        callbacks = [saver("saved", "last", every_n_train_steps=1, enable_version_counter=False)] if saver else []
-        options = {"callbacks": callbacks, "enable_checkpointing": bool(saver)} | spread(strategy)
-        return fit(module, max_steps=3, ckpt_path=ckpt_path, **options).logger["step"], whole_weights(module.model)
-
     with pytest.raises(RankFailure):
-        on_ranks(lambda: train(Failing))
-    (steps, resumed), (_, unbroken) = on_ranks(lambda: [train(Failing, "last"), train()])[0]
+        on_ranks(lambda: train(strategy, Failing))
+    steps, resumed = on_ranks(lambda: train(strategy, Failing, "last"))[0]
     assert steps == [1, 2]
-    assert_identical(resumed, unbroken)
+    assert_identical(resumed, unbroken_weights(strategy))
     assert [path.name for path in Path("saved").iterdir()] == ["last.ckpt"]
 
 

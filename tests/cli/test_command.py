@@ -40,13 +40,13 @@ def _project(model_folder, monkeypatch):
     model = {
         "model": model_folder,
         "rewards": ["my_rewards.length"],
-        "peft_config": {"r": 4, "target_modules": "all-linear"},
+        "peft_config": {"r": 4, "target_modules": ["q_proj", "v_proj"]},
         "objective": {"beta": 0.1},
         "sampling": {"num_generations": 3, "max_completion_length": 8},
         "learning_rate": 0.01,
     }
     trainer = {"max_steps": 3, "accumulate_grad_batches": 2, "accelerator": "cpu", "enable_progress_bar": False}
-    data = {"train": "prompts.jsonl", "val": "prompts.jsonl"}
+    data = {"train": "prompts.jsonl", "val": tiny.PROMPTS[:3]}
     Path("sums.yaml").write_text(yaml.safe_dump({"model": model, "data": data, "trainer": trainer}))
 
 

@@ -85,10 +85,14 @@ def test_ranks_whose_rollouts_take_unequally_many_turns(strategy, gathers):
     def build():
         sampling = replace(SAMPLING, max_completion_length=40)
         return talker(
-            rewards=[hashed, turns], objective=Objective(beta=0.1), engine=TorchEngine(gathers), sampling=sampling
+            tiny.shallow(),
+            [hashed, turns],
+            objective=Objective(beta=0.1),
+            engine=TorchEngine(gathers),
+            sampling=sampling,
         )
 
-    log = check_same_as_one_process(strategy, build, chats, steps=3)["log"]
+    log = check_same_as_one_process(strategy, build, chats, steps=3, case="turns")["log"]
     assert all(log[f"saw/{count}"] for count in (1, 2, 3))
 
 
