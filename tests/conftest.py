@@ -24,6 +24,10 @@ if not torch.cuda.is_available():
 def pytest_collection_finish():
     from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultMetric
 
+    from grpo_lightning.policy import paths
+
+    # Every run probes its path, and on forked ranks each token of that gathers every layer.
+    os.register_at_fork(after_in_child=lambda: setattr(paths, "PROBE_COMPLETION_LENGTH", 2))
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     if not torch.cuda.is_available():
         # Lightning moves a metric to its device each time it is logged, which is a noticeable part of a tiny step.

@@ -6,6 +6,7 @@ import os
 import tempfile
 import time
 import traceback
+from contextlib import suppress
 from pathlib import Path
 
 import cpuinfo
@@ -22,7 +23,6 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from grpo_lightning.policy import paths
 from grpo_lightning.strategies import DeepSpeedStrategy
 
 STRATEGIES = ["ddp", "zero1", "zero2", "zero3", "fsdp2"]
@@ -62,9 +62,10 @@ class Job:
     def _run(self, work, rank, count, backend):
         os.environ.update(LOOPBACK, LOCAL_RANK=str(rank), RANK=str(rank), WORLD_SIZE=str(count), MASTER_PORT="0")
         torch.set_num_threads(1)  # Rebuilds torch's thread pool, for which the loader's threads would otherwise race.
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # Or every message would preempt its sender.
+        with suppress(AttributeError, OSError):  # Only for speed: by default, each message preempts its sender.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         tempfile.tempdir = self._folder.name  # `os._exit` cleans nothing up.
-        paths.PROBE_COMPLETION_LENGTH = 2  # Every run probes its path, and each token gathers every layer.
+        torch.set_printoptions(threshold=4, edgeitems=1)  # ZeRO-3 formats every weight for a message that it drops.
         gc.freeze()  # A collection would otherwise copy the parent's whole heap.
         try:
             dist.init_process_group(backend, f"file://{self._folder.name}/store", rank=rank, world_size=count)

@@ -75,7 +75,7 @@ def infer(module):
 class Test1InferenceTensorsCannotBeSavedForBackward:
     def test_naive(self):
         with pytest.raises(RankFailure, match="Inference tensors cannot be saved for backward"):
-            naive_fit(Naive(tiny.model(), infer))
+            naive_fit(Naive(tiny.shallow(), infer))
 
     def test_ours(self, model_folder):
         check_trains_right(lambda: grpo(model_folder, objective=Objective(num_iterations=2)), validates_first=True)
@@ -89,7 +89,7 @@ class Test2SettingRequiresGradOnAnInferenceTensor:
                 module.model(input_ids=TOKENS)
 
         with pytest.raises(RankFailure, match="Setting requires_grad=True on inference tensor"):
-            naive_fit(Naive(get_peft_model(tiny.model(), tiny.lora()), score_with_reference))
+            naive_fit(Naive(get_peft_model(tiny.shallow(), tiny.narrow_lora()), score_with_reference))
 
     def test_ours(self, model_folder):
         options = {"peft_config": tiny.narrow_lora(), "objective": Objective(beta=0.1)}
@@ -104,7 +104,7 @@ class Test3WeightMustBe2DInTheRewardModel:
                 self.rewards = [AutoModelForSequenceClassification.from_pretrained(classifier_folder)]
 
         with pytest.raises(RankFailure, match="'weight' must be 2-D"):
-            naive_fit(WithRewardModel(tiny.model(), lambda module: module.rewards[0](input_ids=TOKENS)))
+            naive_fit(WithRewardModel(tiny.shallow(), lambda module: module.rewards[0](input_ids=TOKENS)))
 
     def test_ours(self, model_folder, classifier_folder):
         check_trains_right(lambda: grpo(model_folder, [RewardModel(classifier_folder)]), steps=2)
@@ -133,7 +133,7 @@ class Gathers(L.Callback):
 class Test4CannotFreeAZero3Parameter:
     def test_naive(self):
         with pytest.raises(RankFailure, match="Cannot free a ZeRO-3 parameter"):
-            naive_fit(Naive(tiny.model()), callbacks=[AbortsAForward(), Gathers()])
+            naive_fit(Naive(tiny.shallow()), callbacks=[AbortsAForward(), Gathers()])
 
     def test_ours(self, model_folder):
         """The run gathers at the start of `training_step` too, and crosses an epoch's end."""
@@ -141,30 +141,30 @@ class Test4CannotFreeAZero3Parameter:
 
     def test_naive_twin_with_a_parameter_in_flight(self):
         with pytest.raises(RankFailure, match="Cannot partition a param in flight"):
-            naive_fit(Naive(tiny.model(), gather))
+            naive_fit(Naive(tiny.shallow(), gather))
 
     @pytest.mark.parametrize("callbacks", [[], [AbortsAForward(), Gathers()]], ids=["in flight", "active"])
     def test_the_callback_alone_cures_both(self, callbacks):
-        alone = Naive(tiny.model())
+        alone = Naive(tiny.shallow())
         trainer(max_steps=4).fit(alone)
-        trained, *_ = naive_fit(Naive(tiny.model(), gather), callbacks=[*callbacks, Zero3Cleanup()])
-        assert update_error(weights(tiny.model()), trained, weights(alone.model)) < TOLERANCE
+        trained, *_ = naive_fit(Naive(tiny.shallow(), gather), callbacks=[*callbacks, Zero3Cleanup()])
+        assert update_error(weights(tiny.shallow()), trained, weights(alone.model)) < TOLERANCE
 
     @pytest.mark.parametrize("strategy", ["zero1", "zero2", "zero3"])
     def test_a_short_last_window_parts_the_counters_unless_the_callback_is_there(self, strategy):
         epochs = {"max_steps": -1, "max_epochs": 2, "accumulate_grad_batches": 2}
-        assert naive_fit(Naive(tiny.model()), strategy, **epochs)[1:] == (4, 5)
-        trained, *steps = naive_fit(Naive(tiny.model()), strategy, callbacks=[Zero3Cleanup()], **epochs)
+        assert naive_fit(Naive(tiny.shallow()), strategy, **epochs)[1:] == (4, 5)
+        trained, *steps = naive_fit(Naive(tiny.shallow()), strategy, callbacks=[Zero3Cleanup()], **epochs)
         assert steps == [6, 6]
 
         # The fifth batch makes a step of its own. Lightning and DeepSpeed each divide a batch's loss by 2.
-        expected = Naive(tiny.model())
+        expected = Naive(tiny.shallow())
         optimizer = expected.configure_optimizers()
         for batches in (2, 2, 1, 2, 2, 1):
             optimizer.zero_grad()
             (expected.training_step(TOKENS) * batches / 4).backward()
             optimizer.step()
-        assert update_error(weights(tiny.model()), trained, weights(expected.model)) < TOLERANCE
+        assert update_error(weights(tiny.shallow()), trained, weights(expected.model)) < TOLERANCE
 
 
 class Ranker(PairwiseRanker):
@@ -204,6 +204,13 @@ class Test5MarkedAsReadyTwice:
 
     @pytest.mark.parametrize("strategy", ["ddp", "zero3"])
     def test_ours(self, folder, strategy):
-        first, second = on_ranks(lambda: self.train(Ranker(folder, batch_size=4), **spread(strategy)))
+        """It validates first, where Lightning alone would bring on the first failure."""
+
+        def validate_and_train():
+            module = Ranker(folder, batch_size=4)
+            trainer(limit_val_batches=1, **spread(strategy)).validate(module, verbose=False)
+            return self.train(module, **spread(strategy))
+
+        first, second = on_ranks(validate_and_train, backend=GLOO_LIKE_NCCL)
         assert_identical(first, second)
         assert update_error(weights(Ranker(folder, 8).model), first, self.train(Ranker(folder, 8))) < TOLERANCE

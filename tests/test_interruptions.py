@@ -27,7 +27,7 @@ from tests.ranks import LOOPBACK, Job, RankFailure, on_ranks, spread, whole_weig
 from tests.runs import LEARNING_RATE, TOLERANCE, assert_identical, fit, grpo, hashed, prompts, update_error, weights
 from tests.test_resume import build
 
-STEPS = 5
+STEPS = 5  # The last opens the second epoch.
 TRAIN = Path(__file__).parents[1] / "train.py"
 
 
@@ -46,7 +46,8 @@ def train(strategy, *callbacks, ckpt_path=None, **options):
     module, _ = build()
     options |= {"enable_checkpointing": any(isinstance(callback, ModelCheckpoint) for callback in callbacks)}
     layout = spread(strategy) if strategy else {}
-    run = fit(module, max_steps=STEPS, callbacks=list(callbacks), ckpt_path=ckpt_path, **layout, **options)
+    data = prompts(tiny.PROMPTS[:5])
+    run = fit(module, data, max_steps=STEPS, callbacks=list(callbacks), ckpt_path=ckpt_path, **layout, **options)
     return run.logger["step"], whole_weights(module.model)
 
 
@@ -117,20 +118,26 @@ def test_a_process_that_a_reward_forks_can_be_terminated():
     assert fit(grpo(rewards=[with_a_checker]), max_steps=1).global_step == 1
 
 
-class TestSlurm:
-    @pytest.fixture(autouse=True)
-    def _cluster(self, monkeypatch):
-        Path("bin").mkdir()
-        Path("bin/scontrol").write_text('#!/bin/sh\necho "$@" >> scontrol.log\nexit ${SCONTROL_STATUS:-0}\n')
-        Path("bin/scontrol").chmod(0o755)
-        monkeypatch.setenv("PATH", f"{Path('bin').resolve()}:{os.environ['PATH']}")
+@pytest.fixture
+def scontrol(monkeypatch):
+    Path("bin").mkdir()
+    Path("bin/scontrol").write_text('#!/bin/sh\necho "$@" >> scontrol.log\nexit ${SCONTROL_STATUS:-0}\n')
+    Path("bin/scontrol").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{Path('bin').resolve()}:{os.environ['PATH']}")
 
+
+def become_a_slurm_task():
+    rank = str(dist.get_rank())
+    job = {"SLURM_JOB_ID": "4711", "SLURM_JOB_NAME": "grpo", "SLURM_NTASKS": "2", "SLURM_NODELIST": "127.0.0.1"}
+    os.environ.update(job, SLURM_PROCID=rank, SLURM_LOCALID=rank, SLURM_NODEID="0", SLURM_NTASKS_PER_NODE="2")
+    assert SLURMEnvironment.detect()
+
+
+@pytest.mark.usefixtures("scontrol")
+class TestSlurm:
     def job(self, *callbacks):
         """The same call each time, as a requeued script makes it."""
-        rank = str(dist.get_rank())
-        job = {"SLURM_JOB_ID": "4711", "SLURM_JOB_NAME": "grpo", "SLURM_NTASKS": "2", "SLURM_NODELIST": "127.0.0.1"}
-        os.environ.update(job, SLURM_PROCID=rank, SLURM_LOCALID=rank, SLURM_NODEID="0", SLURM_NTASKS_PER_NODE="2")
-        assert SLURMEnvironment.detect()
+        become_a_slurm_task()
         return train("zero3", *callbacks, default_root_dir="run")
 
     @pytest.mark.parametrize("checkpointing", [True, False])
@@ -180,7 +187,7 @@ def test_any_other_exception_on_one_rank_ends_both_though_a_save_was_asked_for(s
 
 
 class TestTheCommandLine:
-    """Lightning starts the second rank itself."""
+    """In `run`, Lightning starts the second rank itself. In `run_as_rank`, another launcher has, which is quicker."""
 
     TROUBLE = """
 import os, signal, time, lightning
@@ -191,8 +198,8 @@ def length(completions):
 class Trouble(lightning.Callback):
     def on_train_batch_start(self, trainer, *_):
         trouble = os.environ.get("TROUBLE") if trainer.global_step == 1 else None
-        if trouble == "sigterm" and trainer.global_rank == 1:
-            os.kill(os.getpid(), signal.SIGTERM)
+        if trouble in ("SIGTERM", "SIGUSR1") and trainer.global_rank == 1:
+            os.kill(os.getpid(), signal.Signals[trouble])
         if trouble == "raise":
             open(f"pid{trainer.global_rank}", "w").write(str(os.getpid()))
             trainer.strategy.barrier()
@@ -223,23 +230,37 @@ class Trouble(lightning.Callback):
             os.killpg(process.pid, signal.SIGKILL)
             raise
 
-    def test_the_same_command_continues_after_sigterm(self, model_folder):
-        status, output = self.run("--config", "zero3", trouble="sigterm")
+    def run_as_rank(self, *arguments, trouble="", prepare=lambda: None):
+        prepare()
+        os.environ.update(TROUBLE=trouble)
+        sys.argv = ["grpo-lightning", "fit", "--config", "run.yaml", *arguments]
+        main()
+        return "finished"
+
+    def test_sigterm_ends_it_with_status_0_and_the_same_command_continues(self, model_folder):
+        status, output = self.run("--config", "zero3", trouble="SIGTERM")
         assert (status, "stopped the run after step 2" in output) == (0, True), output
-        status, output = self.run("--config", "zero3")
+        assert on_ranks(lambda: self.run_as_rank("--config", "zero3")) == ["finished"] * 2
+        self.check_ended_where_one_process_does(model_folder)
+
+    def test_a_continued_run_ends_with_status_0_and_one_summary(self, model_folder):
+        exits = on_ranks(lambda: self.run_as_rank("--config", "fsdp2", trouble="SIGTERM"))
+        assert [stop.code for stop in exits] == [None, None]
+        assert read_checkpoint("run/checkpoints/last.ckpt")["global_step"] == 2
+        status, output = self.run("--config", "fsdp2")
         assert (status, output.count("Held-out reward")) == (0, 1), output
+        assert "Continuing from" in output
         assert " before, " in output
         self.check_ended_where_one_process_does(model_folder)
 
-    def test_and_on_ranks_that_another_launcher_started(self, model_folder):
-        def run(trouble):
-            os.environ.update(TROUBLE=trouble)
-            sys.argv = ["grpo-lightning", "fit", "--config", "run.yaml", "--config", "fsdp2"]
-            main()
-
-        assert [stop.code for stop in on_ranks(lambda: run("sigterm"))] == [None, None]
-        assert read_checkpoint("run/checkpoints/last.ckpt")["global_step"] == 2
-        assert on_ranks(lambda: run("")) == [None, None]
+    @pytest.mark.usefixtures("scontrol")
+    def test_a_requeued_job_continues(self, model_folder):
+        exits = on_ranks(lambda: self.run_as_rank(trouble="SIGUSR1", prepare=become_a_slurm_task))
+        assert [stop.code for stop in exits] == [None, None]
+        assert Path("scontrol.log").read_text() == "requeue 4711\n"
+        # A job that started again from nothing would get the signal again.
+        again = on_ranks(lambda: self.run_as_rank(trouble="SIGUSR1", prepare=become_a_slurm_task))
+        assert again == ["finished"] * 2
         self.check_ended_where_one_process_does(model_folder)
 
     def check_ended_where_one_process_does(self, model_folder):

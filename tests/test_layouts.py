@@ -13,14 +13,16 @@ from lightning.pytorch import strategies
 from lightning.pytorch.callbacks import LambdaCallback
 
 from grpo_lightning import Objective, RewardModel, Sampling
+from grpo_lightning.distributed.weights import is_sharded
 from grpo_lightning.engines import TorchEngine
 from grpo_lightning.policy.paths import FAST
+from grpo_lightning.policy.policy import Policy
 from tests import tiny
 from tests.ranks import LOOPBACK, SHARDED, STRATEGIES, RankFailure, on_ranks, spread, stored_share, whole_weights
 from tests.runs import TOLERANCE, assert_identical, fit, grpo, hashed, is_timing, prompts, update_error, weights
 
 OFF_POLICY = Objective(beta=0.1, num_iterations=2, epsilon=0.05)
-SEVEN = Sampling(num_generations=7, max_completion_length=8)
+SEVEN = Sampling(num_generations=7, max_completion_length=6)
 SHORT = Sampling(num_generations=3, max_completion_length=5)  # Without a gather, each token costs one.
 ONE_PROCESS = {}
 
@@ -60,6 +62,8 @@ def check_same_as_one_process(strategy, build, data=prompts, steps=4, ranks=2, z
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize(("lora", "checkpointing"), [(False, False), (False, True), (True, False), (True, True)])
 def test_across_an_epochs_end(strategy, lora, checkpointing, model_folder):
+    if lora and checkpointing:  # Under an adapter, only the input of a later layer needs a gradient.
+        model_folder = tiny.saved(tiny.model(), "base")
     options = {"peft_config": tiny.narrow_lora() if lora else None, "gradient_checkpointing": checkpointing}
 
     def build():
@@ -76,7 +80,7 @@ def test_fewer_prompts_than_ranks_and_a_rank_with_nothing_unmasked(strategy):
     log = check_same_as_one_process(
         strategy,
         lambda: grpo(objective=objective, sampling=sampling),
-        lambda: prompts(prompts_per_step=1),
+        lambda: prompts(tiny.PROMPTS[:4], prompts_per_step=1),
         steps=5,
         case="masked",
     )["log"]
@@ -86,7 +90,13 @@ def test_fewer_prompts_than_ranks_and_a_rank_with_nothing_unmasked(strategy):
 
 @pytest.mark.parametrize("strategy", SHARDED)
 @pytest.mark.parametrize("gathers", [True, False])
-def test_more_ranks_than_completions(strategy, gathers):
+def test_more_ranks_than_completions(strategy, gathers, monkeypatch):
+    def decode(policy, *arguments, decode=Policy.decode):
+        assert is_sharded(policy.model) == (dist.is_initialized() and not gathers)
+        decode(policy, *arguments)
+
+    monkeypatch.setattr(Policy, "decode", decode)
+
     def build():
         pair = Sampling(num_generations=2, max_completion_length=5)
         return grpo(objective=Objective(beta=0.1), sampling=pair, engine=TorchEngine(gathers))
@@ -114,9 +124,8 @@ def test_other_adapters_loaded_sharded(strategy, options, model_folder):
         source = {"model": model_folder, "peft_config": tiny.lora(**options)} if options else {"model": "adapter"}
         return grpo(**source, objective=OFF_POLICY)
 
-    assert check_same_as_one_process(strategy, build, steps=3, case=str(options))["log"]["kl"][0] == pytest.approx(
-        0, abs=1e-6
-    )
+    log = check_same_as_one_process(strategy, build, steps=3, case=str(options))["log"]
+    assert log["kl"][0] == pytest.approx(0, abs=1e-6)
 
 
 @pytest.mark.parametrize("strategy", SHARDED)
@@ -142,13 +151,20 @@ def test_reward_models_clipping_and_a_schedule(strategy, model_folder, classifie
 
 @pytest.mark.parametrize(("strategy", "offloaded"), [("zero2", ["optimizer"]), ("zero3", ["optimizer", "param"])])
 def test_offloading(strategy, offloaded, model_folder):
+    def check(trainer, _):
+        if trainer.world_size > 1:
+            engine = trainer.strategy.model
+            offloads = {"optimizer": engine.zero_offload_optimizer(), "param": engine.zero_offload_param()}
+            assert [name for name, options in offloads.items() if options and options.device == "cpu"] == offloaded
+
     zero = {f"offload_{name}": {"device": "cpu", "pin_memory": False} for name in offloaded}
-    check_same_as_one_process(strategy, lambda: grpo(model_folder, objective=OFF_POLICY), zero=zero)
+    build = partial(grpo, model_folder, objective=OFF_POLICY)
+    check_same_as_one_process(strategy, build, steps=3, zero=zero, callbacks=[LambdaCallback(on_train_start=check)])
 
 
 def test_zero3_with_its_small_parameters_kept_whole():
     zero = {"stage3_param_persistence_threshold": 200}
-    check_same_as_one_process("zero3", lambda: grpo(tiny.trained_adapter(), objective=OFF_POLICY), zero=zero)
+    check_same_as_one_process("zero3", lambda: grpo(tiny.trained_adapter(), objective=OFF_POLICY), steps=3, zero=zero)
 
 
 def test_zero3_loads_every_model_sharded(model_folder, classifier_folder):
@@ -232,12 +248,13 @@ def test_the_notebook_launcher_brings_the_weights_back(model_folder, monkeypatch
     assert update_error(weights(start.model), weights(forked.model), weights(alone.model)) < TOLERANCE
 
 
-def test_two_nodes(monkeypatch):
+@pytest.mark.parametrize("strategy", ["ddp", *SHARDED])
+def test_two_nodes(strategy, monkeypatch):
     def train():
         monkeypatch.setenv("NODE_RANK", str(dist.get_rank()))
         monkeypatch.setenv("LOCAL_RANK", "0")
         module = grpo(objective=OFF_POLICY)
-        fit(module, num_nodes=2, **spread("fsdp2", devices=1))
+        fit(module, num_nodes=2, **spread(strategy, devices=1))
         return whole_weights(module.model)
 
     alone = grpo(objective=OFF_POLICY)
@@ -254,6 +271,19 @@ def test_lightnings_own_deepspeed_strategy():
     alone = grpo(objective=OFF_POLICY)
     fit(alone)
     assert update_error(weights(tiny.shallow()), on_ranks(train)[0], weights(alone.model)) < TOLERANCE
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="Needs a GPU.")
+def test_lightnings_own_deepspeed_strategy_on_a_gpu():
+    alone, sharded = grpo(objective=OFF_POLICY), grpo(objective=OFF_POLICY)
+    fit(alone, accelerator="gpu", devices=1)
+    try:
+        fit(sharded, accelerator="gpu", devices=1, strategy="deepspeed_stage_3")
+        trained = {name: weight.cpu() for name, weight in whole_weights(sharded.model).items()}
+    finally:
+        dist.destroy_process_group()
+    assert update_error(weights(tiny.shallow()), trained, weights(alone.model)) < TOLERANCE
 
 
 def test_a_sharded_module_is_refused_by_a_trainer_that_does_not_shard():

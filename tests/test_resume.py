@@ -38,7 +38,8 @@ def build(kind="full", **options):
         "lr_scheduler_type": "cosine",
         "warmup_ratio": 0.2,
     }
-    return grpo(tiny.trained_adapter() if kind == "trained" else None, [recorder], **defaults | options), recorder
+    model = tiny.trained_adapter(target_modules=["v_proj", "down_proj"]) if kind == "trained" else None
+    return grpo(model, [recorder], **defaults | options), recorder
 
 
 def saving(**options):

@@ -13,7 +13,7 @@ from tests.ranks import RankFailure, on_ranks, spread, whole_weights
 from tests.runs import TOLERANCE, assert_identical, fit, grpo, prompts, trainer, update_error, weights
 from tests.test_resume import build, saving, without_time
 
-STEPS = 6  # Two steps a rollout and two rollouts an epoch.
+STEPS = 6  # In `train`, two steps a rollout and two rollouts an epoch.
 # Adam would turn rounding errors in tiny gradients into whole steps.
 MOMENTUM = {"optimizer": lambda weights: torch.optim.SGD(weights, lr=0.1, momentum=0.5), "learning_rate": None}
 
@@ -21,7 +21,7 @@ MOMENTUM = {"optimizer": lambda weights: torch.optim.SGD(weights, lr=0.1, moment
 def train(strategy, kind="full", ckpt_path=None, devices=2, module_options=None, **options):
     module, _ = build(kind, **module_options or {})
     layout = spread(strategy, devices) if strategy else {}
-    log = fit(module, prompts(tiny.PROMPTS[:4]), max_steps=STEPS, ckpt_path=ckpt_path, **layout, **options).logger
+    log = fit(module, prompts(tiny.PROMPTS[:5]), max_steps=STEPS, ckpt_path=ckpt_path, **layout, **options).logger
     return whole_weights(module.model), without_time(log.rows)
 
 
@@ -69,8 +69,8 @@ def test_from_inside_a_window(strategy):
 
 def test_from_the_stock_checkpoint_of_a_validation_inside_a_window():
     saver, resumed = build()[0], build()[0]
-    fit(saver, prompts(val=["1"]), max_steps=STEPS, val_check_interval=7, **saving())
-    fit(resumed, prompts(val=["1"]), max_steps=STEPS, val_check_interval=7, ckpt_path="saved/3.ckpt")
+    fit(saver, prompts(val=["1"]), max_steps=8, val_check_interval=7, **saving())
+    fit(resumed, prompts(val=["1"]), max_steps=8, val_check_interval=7, ckpt_path="saved/3.ckpt")
     assert_identical(weights(resumed.model), weights(saver.model))
 
 
@@ -105,7 +105,7 @@ def test_checkpoints_hold_no_frozen_weights_and_validate(strategy):
 
     def save_and_validate():
         module, restored = large(), large()
-        fit(module, prompts(["1+2"]), max_steps=1, **spread(strategy)).save_checkpoint("saved/last.ckpt")
+        fit(module, prompts(["1+2"]), accumulate_grad_batches=1, **spread(strategy)).save_checkpoint("saved/last.ckpt")
         trainer(**spread(strategy)).validate(restored, prompts(val=["1"]), "saved/last.ckpt", verbose=False)
         return whole_weights(module.model), whole_weights(restored.model)
 

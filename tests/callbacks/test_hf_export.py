@@ -20,7 +20,7 @@ TOKENS = torch.tensor([[1, 7, 8, 9, 10]])
 
 @pytest.fixture
 def tied():
-    return tiny.saved(tiny.shallow(tie_word_embeddings=True), "base")
+    return tiny.saved(tiny.model(tie_word_embeddings=True), "base")
 
 
 def logits(model):
@@ -45,7 +45,7 @@ def export_command(*arguments):
 @pytest.mark.parametrize("lora", [False, True])
 def test_from_the_callback_and_from_a_checkpoint(strategy, lora, tied):
     def build():
-        return grpo(tied, peft_config=tiny.lora() if lora else None, objective=Objective(beta=0.1))
+        return grpo(tied, peft_config=tiny.narrow_lora() if lora else None, objective=Objective(beta=0.1))
 
     def train():
         module, callbacks = build(), [HFExport("plain"), HFExport("merged", merge=True, every_n_train_steps=1)]

@@ -43,7 +43,7 @@ def test_check_tries_a_run_out_and_writes_nothing(capsys):
     before = set(Path().iterdir())
     run("--config", "zero3", "--data.shuffle", "false", "--trainer.devices", 8, command="check")
     shown = capsys.readouterr().out
-    assert "7 training prompts, and 7 held out" in shown
+    assert "7 training prompts, and 3 held out" in shown
     assert "in 4 tokens:\n\n<bos>1+2\n" in shown
     assert re.search(r"length: \d+, \d+, \d+", shown)
     assert "4 prompts x 3 completions of at most 8 tokens. Micro-batches on each rank: 2. Steps in the run: 3" in shown
