@@ -9,6 +9,7 @@ import deepspeed
 import lightning as L
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from peft import get_peft_model
 from transformers import AutoModelForSequenceClassification
 from transformers.integrations import HfDeepSpeedConfig
@@ -204,11 +205,13 @@ class Test5MarkedAsReadyTwice:
 
     @pytest.mark.parametrize("strategy", ["ddp", "zero3"])
     def test_ours(self, folder, strategy):
-        """It validates first, where Lightning alone would bring on the first failure."""
+        """It validates first. Under ZeRO-3, that must not happen in inference mode, the cause of failures 1 and 2."""
 
         def validate_and_train():
-            module = Ranker(folder, batch_size=4)
-            trainer(limit_val_batches=1, **spread(strategy)).validate(module, verbose=False)
+            module, modes = Ranker(folder, batch_size=4), []
+            watch = LambdaCallback(on_validation_batch_start=lambda *_: modes.append(torch.is_inference_mode_enabled()))
+            trainer(limit_val_batches=1, callbacks=[watch], **spread(strategy)).validate(module, verbose=False)
+            assert modes == [strategy == "ddp"]
             return self.train(module, **spread(strategy))
 
         first, second = on_ranks(validate_and_train, backend=GLOO_LIKE_NCCL)
