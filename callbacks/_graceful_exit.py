@@ -1,13 +1,10 @@
-"""Ends a run without losing it or hanging: on SIGTERM, on SLURM's requeue signal, and when one rank fails."""
+"""Ends a run without losing it, on SIGTERM and on SLURM's requeue signal."""
 
-import atexit
 import logging
 import os
 import signal
 import subprocess
-import sys
 import threading
-import warnings
 import weakref
 from enum import IntEnum
 from pathlib import Path
@@ -15,19 +12,15 @@ from types import FrameType
 from typing import Any
 
 import lightning as L
-from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.environments import SLURMEnvironment
-from lightning.pytorch.strategies import DeepSpeedStrategy, ModelParallelStrategy
 from typing_extensions import override
 
-from grpo_lightning.checkpoints.files import check_shared, save_atomically
+from grpo_lightning.callbacks._checkpoint_guard import CheckpointGuard, savers_of
+from grpo_lightning.checkpoints.files import save_atomically
 from grpo_lightning.distributed.ranks import Ranks
 from grpo_lightning.distributed.windows import window_is_open
 
 log = logging.getLogger(__name__)
-
-# How long a failed rank may take to exit. Closing a process group can wait forever for the other ranks.
-EXIT_SECONDS = 30
 
 
 class Request(IntEnum):
@@ -39,39 +32,33 @@ class Request(IntEnum):
 
 
 def add_graceful_exit(trainer: Any) -> None:
-    if not any(isinstance(callback, GracefulExit) for callback in trainer.callbacks):
-        # Before the checkpoint callbacks, in a new list, because Lightning may be iterating over this one.
-        savers = trainer.checkpoint_callbacks
-        others = [callback for callback in trainer.callbacks if callback not in savers]
-        trainer.callbacks = [*others, GracefulExit(), *savers]
+    """Put one guard before the checkpoint callbacks, and one exit after them."""
+    guard = next((callback for callback in trainer.callbacks if type(callback) is CheckpointGuard), CheckpointGuard())
+    stopper = next((callback for callback in trainer.callbacks if type(callback) is GracefulExit), GracefulExit())
+    last = [guard, *trainer.checkpoint_callbacks, stopper]
+    # A new list, because Lightning may be iterating over this one.
+    trainer.callbacks = [*(callback for callback in trainer.callbacks if callback not in last), *last]
 
 
 class GracefulExit(L.Callback):
     """Lightning's handlers act at once: inside a window, and on one rank while the others wait for it.
 
-    Ours only take note. The ranks compare notes at the end of each window, and then act together.
+    Ours only take note. The ranks compare notes at the end of each window, and then act together. They do so after the
+    checkpoint callbacks, so that the saved run knows of a best checkpoint from the same step.
     """
 
     def __init__(self) -> None:
         self._request = Request.NONE
-        self._is_listening = self._is_updating = False
-        self._held_back: list[ModelCheckpoint] = []
+        self._is_listening = False
 
     @override
-    def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        for saver in self._held_back:
-            saver.save_on_exception = True
-        self._request, self._held_back = Request.NONE, []
-        self._is_listening = self._is_updating = False
-        if trainer.world_size > 1 and isinstance(trainer.strategy, DeepSpeedStrategy | ModelParallelStrategy):
-            for folder in [str(saver.dirpath) for saver in _savers(trainer)]:
-                if "://" not in folder:
-                    check_shared(Path(folder), Ranks.of(trainer))
+    def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
+        self._request, self._is_listening = Request.NONE, False
+        # If the module returns a callback, Lightning moves the checkpoint callbacks back to the end.
+        add_graceful_exit(trainer)
 
     @override
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        if len(steps := set(Ranks.of(trainer).gather(trainer.global_step))) > 1:
-            raise ValueError(f"The ranks resumed at steps {sorted(steps)}. Put checkpoints on a shared file system.")
         self.on_sanity_check_start(trainer, pl_module)
 
     @override
@@ -111,31 +98,13 @@ class GracefulExit(L.Callback):
             os.register_at_fork(after_in_child=leave_children_killable)
 
     @override
-    def on_before_optimizer_step(self, *_: Any) -> None:
-        self._is_updating = True
-
-    @override
     def on_train_batch_end(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
-        self._is_updating = False
         self._act_on_requests(trainer)
 
     @override
     def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
             self._act_on_requests(trainer)
-
-    @override
-    def on_exception(self, trainer: L.Trainer, pl_module: L.LightningModule, exception: BaseException) -> None:
-        ranks = Ranks.of(trainer)
-        if self._is_updating or not ranks.all_raised(exception):
-            # Saving would keep half an update, or wait for ranks that are elsewhere.
-            self._held_back += [saver for saver in _savers(trainer) if saver.save_on_exception]
-            for saver in self._held_back:
-                saver.save_on_exception = False
-            if self._held_back and not trainer.received_sigterm:
-                warnings.warn("No checkpoint can be saved safely here. Resume from the latest one.", stacklevel=2)
-        if ranks.size > 1 and os.name == "posix":
-            atexit.register(_end_all_ranks, trainer.strategy.launcher, id(exception))
 
     def _act_on_requests(self, trainer: Any) -> None:
         if window_is_open(trainer) or trainer.received_sigterm:
@@ -157,19 +126,15 @@ class GracefulExit(L.Callback):
         trainer._signal_connector.received_sigterm = True
 
 
-def _savers(trainer: L.Trainer) -> list[ModelCheckpoint]:
-    return [callback for callback in trainer.checkpoint_callbacks if isinstance(callback, ModelCheckpoint)]
-
-
 def _checkpoint_path(trainer: Any, request: int) -> Any:
-    for saver in _savers(trainer):
+    for saver in savers_of(trainer):
         return saver.last_model_path or saver.format_checkpoint_name({}, saver.CHECKPOINT_NAME_LAST)
     return trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir) if request == Request.REQUEUE else None
 
 
 def _requeue(trainer: Any, checkpoint: str) -> bool:
     """Whether SLURM will run this job again."""
-    if _savers(trainer):
+    if savers_of(trainer):
         # Under SLURM, Lightning resumes from this name by itself.
         link = Path(trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir))
         link.parent.mkdir(parents=True, exist_ok=True)
@@ -182,12 +147,3 @@ def _requeue(trainer: Any, checkpoint: str) -> bool:
         log.warning("Job %s could not be requeued (%s). It has saved %s, and trains on.", job, error, checkpoint)
         return False
     return True
-
-
-def _end_all_ranks(launcher: Any, exception_id: int) -> None:
-    """If that exception is what ends this process. Lightning watches the ranks that it starts, not their parent."""
-    if id(getattr(sys, "last_value", None)) == exception_id:
-        if launcher is not None:
-            launcher.kill(signal.SIGKILL)
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.alarm(EXIT_SECONDS)

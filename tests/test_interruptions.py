@@ -15,7 +15,7 @@ import psutil
 import pytest
 import torch.distributed as dist
 import yaml
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 from grpo_lightning import Objective
@@ -103,6 +103,34 @@ def test_early_stopping_hears_once_of_an_epoch_at_whose_end_a_signal_came(monito
         run("saved", Signals())
     before, after = "saved/last.ckpt", "saved/epoch=0-step=3.ckpt"  # The epoch's end.
     assert run("saved", ckpt_path=before) == run("saved", ckpt_path=after) == run("unbroken") == 6
+
+
+@pytest.mark.parametrize("saver", [AlignedCheckpoint, ModelCheckpoint])
+@pytest.mark.parametrize("hook", ["on_train_batch_start", "on_validation_epoch_end"])
+def test_the_best_checkpoint_is_still_known_after_a_signal_at_its_step(saver, hook):
+    by_validation = hook == "on_validation_epoch_end"
+
+    def run(signals, **options):
+        def score(trainer, module, *_):
+            step = trainer.global_step + (not by_validation)
+            module.log("score", [0.0, 1.0, 9.0, 2.0, 3.0][step])
+            if signals and step == 2:
+                os.kill(os.getpid(), signal.SIGTERM)
+
+        when = {"save_on_train_epoch_end": False} if by_validation else {"every_n_train_steps": 1}
+        best = saver("saved", "{step}", monitor="score", mode="max", **when)
+        module = grpo(val_every_n_steps=1 if by_validation else 9)
+        # As a subclass might. Lightning then sorts the callbacks again.
+        own = module.configure_callbacks
+        module.configure_callbacks = lambda: [*own(), LambdaCallback(**{hook: score})]
+        fit(module, prompts(val=["1"]), max_steps=4, callbacks=[best], enable_checkpointing=True, **options)
+        return best
+
+    with pytest.raises(SystemExit):
+        run(signals=True)
+    best = run(signals=False, ckpt_path="saved/last.ckpt")
+    assert (Path(best.best_model_path).name, best.best_model_score) == ("step=2.ckpt", 9)
+    assert {path.name for path in Path("saved").iterdir()} == {"last.ckpt", "step=2.ckpt"}
 
 
 def test_a_process_that_a_reward_forks_can_be_terminated():

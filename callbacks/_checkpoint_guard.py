@@ -1,0 +1,77 @@
+"""Refuses the saves and resumes that would corrupt a run or hang it, and ends all ranks when one fails."""
+
+import atexit
+import os
+import signal
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import DeepSpeedStrategy, ModelParallelStrategy
+from typing_extensions import override
+
+from grpo_lightning.checkpoints.files import check_shared
+from grpo_lightning.distributed.ranks import Ranks
+
+# How long a failed rank may take to exit. Closing a process group can wait forever for the other ranks.
+EXIT_SECONDS = 30
+
+
+def savers_of(trainer: L.Trainer) -> list[ModelCheckpoint]:
+    return [callback for callback in trainer.checkpoint_callbacks if isinstance(callback, ModelCheckpoint)]
+
+
+class CheckpointGuard(L.Callback):
+    """Runs before the checkpoint callbacks, so that it can hold back their `save_on_exception`."""
+
+    def __init__(self) -> None:
+        self._is_updating = False
+        self._held_back: list[ModelCheckpoint] = []
+
+    @override
+    def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        for saver in self._held_back:
+            saver.save_on_exception = True
+        self._is_updating, self._held_back = False, []
+        if trainer.world_size > 1 and isinstance(trainer.strategy, DeepSpeedStrategy | ModelParallelStrategy):
+            for folder in [str(saver.dirpath) for saver in savers_of(trainer)]:
+                if "://" not in folder:
+                    check_shared(Path(folder), Ranks.of(trainer))
+
+    @override
+    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if len(steps := set(Ranks.of(trainer).gather(trainer.global_step))) > 1:
+            raise ValueError(f"The ranks resumed at steps {sorted(steps)}. Put checkpoints on a shared file system.")
+
+    @override
+    def on_before_optimizer_step(self, *_: Any) -> None:
+        self._is_updating = True
+
+    @override
+    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+        self._is_updating = False
+
+    @override
+    def on_exception(self, trainer: L.Trainer, pl_module: L.LightningModule, exception: BaseException) -> None:
+        ranks = Ranks.of(trainer)
+        if self._is_updating or not ranks.all_raised(exception):
+            # Saving would keep half an update, or wait for ranks that are elsewhere.
+            self._held_back += [saver for saver in savers_of(trainer) if saver.save_on_exception]
+            for saver in self._held_back:
+                saver.save_on_exception = False
+            if self._held_back and not trainer.received_sigterm:
+                warnings.warn("No checkpoint can be saved safely here. Resume from the latest one.", stacklevel=2)
+        if ranks.size > 1 and os.name == "posix":
+            atexit.register(_end_all_ranks, trainer.strategy.launcher, id(exception))
+
+
+def _end_all_ranks(launcher: Any, exception_id: int) -> None:
+    """If that exception is what ends this process. Lightning watches the ranks that it starts, not their parent."""
+    if id(getattr(sys, "last_value", None)) == exception_id:
+        if launcher is not None:
+            launcher.kill(signal.SIGKILL)
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(EXIT_SECONDS)
