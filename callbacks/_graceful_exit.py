@@ -127,9 +127,15 @@ class GracefulExit(L.Callback):
 
 
 def _checkpoint_path(trainer: Any, request: int) -> Any:
-    for saver in savers_of(trainer):
-        return saver.last_model_path or saver.format_checkpoint_name({}, saver.CHECKPOINT_NAME_LAST)
-    return trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir) if request == Request.REQUEUE else None
+    savers = savers_of(trainer)
+    if not savers:
+        is_requeued = request == Request.REQUEUE
+        return trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir) if is_requeued else None
+    first = savers[0]
+    if any(saver.save_last and saver.save_weights_only for saver in savers):
+        # The epoch's end may still follow, where that callback would write bare weights over the run.
+        return first.format_checkpoint_name({}, f"{first.CHECKPOINT_NAME_LAST}-resumable")
+    return first.last_model_path or first.format_checkpoint_name({}, first.CHECKPOINT_NAME_LAST)
 
 
 def _requeue(trainer: Any, checkpoint: str) -> bool:

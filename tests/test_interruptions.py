@@ -133,6 +133,21 @@ def test_the_best_checkpoint_is_still_known_after_a_signal_at_its_step(saver, ho
     assert {path.name for path in Path("saved").iterdir()} == {"last.ckpt", "step=2.ckpt"}
 
 
+@pytest.mark.parametrize("step", [4, 5], ids=["inside an epoch", "at its end"])
+def test_a_callback_that_saves_only_weights_does_not_overwrite_what_a_signal_saved(step):
+    def stop(trainer, _):
+        if trainer.global_step == step:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def run(*callbacks, **options):
+        saver = AlignedCheckpoint("saved", save_last=True, save_weights_only=True)
+        return fit(grpo(), max_steps=7, callbacks=[saver, *callbacks], enable_checkpointing=True, **options)
+
+    with pytest.raises(SystemExit):
+        run(LambdaCallback(on_after_backward=stop))
+    assert run(ckpt_path="last").logger["step"] == list(range(step + 1, 7))
+
+
 def test_a_process_that_a_reward_forks_can_be_terminated():
     def with_a_checker(completion_ids):
         checker = multiprocessing.get_context("fork").Process(target=time.sleep, args=(20,))
