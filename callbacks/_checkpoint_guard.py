@@ -57,8 +57,8 @@ class CheckpointGuard(L.Callback):
     @override
     def on_exception(self, trainer: L.Trainer, pl_module: L.LightningModule, exception: BaseException) -> None:
         ranks = Ranks.of(trainer)
-        if self._is_updating or not ranks.all_raised(exception):
-            # Saving would keep half an update, or wait for ranks that are elsewhere.
+        if trainer.received_sigterm or self._is_updating or not ranks.all_raised(exception):
+            # Saving would replace what a signal saved, keep half an update, or wait for ranks that are elsewhere.
             self._held_back += [saver for saver in savers_of(trainer) if saver.save_on_exception]
             for saver in self._held_back:
                 saver.save_on_exception = False

@@ -1,6 +1,7 @@
 """Ends a run without losing it, on SIGTERM and on SLURM's requeue signal."""
 
 import logging
+import multiprocessing.util
 import os
 import signal
 import subprocess
@@ -13,6 +14,8 @@ from typing import Any
 
 import lightning as L
 from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from typing_extensions import override
 
 from grpo_lightning.callbacks._checkpoint_guard import CheckpointGuard, savers_of
@@ -43,17 +46,18 @@ def add_graceful_exit(trainer: Any) -> None:
 class GracefulExit(L.Callback):
     """Lightning's handlers act at once: inside a window, and on one rank while the others wait for it.
 
-    Ours only take note. The ranks compare notes at the end of each window, and then act together. They do so after the
-    checkpoint callbacks, so that the saved run knows of a best checkpoint from the same step.
+    Ours only take note. The ranks compare notes at the end of each window, and then act together. Their save is the
+    run's last write: it knows what the checkpoint callbacks saved at that step, and none of them can replace it.
     """
 
     def __init__(self) -> None:
         self._request = Request.NONE
-        self._is_listening = False
+        self._is_listening = self._has_stopped = False
 
     @override
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
-        self._request, self._is_listening = Request.NONE, False
+        self._request = Request.NONE
+        self._is_listening = self._has_stopped = False
         # If the module returns a callback, Lightning moves the checkpoint callbacks back to the end.
         add_graceful_exit(trainer)
 
@@ -106,6 +110,14 @@ class GracefulExit(L.Callback):
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
             self._act_on_requests(trainer)
 
+    @override
+    def on_validation_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        """Lightning would exit only after this and the epoch's end, where the checkpoint callbacks write again."""
+        if self._has_stopped:
+            raise SIGTERMException
+
+    on_train_epoch_end = on_validation_start
+
     def _act_on_requests(self, trainer: Any) -> None:
         if window_is_open(trainer) or trainer.received_sigterm:
             return
@@ -114,7 +126,7 @@ class GracefulExit(L.Callback):
         if not request:
             return
         self._request = Request.NONE
-        path = _checkpoint_path(trainer, request)
+        path = _claim_path(trainer, request)
         if path is not None:
             save_atomically(trainer, path)
         if request == Request.REQUEUE and not ranks.on_first(lambda: _requeue(trainer, path)):
@@ -123,19 +135,18 @@ class GracefulExit(L.Callback):
             saved = "Checkpointing is off, so nothing was saved" if path is None else f"It continues from {path}"
             log.warning("A signal stopped the run after step %d. %s.", trainer.global_step, saved)
         # Lightning logs the step, and then exits.
-        trainer._signal_connector.received_sigterm = True
+        trainer._signal_connector.received_sigterm = self._has_stopped = True
+        if isinstance(trainer.strategy.launcher, _MultiProcessingLauncher):
+            multiprocessing.util.Finalize(None, _end_worker, (trainer,), exitpriority=-100)
 
 
-def _checkpoint_path(trainer: Any, request: int) -> Any:
-    savers = savers_of(trainer)
-    if not savers:
-        is_requeued = request == Request.REQUEUE
-        return trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir) if is_requeued else None
-    first = savers[0]
-    if any(saver.save_last and saver.save_weights_only for saver in savers):
-        # The epoch's end may still follow, where that callback would write bare weights over the run.
-        return first.format_checkpoint_name({}, f"{first.CHECKPOINT_NAME_LAST}-resumable")
-    return first.last_model_path or first.format_checkpoint_name({}, first.CHECKPOINT_NAME_LAST)
+def _claim_path(trainer: Any, request: int) -> Any:
+    if savers := savers_of(trainer):
+        saver = min(savers, key=lambda saver: saver.save_weights_only)
+        # Unless it knows the file for its own, `save_last` goes on under another name, and SLURM's link falls behind.
+        saver.last_model_path = saver.last_model_path or saver.format_checkpoint_name({}, saver.CHECKPOINT_NAME_LAST)
+        return saver.last_model_path
+    return trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir) if request == Request.REQUEUE else None
 
 
 def _requeue(trainer: Any, checkpoint: str) -> bool:
@@ -153,3 +164,13 @@ def _requeue(trainer: Any, checkpoint: str) -> bool:
         log.warning("Job %s could not be requeued (%s). It has saved %s, and trains on.", job, error, checkpoint)
         return False
     return True
+
+
+def _end_worker(trainer: L.Trainer) -> None:
+    """After status 0, the launcher of `ddp_notebook` and `ddp_spawn` would wait forever for the run's result."""
+    try:
+        for logger in trainer.loggers:  # Lightning does this only in the parent, which has none of the rows.
+            logger.finalize("failed")
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTERM)

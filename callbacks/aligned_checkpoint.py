@@ -94,4 +94,7 @@ class AlignedCheckpoint(ModelCheckpoint):
         """Lightning looks only at names that start with "last", and starts afresh if there is none."""
         if self.dirpath is None or not _is_local_file_protocol(self.dirpath):
             return super()._find_last_checkpoints(trainer)
-        return {str(path) for path in files.checkpoints_in(Path(self.dirpath))}
+        # In all folders at once, or one callback's bare weights could be newer than another's whole run.
+        aligned = [saver for saver in trainer.checkpoint_callbacks if isinstance(saver, AlignedCheckpoint)]
+        folders = [Path(saver.dirpath) for saver in aligned if saver.dirpath]
+        return {str(path) for path in files.checkpoints_in(*folders)}

@@ -1,5 +1,6 @@
 """Real signals and real failures: the run is never lost, and no rank is left waiting."""
 
+import csv
 import json
 import multiprocessing
 import os
@@ -7,7 +8,7 @@ import signal
 import subprocess
 import sys
 import time
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import lightning as L
@@ -16,7 +17,9 @@ import pytest
 import torch.distributed as dist
 import yaml
 from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.environments import SLURMEnvironment
+from torch.multiprocessing import ProcessExitedException
 
 from grpo_lightning import Objective
 from grpo_lightning.callbacks import AlignedCheckpoint
@@ -24,7 +27,18 @@ from grpo_lightning.checkpoints.reading import read_checkpoint
 from grpo_lightning.cli import main
 from tests import tiny
 from tests.ranks import LOOPBACK, Job, RankFailure, on_ranks, spread, whole_weights
-from tests.runs import LEARNING_RATE, TOLERANCE, assert_identical, fit, grpo, hashed, prompts, update_error, weights
+from tests.runs import (
+    LEARNING_RATE,
+    TOLERANCE,
+    Log,
+    assert_identical,
+    fit,
+    grpo,
+    hashed,
+    prompts,
+    update_error,
+    weights,
+)
 from tests.test_resume import build
 
 STEPS = 5  # The last opens the second epoch.
@@ -95,13 +109,17 @@ def test_early_stopping_hears_once_of_an_epoch_at_whose_end_a_signal_came(monito
                 os.kill(os.getpid(), signal.SIGTERM)
 
     def run(folder, *callbacks, **options):
-        watchers = [EarlyStopping(monitor, min_delta=10, patience=1), AlignedCheckpoint(folder), *callbacks]
+        watchers = [
+            EarlyStopping(monitor, min_delta=10, patience=1),
+            AlignedCheckpoint(folder, save_top_k=-1),
+            *callbacks,
+        ]
         data = prompts() if monitor == "reward" else prompts(val=["1"])
         return fit(grpo(), data, max_steps=12, callbacks=watchers, enable_checkpointing=True, **options).global_step
 
     with pytest.raises(SystemExit):
         run("saved", Signals())
-    before, after = "saved/last.ckpt", "saved/epoch=0-step=3.ckpt"  # The epoch's end.
+    before, after = "saved/last.ckpt", "saved/epoch=0-step=3.ckpt"  # The epoch's end, which the first resume saves.
     assert run("saved", ckpt_path=before) == run("saved", ckpt_path=after) == run("unbroken") == 6
 
 
@@ -133,19 +151,55 @@ def test_the_best_checkpoint_is_still_known_after_a_signal_at_its_step(saver, ho
     assert {path.name for path in Path("saved").iterdir()} == {"last.ckpt", "step=2.ckpt"}
 
 
-@pytest.mark.parametrize("step", [4, 5], ids=["inside an epoch", "at its end"])
-def test_a_callback_that_saves_only_weights_does_not_overwrite_what_a_signal_saved(step):
-    def stop(trainer, _):
-        if trainer.global_step == step:
-            os.kill(os.getpid(), signal.SIGTERM)
+def signal_in_step(step, number=signal.SIGTERM):
+    def send(trainer, _):
+        if trainer.global_step == step - 1 and trainer.global_rank == trainer.world_size - 1:
+            os.kill(os.getpid(), number)
 
+    return LambdaCallback(on_after_backward=send)
+
+
+@pytest.mark.parametrize(("step", "val_every_n_steps"), [(3, None), (2, 1)], ids=["epoch's end", "validation"])
+@pytest.mark.parametrize(
+    "saver",
+    [
+        partial(AlignedCheckpoint, save_last="link", monitor="epoch"),  # The first is the best.
+        partial(AlignedCheckpoint, filename="last", save_weights_only=True, enable_version_counter=False),
+        partial(ModelCheckpoint, save_last=True, save_weights_only=True, save_on_exception=True),
+    ],
+    ids=["link", "named last", "bare weights"],
+)
+def test_nothing_that_would_follow_the_step_writes_over_what_a_signal_saved(saver, step, val_every_n_steps):
     def run(*callbacks, **options):
-        saver = AlignedCheckpoint("saved", save_last=True, save_weights_only=True)
-        return fit(grpo(), max_steps=7, callbacks=[saver, *callbacks], enable_checkpointing=True, **options)
+        module, data = grpo(val_every_n_steps=val_every_n_steps), prompts(val=["1"] if val_every_n_steps else None)
+        callbacks = [saver("saved"), *callbacks]
+        return fit(module, data, max_steps=4, callbacks=callbacks, enable_checkpointing=True, **options)
 
+    log = Log()
     with pytest.raises(SystemExit):
-        run(LambdaCallback(on_after_backward=stop))
-    assert run(ckpt_path="last").logger["step"] == list(range(step + 1, 7))
+        run(signal_in_step(step), logger=log)
+    assert max(Path("saved").iterdir(), key=lambda path: path.stat().st_mtime_ns).name == "last.ckpt"
+    assert read_checkpoint("saved/last.ckpt")["global_step"] == step
+    run(ckpt_path="last", logger=log)
+    assert [row["step"] for row in log.rows if "reward" in row] == [0, 1, 2, 3]
+
+
+def test_the_notebook_launcher_reports_a_signal_and_the_run_continues():
+    os.environ.update(LOOPBACK)
+
+    def run(*callbacks):
+        options = {"strategy": "ddp_notebook", "devices": 2, "logger": CSVLogger("logs", version=len(callbacks))}
+        callbacks = [AlignedCheckpoint("saved"), *callbacks]
+        fit(grpo(), max_steps=4, callbacks=callbacks, enable_checkpointing=True, ckpt_path="last", **options)
+
+    def logged_steps(version):
+        with Path(f"logs/lightning_logs/version_{version}/metrics.csv").open() as file:
+            return [int(row["step"]) for row in csv.DictReader(file)]
+
+    with pytest.raises(ProcessExitedException, match="SIGTERM"):
+        run(signal_in_step(2))
+    run()
+    assert (logged_steps(1), logged_steps(0)) == ([0, 1], [2, 3])
 
 
 def test_a_process_that_a_reward_forks_can_be_terminated():
@@ -191,6 +245,16 @@ class TestSlurm:
         assert Path("scontrol.log").read_text() == "requeue 4711\n"
         check_continues("zero3", 3, lambda: self.job(*savers))
         assert not any(path.is_symlink() for path in Path("run").iterdir())
+
+    def test_a_later_stop_is_where_it_continues(self):
+        def job(*callbacks):
+            become_a_slurm_task()
+            return train("ddp", AlignedCheckpoint("saved", save_last=True), *callbacks, default_root_dir="run")
+
+        on_ranks(lambda: job(signal_in_step(1, signal.SIGUSR1)))
+        on_ranks(lambda: job(signal_in_step(STEPS)))
+        assert read_checkpoint("run/hpc_ckpt_1.ckpt")["global_step"] == STEPS
+        assert [path.name for path in Path("saved").glob("last*")] == ["last.ckpt"]
 
     def test_a_job_that_cannot_be_requeued_trains_on(self, monkeypatch):
         monkeypatch.setenv("SCONTROL_STATUS", "1")

@@ -72,10 +72,10 @@ class OwedValidation(L.Callback):
                 trainer.validating = True
                 trainer.fit_loop.epoch_loop.val_loop.run()
                 trainer.training = True
+            if trainer.received_sigterm:  # What the signal saved still owes the epoch's end.
+                raise SIGTERMException
             self._owed = None
             if ends_epoch:  # Where the best checkpoint and early stopping act, if validation is by the epoch.
                 _call_callback_hooks(trainer, "on_train_epoch_end", monitoring_callbacks=True)
         finally:
             epochs.completed += ends_epoch
-        if trainer.received_sigterm:
-            raise SIGTERMException

@@ -1,12 +1,14 @@
 """AlignedCheckpoint in a project that is not ours: 7 batches an epoch, in windows of 3."""
 
+import os
+import signal
 from datetime import timedelta
 from pathlib import Path
 
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 
 from grpo_lightning.callbacks import AlignedCheckpoint
 from tests.ranks import on_ranks, spread
@@ -97,6 +99,29 @@ def test_last_is_the_newest_whatever_its_name():
     run = trainer(max_epochs=2, callbacks=[AlignedCheckpoint("saved")], enable_checkpointing=True)
     run.fit(Line(), ckpt_path="last")
     assert Path(run.ckpt_path).name == "epoch=0-step=3.ckpt"
+
+
+def test_last_passes_over_bare_weights_in_another_callbacks_folder():
+    def savers():
+        return [AlignedCheckpoint("saved", every_n_train_steps=2), AlignedCheckpoint("best", save_weights_only=True)]
+
+    trainer(max_epochs=1, callbacks=savers(), enable_checkpointing=True).fit(Line())
+    run = trainer(max_epochs=2, callbacks=savers(), enable_checkpointing=True)
+    run.fit(Line(), ckpt_path="last")
+    assert Path(run.ckpt_path) == Path("saved/epoch=0-step=6.ckpt").resolve()
+
+
+def test_a_run_that_a_signal_stops_at_an_epochs_end_continues_with_the_next():
+    def stop(trainer, module, *_):
+        if module.batches == 6:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    options = {"max_epochs": 2, "accumulate_grad_batches": 3, "enable_checkpointing": True}
+    with pytest.raises(SystemExit):
+        saves(AlignedCheckpoint("saved"), callbacks=[LambdaCallback(on_train_batch_start=stop)], **options)
+    module, run = Line(), trainer(callbacks=[AlignedCheckpoint("saved")], **options)
+    run.fit(module, ckpt_path="last")
+    assert (module.batches, run.global_step, run.current_epoch) == (7, 6, 2)
 
 
 class TestWhatGRPOModuleAdds:
