@@ -8,17 +8,22 @@ import subprocess
 import threading
 import weakref
 from enum import IntEnum
+from functools import partial
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
 import lightning as L
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import AsyncCheckpointIO
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.utilities.exceptions import SIGTERMException
+from torch.multiprocessing import _prctl_pr_set_pdeathsig  # type: ignore[attr-defined]
 from typing_extensions import override
 
 from grpo_lightning.callbacks._checkpoint_guard import CheckpointGuard, savers_of
+from grpo_lightning.checkpoints.between_steps import call_between_steps, skip_finished_epoch
 from grpo_lightning.checkpoints.files import save_atomically
 from grpo_lightning.distributed.ranks import Ranks
 from grpo_lightning.distributed.windows import window_is_open
@@ -35,35 +40,34 @@ class Request(IntEnum):
 
 
 def add_graceful_exit(trainer: Any) -> None:
-    """Put one guard before the checkpoint callbacks, and one exit after them."""
-    guard = next((callback for callback in trainer.callbacks if type(callback) is CheckpointGuard), CheckpointGuard())
-    stopper = next((callback for callback in trainer.callbacks if type(callback) is GracefulExit), GracefulExit())
-    last = [guard, *trainer.checkpoint_callbacks, stopper]
-    # A new list, because Lightning may be iterating over this one.
-    trainer.callbacks = [*(callback for callback in trainer.callbacks if callback not in last), *last]
+    """Once, and before the checkpoint callbacks."""
+    if not any(type(callback) is GracefulExit for callback in trainer.callbacks):
+        savers = trainer.checkpoint_callbacks
+        others = [callback for callback in trainer.callbacks if callback not in savers]
+        # A new list, because Lightning may be iterating over this one.
+        trainer.callbacks = [*others, CheckpointGuard(), GracefulExit(), *savers]
 
 
 class GracefulExit(L.Callback):
     """Lightning's handlers act at once: inside a window, and on one rank while the others wait for it.
 
-    Ours only take note. The ranks compare notes at the end of each window, and then act together. Their save is the
-    run's last write: it knows what the checkpoint callbacks saved at that step, and none of them can replace it.
+    Ours only take note. The ranks compare notes once a step is over, with its validation and its epoch's end, and then
+    act together. So their save lacks nothing, and no checkpoint callback writes after it.
     """
 
     def __init__(self) -> None:
         self._request = Request.NONE
-        self._is_listening = self._has_stopped = False
+        self._is_listening = False
 
     @override
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
-        self._request = Request.NONE
-        self._is_listening = self._has_stopped = False
-        # If the module returns a callback, Lightning moves the checkpoint callbacks back to the end.
-        add_graceful_exit(trainer)
+        self._request, self._is_listening = Request.NONE, False
 
     @override
-    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+    def on_train_start(self, trainer: Any, pl_module: L.LightningModule) -> None:
         self.on_sanity_check_start(trainer, pl_module)
+        skip_finished_epoch(trainer)
+        call_between_steps(trainer, partial(self._act_on_requests, trainer))
 
     @override
     def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
@@ -97,56 +101,63 @@ class GracefulExit(L.Callback):
 
         for number in requests:
             signal.signal(number, take_note)
+        if isinstance(trainer.strategy.launcher, _MultiProcessingLauncher):
+            # SIGTERM ends the parent at once. By default its ranks would then get SIGINT, and save nothing.
+            _prctl_pr_set_pdeathsig(signal.SIGTERM)
         listener = weakref.ref(take_note)
         if hasattr(os, "register_at_fork"):  # A reward may fork a checker, and terminate it.
             os.register_at_fork(after_in_child=leave_children_killable)
 
     @override
-    def on_train_batch_end(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
-        self._act_on_requests(trainer)
-
-    @override
-    def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        if trainer.state.fn == "fit" and not trainer.sanity_checking:
-            self._act_on_requests(trainer)
-
-    @override
     def on_validation_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        """Lightning would exit only after this and the epoch's end, where the checkpoint callbacks write again."""
-        if self._has_stopped:
-            raise SIGTERMException
+        """Save the step first, because the kill that follows a signal may not wait for a validation."""
+        if trainer.state.fn == "fit" and not trainer.sanity_checking and self._agreed_request(trainer):
+            _save(trainer, Request.EXIT)
 
-    on_train_epoch_end = on_validation_start
+    def _agreed_request(self, trainer: L.Trainer) -> int:
+        return Request.NONE if window_is_open(trainer) else Ranks.of(trainer).maximum(self._request)
 
     def _act_on_requests(self, trainer: Any) -> None:
-        if window_is_open(trainer) or trainer.received_sigterm:
-            return
-        ranks = Ranks.of(trainer)
-        request = ranks.maximum(self._request)
+        request = self._agreed_request(trainer)
         if not request:
             return
         self._request = Request.NONE
-        path = _claim_path(trainer, request)
-        if path is not None:
-            save_atomically(trainer, path)
-        if request == Request.REQUEUE and not ranks.on_first(lambda: _requeue(trainer, path)):
+        path = _save(trainer, request)
+        if request == Request.REQUEUE and not Ranks.of(trainer).on_first(lambda: _requeue(trainer, path)):
             return
         if trainer.is_global_zero:
             saved = "Checkpointing is off, so nothing was saved" if path is None else f"It continues from {path}"
             log.warning("A signal stopped the run after step %d. %s.", trainer.global_step, saved)
-        # Lightning logs the step, and then exits.
-        trainer._signal_connector.received_sigterm = self._has_stopped = True
         if isinstance(trainer.strategy.launcher, _MultiProcessingLauncher):
             multiprocessing.util.Finalize(None, _end_worker, (trainer,), exitpriority=-100)
+        trainer._signal_connector.received_sigterm = True
+        raise SIGTERMException
 
 
-def _claim_path(trainer: Any, request: int) -> Any:
+def _save(trainer: Any, request: int) -> Any:
+    """The checkpoint's path, once all of it is written. None if checkpointing is off and SLURM needs none."""
     if savers := savers_of(trainer):
-        saver = min(savers, key=lambda saver: saver.save_weights_only)
-        # Unless it knows the file for its own, `save_last` goes on under another name, and SLURM's link falls behind.
-        saver.last_model_path = saver.last_model_path or saver.format_checkpoint_name({}, saver.CHECKPOINT_NAME_LAST)
-        return saver.last_model_path
-    return trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir) if request == Request.REQUEUE else None
+        path = _claim_path(savers)
+    elif request == Request.REQUEUE:
+        path = trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir)
+    else:
+        return None
+    save_atomically(trainer, path)
+    if isinstance(writer := trainer.strategy.checkpoint_io, AsyncCheckpointIO):
+        Ranks.of(trainer).attempt(writer.teardown)  # Waits for its thread, which the next save starts again.
+    return path
+
+
+def _claim_path(savers: list[ModelCheckpoint]) -> str:
+    saver = min(savers, key=lambda saver: saver.save_weights_only)
+    name = saver.CHECKPOINT_NAME_LAST
+    bare = [other for other in savers if other.save_weights_only and other.dirpath == saver.dirpath]
+    if any(other.save_last or other.filename == name for other in bare):
+        # The resumed run would write bare weights over `last.ckpt`.
+        return saver.format_checkpoint_name({}, f"{name}-resumable")
+    # Unless it knows the file for its own, `save_last` goes on under another name, and SLURM's link falls behind.
+    saver.last_model_path = saver.last_model_path or saver.format_checkpoint_name({}, name)
+    return saver.last_model_path
 
 
 def _requeue(trainer: Any, checkpoint: str) -> bool:

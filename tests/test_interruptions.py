@@ -14,10 +14,12 @@ from pathlib import Path
 import lightning as L
 import psutil
 import pytest
+import torch
 import torch.distributed as dist
 import yaml
 from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from torch.multiprocessing import ProcessExitedException
 
@@ -178,17 +180,51 @@ def test_nothing_that_would_follow_the_step_writes_over_what_a_signal_saved(save
     log = Log()
     with pytest.raises(SystemExit):
         run(signal_in_step(step), logger=log)
-    assert max(Path("saved").iterdir(), key=lambda path: path.stat().st_mtime_ns).name == "last.ckpt"
-    assert read_checkpoint("saved/last.ckpt")["global_step"] == step
+    newest = max(Path("saved").iterdir(), key=lambda path: path.stat().st_mtime_ns)
+    assert newest.name == ("last-resumable.ckpt" if saver.keywords.get("save_weights_only") else "last.ckpt")
+    assert read_checkpoint(newest)["global_step"] == step
     run(ckpt_path="last", logger=log)
     assert [row["step"] for row in log.rows if "reward" in row] == [0, 1, 2, 3]
+    # Nor does the resumed run leave only bare weights.
+    assert any("optimizer_states" in torch.load(path) for path in Path("saved").iterdir())
+
+
+def test_a_signal_in_the_last_step_keeps_its_validation_and_its_best_checkpoint():
+    best = AlignedCheckpoint("saved", "{step}", monitor="step", mode="max")
+    callbacks, log = [best, signal_in_step(2)], Log()
+    with pytest.raises(SystemExit):
+        fit(grpo(val_every_n_steps=1), prompts(val=["1"]), callbacks=callbacks, enable_checkpointing=True, logger=log)
+    assert [row["step"] for row in log.rows if "val/reward" in row] == [0, 1]
+    assert {path.name for path in Path("saved").iterdir()} == {"last.ckpt", "step=2.ckpt"}
+
+
+def test_the_step_is_safe_if_the_kill_comes_during_the_validation_that_follows_the_signal():
+    def kill(trainer, *_):
+        if trainer.global_step == 2:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def run(*callbacks, **options):
+        options |= {"callbacks": [AlignedCheckpoint("saved"), *callbacks], "enable_checkpointing": True}
+        return fit(grpo(val_every_n_steps=2), prompts(val=["1"]), max_steps=3, **options).logger.rows
+
+    job = Job(lambda: run(signal_in_step(2), LambdaCallback(on_validation_batch_start=kill)), 1)
+    job.results()
+    assert job.processes[0].exitcode == -signal.SIGKILL
+    rows = run(ckpt_path="last")
+    assert ("val/reward" in rows[0], [row["step"] for row in rows if "reward" in row]) == (True, [2])
+
+
+class SlowDisk(TorchCheckpointIO):
+    def save_checkpoint(self, *args, **kwargs):
+        time.sleep(1)
+        super().save_checkpoint(*args, **kwargs)
 
 
 def test_the_notebook_launcher_reports_a_signal_and_the_run_continues():
     os.environ.update(LOOPBACK)
 
-    def run(*callbacks):
-        options = {"strategy": "ddp_notebook", "devices": 2, "logger": CSVLogger("logs", version=len(callbacks))}
+    def run(*callbacks, **options):
+        options |= {"strategy": "ddp_notebook", "devices": 2, "logger": CSVLogger("logs", version=len(callbacks))}
         callbacks = [AlignedCheckpoint("saved"), *callbacks]
         fit(grpo(), max_steps=4, callbacks=callbacks, enable_checkpointing=True, ckpt_path="last", **options)
 
@@ -197,9 +233,28 @@ def test_the_notebook_launcher_reports_a_signal_and_the_run_continues():
             return [int(row["step"]) for row in csv.DictReader(file)]
 
     with pytest.raises(ProcessExitedException, match="SIGTERM"):
-        run(signal_in_step(2))
+        run(signal_in_step(2), plugins=[AsyncCheckpointIO(SlowDisk())])
     run()
     assert (logged_steps(1), logged_steps(0)) == ([0, 1], [2, 3])
+
+
+def test_the_notebook_launchers_ranks_save_if_the_signal_reaches_only_their_parent():
+    def end_parent(trainer, _):
+        if trainer.global_step == 1 and trainer.is_global_zero and os.getppid() == int(Path("parent").read_text()):
+            os.kill(os.getppid(), signal.SIGTERM)
+            time.sleep(1)
+
+    def run():
+        os.environ.update(LOOPBACK)
+        Path("parent").write_text(str(os.getpid()))
+        callbacks = [AlignedCheckpoint("saved"), LambdaCallback(on_after_backward=end_parent)]
+        fit(grpo(), max_steps=3, callbacks=callbacks, enable_checkpointing=True, strategy="ddp_notebook", devices=2)
+
+    parent = multiprocessing.get_context("fork").Process(target=run)
+    parent.start()
+    parent.join(60)  # The ranks inherit the pipe that this waits on.
+    assert parent.exitcode == -signal.SIGTERM
+    assert read_checkpoint("saved/last.ckpt")["global_step"] == 2
 
 
 def test_a_process_that_a_reward_forks_can_be_terminated():

@@ -5,7 +5,6 @@ from typing import Any
 import lightning as L
 import torch
 from lightning.pytorch.trainer.call import _call_callback_hooks
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 from typing_extensions import override
 
 from grpo_lightning.distributed.windows import window_is_open
@@ -72,8 +71,6 @@ class OwedValidation(L.Callback):
                 trainer.validating = True
                 trainer.fit_loop.epoch_loop.val_loop.run()
                 trainer.training = True
-            if trainer.received_sigterm:  # What the signal saved still owes the epoch's end.
-                raise SIGTERMException
             self._owed = None
             if ends_epoch:  # Where the best checkpoint and early stopping act, if validation is by the epoch.
                 _call_callback_hooks(trainer, "on_train_epoch_end", monitoring_callbacks=True)
