@@ -4,17 +4,17 @@ import logging
 import multiprocessing.util
 import os
 import signal
-import subprocess
 import threading
 import weakref
-from enum import IntEnum
-from functools import partial
-from pathlib import Path
+from enum import IntFlag
+from functools import partial, reduce
+from operator import or_
 from types import FrameType
 from typing import Any
 
 import lightning as L
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
 from lightning.pytorch.plugins import AsyncCheckpointIO
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
@@ -23,17 +23,18 @@ from torch.multiprocessing import _prctl_pr_set_pdeathsig  # type: ignore[attr-d
 from typing_extensions import override
 
 from grpo_lightning.callbacks._checkpoint_guard import CheckpointGuard, savers_of
-from grpo_lightning.checkpoints.between_steps import call_between_steps, skip_finished_epoch
+from grpo_lightning.checkpoints import slurm
+from grpo_lightning.checkpoints.between_steps import batch_uncounted, call_between_steps, skip_finished_epoch
 from grpo_lightning.checkpoints.files import save_atomically
 from grpo_lightning.distributed.ranks import Ranks
 from grpo_lightning.distributed.windows import window_is_open
 
 log = logging.getLogger(__name__)
 
+STOPPED_EARLY = "stopped_early"
 
-class Request(IntEnum):
-    """The highest of the ranks' requests wins."""
 
+class Request(IntFlag):
     NONE = 0
     EXIT = 1
     REQUEUE = 2
@@ -72,9 +73,8 @@ class GracefulExit(L.Callback):
     @override
     def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         """Under SLURM, Lightning would load a requeue's checkpoint into any later `validate` or `test`."""
-        for path in Path(trainer.default_root_dir).glob("hpc_ckpt_*.ckpt") if trainer.is_global_zero else ():
-            if path.is_symlink():
-                path.unlink()
+        if trainer.is_global_zero:
+            slurm.remove_links(trainer)
         trainer.strategy.barrier()
 
     @override
@@ -90,7 +90,7 @@ class GracefulExit(L.Callback):
         users_handlers = trainer._signal_connector._original_handlers
 
         def take_note(number: int, frame: FrameType | None) -> None:
-            self._request = max(self._request, requests[signal.Signals(number)])
+            self._request |= requests[signal.Signals(number)]
             if callable(handler := users_handlers.get(number)):
                 handler(number, frame)
 
@@ -111,19 +111,37 @@ class GracefulExit(L.Callback):
     @override
     def on_validation_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         """Save the step first, because the kill that follows a signal may not wait for a validation."""
-        if trainer.state.fn == "fit" and not trainer.sanity_checking and self._agreed_request(trainer):
-            _save(trainer, Request.EXIT)
+        if trainer.state.fn == "fit" and not trainer.sanity_checking and (request := self._agreed_request(trainer)):
+            with batch_uncounted(trainer.fit_loop.epoch_loop):
+                _save(trainer, request)
 
-    def _agreed_request(self, trainer: L.Trainer) -> int:
-        return Request.NONE if window_is_open(trainer) else Ranks.of(trainer).maximum(self._request)
+    @override
+    def on_save_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
+        """Lightning saves no decision to stop, so a run that a signal kept from finishing would train on."""
+        reasons = {stopper.stopping_reason for stopper in trainer.early_stopping_callbacks}
+        if self._request and trainer.should_stop and reasons - {EarlyStoppingReason.NOT_STOPPED}:
+            checkpoint[STOPPED_EARLY] = True
+
+    @override
+    def on_load_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
+        if checkpoint.get(STOPPED_EARLY) and trainer.state.fn == "fit" and trainer.early_stopping_callbacks:
+            trainer.should_stop = True
+
+    def _agreed_request(self, trainer: L.Trainer) -> Request:
+        if window_is_open(trainer):
+            return Request.NONE
+        if agreed := reduce(or_, Ranks.of(trainer).gather(self._request)):
+            self._request |= agreed
+        return agreed
 
     def _act_on_requests(self, trainer: Any) -> None:
         request = self._agreed_request(trainer)
         if not request:
             return
-        self._request = Request.NONE
         path = _save(trainer, request)
-        if request == Request.REQUEUE and not Ranks.of(trainer).on_first(lambda: _requeue(trainer, path)):
+        is_requeued = Request.REQUEUE in request and Ranks.of(trainer).on_first(lambda: slurm.requeue(path))
+        if not is_requeued and Request.EXIT not in request:
+            self._request &= ~Request.REQUEUE
             return
         if trainer.is_global_zero:
             saved = "Checkpointing is off, so nothing was saved" if path is None else f"It continues from {path}"
@@ -134,17 +152,19 @@ class GracefulExit(L.Callback):
         raise SIGTERMException
 
 
-def _save(trainer: Any, request: int) -> Any:
+def _save(trainer: Any, request: Request) -> Any:
     """The checkpoint's path, once all of it is written. None if checkpointing is off and SLURM needs none."""
     if savers := savers_of(trainer):
         path = _claim_path(savers)
-    elif request == Request.REQUEUE:
-        path = trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir)
+    elif Request.REQUEUE in request:
+        path = slurm.resume_path(trainer)
     else:
         return None
     save_atomically(trainer, path)
     if isinstance(writer := trainer.strategy.checkpoint_io, AsyncCheckpointIO):
         Ranks.of(trainer).attempt(writer.teardown)  # Waits for its thread, which the next save starts again.
+    if savers and Request.REQUEUE in request:
+        Ranks.of(trainer).on_first(lambda: slurm.link_for_resume(trainer, path))
     return path
 
 
@@ -158,23 +178,6 @@ def _claim_path(savers: list[ModelCheckpoint]) -> str:
     # Unless it knows the file for its own, `save_last` goes on under another name, and SLURM's link falls behind.
     saver.last_model_path = saver.last_model_path or saver.format_checkpoint_name({}, name)
     return saver.last_model_path
-
-
-def _requeue(trainer: Any, checkpoint: str) -> bool:
-    """Whether SLURM will run this job again."""
-    if savers_of(trainer):
-        # Under SLURM, Lightning resumes from this name by itself.
-        link = Path(trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir))
-        link.parent.mkdir(parents=True, exist_ok=True)
-        link.symlink_to(os.path.relpath(checkpoint, link.parent.resolve()))
-    array = [os.environ.get(name, "") for name in ("SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID")]
-    job = "_".join(array) if all(array) else os.environ["SLURM_JOB_ID"]
-    try:
-        subprocess.run(["scontrol", "requeue", job], check=True)
-    except (OSError, subprocess.CalledProcessError) as error:
-        log.warning("Job %s could not be requeued (%s). It has saved %s, and trains on.", job, error, checkpoint)
-        return False
-    return True
 
 
 def _end_worker(trainer: L.Trainer) -> None:

@@ -24,7 +24,7 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from torch.multiprocessing import ProcessExitedException
 
 from grpo_lightning import Objective
-from grpo_lightning.callbacks import AlignedCheckpoint
+from grpo_lightning.callbacks import AlignedCheckpoint, HFExport
 from grpo_lightning.checkpoints.reading import read_checkpoint
 from grpo_lightning.cli import main
 from tests import tiny
@@ -198,6 +198,20 @@ def test_a_signal_in_the_last_step_keeps_its_validation_and_its_best_checkpoint(
     assert {path.name for path in Path("saved").iterdir()} == {"last.ckpt", "step=2.ckpt"}
 
 
+@pytest.mark.parametrize(("val_every_n_steps", "last_step"), [(None, 6), (2, 4)])
+def test_a_run_that_stops_early_in_the_signals_step_trains_no_further(val_every_n_steps, last_step):
+    def run(*callbacks):
+        stopper = EarlyStopping("val/reward", min_delta=10, patience=1)
+        options = {"callbacks": [stopper, AlignedCheckpoint("saved"), *callbacks], "enable_checkpointing": True}
+        module = grpo(val_every_n_steps=val_every_n_steps)
+        return fit(module, prompts(val=["1"]), max_steps=12, ckpt_path="last", **options).global_step
+
+    with pytest.raises(SystemExit):
+        run(signal_in_step(last_step))
+    assert run(HFExport("model")) == last_step
+    assert Path("model/config.json").exists()
+
+
 def test_the_step_is_safe_if_the_kill_comes_during_the_validation_that_follows_the_signal():
     def kill(trainer, *_):
         if trainer.global_step == 2:
@@ -316,6 +330,25 @@ class TestSlurm:
         steps, _ = on_ranks(lambda: self.job(AlignedCheckpoint("saved"), Signal(signal.SIGUSR1)))[0]
         assert steps == list(range(STEPS))
         assert read_checkpoint("saved/last.ckpt")["global_step"] == 3
+
+    def test_sigterm_still_stops_a_job_that_cannot_be_requeued(self, monkeypatch):
+        monkeypatch.setenv("SCONTROL_STATUS", "1")
+        exits = on_ranks(lambda: self.job(Signal(signal.SIGUSR1), Signal(signal.SIGTERM)))
+        assert all(isinstance(outcome, SystemExit) for outcome in exits)
+
+    @pytest.mark.parametrize("checkpointing", [True, False])
+    def test_the_step_is_there_for_the_next_job_before_its_validation_begins(self, checkpointing):
+        def job():
+            become_a_slurm_task()
+            look = LambdaCallback(on_validation_batch_start=lambda *_: found.extend(Path("run").glob("hpc_ckpt_*")))
+            callbacks = [signal_in_step(2, signal.SIGUSR1), look, *[AlignedCheckpoint("saved")] * checkpointing]
+            options = {"callbacks": callbacks, "enable_checkpointing": checkpointing, "default_root_dir": "run"}
+            with pytest.raises(SystemExit):
+                fit(grpo(val_every_n_steps=2), prompts(val=["1"]), max_steps=3, **options, **spread("ddp"))
+            return [read_checkpoint(path)["global_step"] for path in found]
+
+        found = []
+        assert on_ranks(job) == [[2], [2]]
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "zero3"])

@@ -1,6 +1,7 @@
 """The moments in Lightning's loop when a step is wholly over, and resuming from a checkpoint that was saved in one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,24 +16,43 @@ def call_between_steps(trainer: Any, action: Callable[[], None]) -> None:
     epochs.on_advance_end = partial(_end_epoch, epochs, action)
 
 
+@contextmanager
+def batch_uncounted(loop: Any, logged_steps: int = 0) -> Iterator[None]:
+    """Save as `on_train_batch_end` does, from where a resume goes straight to the next batch.
+
+    From any later point it would run what follows a validation, without that validation's metrics.
+    """
+    _count(loop, -1, -logged_steps)
+    try:
+        yield
+    finally:
+        _count(loop, 1, logged_steps)
+
+
 def skip_finished_epoch(trainer: Any) -> None:
-    """Under `max_steps`, Lightning takes every resume for one inside an epoch, and would end a finished epoch again."""
+    """Make a run that resumes after an epoch's last batch start the next epoch as the unbroken run does.
+
+    Lightning may end the finished epoch again, leave the next one uncounted, or drop the loader's state.
+    """
     epochs, batches = trainer.fit_loop, trainer.fit_loop.epoch_loop
-    is_finished = epochs.epoch_progress.total.completed == epochs.epoch_progress.total.ready
-    if is_finished and batches.restarted_on_last and batches._num_ready_batches_reached():
-        for loop in (epochs, batches, batches.val_loop):
-            loop.on_iteration_done()
+    progress = epochs.epoch_progress.total
+    if not (epochs.is_resuming and progress.completed == progress.ready and batches._num_ready_batches_reached()):
+        return
+    if batches.restarted_on_train_batch_end:
+        _count(batches, 1, 1)
+    if states := epochs._combined_loader_states_to_load:
+        epochs._combined_loader._load_state_dicts(states)
+        epochs._combined_loader_states_to_load = []
+        iter(epochs._data_fetcher)  # A restored loader's first pass may be the empty rest of the finished epoch.
+    for loop in (epochs, batches, batches.val_loop):
+        loop.on_iteration_done()
 
 
 def _end_batch(loop: Any, action: Callable[[], None], *args: Any) -> None:
     type(loop).on_advance_end(loop, *args)
     if not loop._is_training_done:
-        # A resume counts this batch itself. If it were counted already, it would repeat what follows a validation.
-        _count_batches(loop, -1)
-        try:
+        with batch_uncounted(loop, logged_steps=1):
             action()
-        finally:
-            _count_batches(loop, +1)
 
 
 def _end_epoch(loop: Any, action: Callable[[], None]) -> None:
@@ -40,7 +60,7 @@ def _end_epoch(loop: Any, action: Callable[[], None]) -> None:
     action()
 
 
-def _count_batches(loop: Any, count: int) -> None:
-    loop._batches_that_stepped += count
-    loop.batch_progress.total.completed += count
-    loop.batch_progress.current.completed += count
+def _count(loop: Any, batches: int, logged_steps: int) -> None:
+    loop.batch_progress.total.completed += batches
+    loop.batch_progress.current.completed += batches
+    loop._batches_that_stepped += logged_steps
