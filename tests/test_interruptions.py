@@ -47,15 +47,14 @@ STEPS = 5  # The last opens the second epoch.
 TRAIN = Path(__file__).parents[1] / "train.py"
 
 
-class Signal(L.Callback):
-    """Signals the last rank inside the window of the third step."""
+def signal_in_step(step, number=signal.SIGTERM):
+    """Signals the last rank once, after the first of that step's two micro-batches."""
 
-    def __init__(self, number):
-        self.number = number
+    def send(trainer, _):
+        if trainer.global_rank == trainer.world_size - 1 and trainer.fit_loop.total_batch_idx == 2 * (step - 1):
+            os.kill(os.getpid(), number)
 
-    def on_after_backward(self, trainer, module):
-        if trainer.global_rank == trainer.world_size - 1 and trainer.fit_loop.total_batch_idx == 4:
-            os.kill(os.getpid(), self.number)
+    return LambdaCallback(on_after_backward=send)
 
 
 def train(strategy, *callbacks, ckpt_path=None, **options):
@@ -83,7 +82,7 @@ def check_continues(strategy, first_step, resume):
     [(None, AlignedCheckpoint), ("ddp", ModelCheckpoint), ("zero3", AlignedCheckpoint), ("fsdp2", AlignedCheckpoint)],
 )
 def test_sigterm_to_one_rank_finishes_the_step_saves_and_exits(strategy, saver):
-    exits = on_ranks(lambda: train(strategy, saver("saved"), Signal(signal.SIGTERM)), 2 if strategy else 1)
+    exits = on_ranks(lambda: train(strategy, saver("saved"), signal_in_step(3)), 2 if strategy else 1)
     assert all(isinstance(outcome, SystemExit) for outcome in exits)
     check_continues(strategy, 3, lambda: train(strategy, saver("saved"), ckpt_path="last"))
 
@@ -93,7 +92,7 @@ def test_sigkill(strategy):
     def saver():
         return AlignedCheckpoint("saved", every_n_train_steps=1)
 
-    job = Job(lambda: train(strategy, saver(), Signal(signal.SIGKILL)), 2 if strategy else 1)
+    job = Job(lambda: train(strategy, saver(), signal_in_step(3, signal.SIGKILL)), 2 if strategy else 1)
     job.processes[-1].join(60)
     assert job.processes[-1].exitcode == -signal.SIGKILL
     job.kill()
@@ -114,6 +113,7 @@ def test_early_stopping_hears_once_of_an_epoch_at_whose_end_a_signal_came(monito
         watchers = [
             EarlyStopping(monitor, min_delta=10, patience=1),
             AlignedCheckpoint(folder, save_top_k=-1),
+            AlignedCheckpoint(f"{folder}-by-step", every_n_train_steps=3, save_top_k=-1),
             *callbacks,
         ]
         data = prompts() if monitor == "reward" else prompts(val=["1"])
@@ -121,8 +121,9 @@ def test_early_stopping_hears_once_of_an_epoch_at_whose_end_a_signal_came(monito
 
     with pytest.raises(SystemExit):
         run("saved", Signals())
-    before, after = "saved/last.ckpt", "saved/epoch=0-step=3.ckpt"  # The epoch's end, which the first resume saves.
-    assert run("saved", ckpt_path=before) == run("saved", ckpt_path=after) == run("unbroken") == 6
+    # Saved before the epoch's end, during it, and for the signal after it.
+    checkpoints = ["saved-by-step/epoch=0-step=3.ckpt", "saved/epoch=0-step=3.ckpt", "saved/last.ckpt"]
+    assert [run("saved", ckpt_path=path) for path in checkpoints] == [run("unbroken")] * 3 == [6] * 3
 
 
 @pytest.mark.parametrize("saver", [AlignedCheckpoint, ModelCheckpoint])
@@ -151,14 +152,6 @@ def test_the_best_checkpoint_is_still_known_after_a_signal_at_its_step(saver, ho
     best = run(signals=False, ckpt_path="saved/last.ckpt")
     assert (Path(best.best_model_path).name, best.best_model_score) == ("step=2.ckpt", 9)
     assert {path.name for path in Path("saved").iterdir()} == {"last.ckpt", "step=2.ckpt"}
-
-
-def signal_in_step(step, number=signal.SIGTERM):
-    def send(trainer, _):
-        if trainer.global_step == step - 1 and trainer.global_rank == trainer.world_size - 1:
-            os.kill(os.getpid(), number)
-
-    return LambdaCallback(on_after_backward=send)
 
 
 @pytest.mark.parametrize(("step", "val_every_n_steps"), [(3, None), (2, 1)], ids=["epoch's end", "validation"])
@@ -309,7 +302,7 @@ class TestSlurm:
     @pytest.mark.parametrize("checkpointing", [True, False])
     def test_a_requeued_job_continues(self, checkpointing):
         savers = [AlignedCheckpoint("saved")] if checkpointing else []
-        exits = on_ranks(lambda: self.job(*savers, Signal(signal.SIGUSR1)))
+        exits = on_ranks(lambda: self.job(*savers, signal_in_step(3, signal.SIGUSR1)))
         assert all(isinstance(outcome, SystemExit) for outcome in exits)
         assert Path("scontrol.log").read_text() == "requeue 4711\n"
         check_continues("zero3", 3, lambda: self.job(*savers))
@@ -327,13 +320,13 @@ class TestSlurm:
 
     def test_a_job_that_cannot_be_requeued_trains_on(self, monkeypatch):
         monkeypatch.setenv("SCONTROL_STATUS", "1")
-        steps, _ = on_ranks(lambda: self.job(AlignedCheckpoint("saved"), Signal(signal.SIGUSR1)))[0]
+        steps, _ = on_ranks(lambda: self.job(AlignedCheckpoint("saved"), signal_in_step(3, signal.SIGUSR1)))[0]
         assert steps == list(range(STEPS))
         assert read_checkpoint("saved/last.ckpt")["global_step"] == 3
 
     def test_sigterm_still_stops_a_job_that_cannot_be_requeued(self, monkeypatch):
         monkeypatch.setenv("SCONTROL_STATUS", "1")
-        exits = on_ranks(lambda: self.job(Signal(signal.SIGUSR1), Signal(signal.SIGTERM)))
+        exits = on_ranks(lambda: self.job(signal_in_step(3, signal.SIGUSR1), signal_in_step(3)))
         assert all(isinstance(outcome, SystemExit) for outcome in exits)
 
     @pytest.mark.parametrize("checkpointing", [True, False])
