@@ -4,7 +4,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from peft import LoraConfig, PeftModel
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -17,6 +16,7 @@ from grpo_lightning.engines import Sampling, TorchEngine
 from grpo_lightning.engines.protocol import Engine
 from grpo_lightning.engines.sampler import candidates_log_mass
 from grpo_lightning.health import check_logprob_gap
+from grpo_lightning.lazy import lightning_cli
 from grpo_lightning.metrics import CorrectionMetrics, LossMetrics, RolloutMetrics, forget_logged_values
 from grpo_lightning.micro_batches import MicroBatch, Plan, Planner
 from grpo_lightning.modes import without_gradients
@@ -81,8 +81,8 @@ class GRPOModule(RolloutModule):
         sampling: Sampling = Sampling(),
         val_sampling: Sampling | None = None,
         engine: Engine | None = None,
-        optimizer: OptimizerCallable | None = None,
-        lr_scheduler: LRSchedulerCallable | None = None,
+        optimizer: "lightning_cli.OptimizerCallable | None" = None,
+        lr_scheduler: "lightning_cli.LRSchedulerCallable | None" = None,
         learning_rate: float | None = None,
         weight_decay: float | None = None,
         lr_scheduler_type: Decay = "constant",

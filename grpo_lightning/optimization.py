@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 import torch
-from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from torch import nn
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
 from grpo_lightning.arguments import require_choice, require_number
 from grpo_lightning.distributed.weights import whole_shape
+from grpo_lightning.lazy import lightning_cli
 
 Decay = Literal["constant", "linear", "cosine"]
 DEFAULT_LEARNING_RATE = 1e-6
@@ -39,8 +39,8 @@ class WarmupThenDecay:
 class Optimization:
     """`GRPOModule`'s arguments of the same names."""
 
-    optimizer: OptimizerCallable | None
-    lr_scheduler: LRSchedulerCallable | None
+    optimizer: "lightning_cli.OptimizerCallable | None"
+    lr_scheduler: "lightning_cli.LRSchedulerCallable | None"
     learning_rate: float | None
     weight_decay: float | None
     lr_scheduler_type: Decay

@@ -3,9 +3,8 @@
 import codecs
 import warnings
 from functools import cached_property
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple, TypeAlias, Union, get_args
 
-import datasets
 import lightning as L
 import numpy as np
 from typing_extensions import override
@@ -15,8 +14,12 @@ from grpo_lightning.data.lengths import LongPrompts, PromptEncoder
 from grpo_lightning.data.prompt_format import PromptFormat
 from grpo_lightning.data.prompts import Prompts
 from grpo_lightning.data.schedule import Schedule, Tickets
-from grpo_lightning.data.sources import Source, name_of, open_source
+from grpo_lightning.data.sources import PlainSource, name_of, open_source
 from grpo_lightning.data.stream import ENDLESS, PromptStream
+from grpo_lightning.lazy import datasets, is_datasets_instance
+
+# The command line reads this type. Its quoted names are looked up in this file, where the constructor is.
+Source: TypeAlias = Union[PlainSource, "datasets.Dataset", "datasets.IterableDataset"]
 
 
 class ValBatch(NamedTuple):
@@ -153,7 +156,7 @@ class PromptDataModule(L.LightningDataModule):
     @cached_property
     def _train_and_held_out(self) -> tuple[Any, Prompts | None]:
         rows = open_source(self._train, "train", self._form, self._encoding)
-        if isinstance(rows, datasets.IterableDataset):
+        if is_datasets_instance(rows, "IterableDataset"):
             if self._val_fraction is not None:
                 raise ValueError("A stream has no length to take `val_fraction` of. Give `val` instead.")
             return rows, None
@@ -174,7 +177,7 @@ class PromptDataModule(L.LightningDataModule):
         sets = {}
         for name, source in self._val.items() if isinstance(self._val, dict) else [("", self._val)]:
             rows = open_source(source, "val", self._form, self._encoding)
-            if isinstance(rows, datasets.IterableDataset):
+            if is_datasets_instance(rows, "IterableDataset"):
                 raise TypeError("`val` cannot be a stream. Give a part of it: `list(stream.take(200))`.")
             sets[str(name)] = Prompts(rows, name_of(source, f"val[{name!r}]" if name else "val"), self._form)
         return sets

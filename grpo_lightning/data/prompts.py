@@ -4,11 +4,11 @@ import copy
 from collections.abc import Iterator
 from typing import Any, Self
 
-import datasets
 import numpy as np
 
 from grpo_lightning.data.prompt_format import PromptFormat, RowError
 from grpo_lightning.data.spool import Spool
+from grpo_lightning.lazy import is_datasets_instance
 
 UNKNOWN_SIZE = 2**40
 
@@ -67,7 +67,7 @@ class Prompts:
 
 
 def _each(rows: Any) -> Iterator[Any]:
-    if not isinstance(rows, datasets.Dataset):
+    if not is_datasets_instance(rows, "Dataset"):
         return iter(rows)
     # Many times faster than a row at a time.
     batches = rows.iter(batch_size=1000)

@@ -7,14 +7,13 @@ from gzip import BadGzipFile
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import datasets
-
 from grpo_lightning.data.csv_rows import read_csv
 from grpo_lightning.data.json_rows import read_json
 from grpo_lightning.data.prompt_format import PromptFormat
 from grpo_lightning.data.spool import Spool
 from grpo_lightning.data.tasks import Task
 from grpo_lightning.data.text_files import open_text
+from grpo_lightning.lazy import datasets, is_datasets_instance
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 CSV_SUFFIXES = (".csv", ".tsv", ".txt")
@@ -43,9 +42,7 @@ class HubDataset:
 
 
 # The command line reads this type. With os.PathLike it would turn anything into a string, and with Any "42" into 42.
-Source: TypeAlias = (
-    Task | HubDataset | str | Path | list[str | dict | list] | datasets.Dataset | datasets.IterableDataset
-)
+PlainSource: TypeAlias = Task | HubDataset | str | Path | list[str | dict | list]
 
 
 def name_of(source: object, argument: str) -> str:
@@ -54,17 +51,17 @@ def name_of(source: object, argument: str) -> str:
     return os.fspath(source) if isinstance(source, str | os.PathLike) else f"`{argument}`"
 
 
-def open_source(source: object, role: str, form: PromptFormat, encoding: str | None) -> Any:
+def open_source(source: Any, role: str, form: PromptFormat, encoding: str | None) -> Any:
     """Rows that can be indexed, or an `IterableDataset`. `role` is "train" or "val"."""
     if isinstance(source, Task):
         return source.rows()
     if isinstance(source, HubDataset):
         return _from_hub(source, role)
-    if isinstance(source, datasets.Dataset):
+    if is_datasets_instance(source, "Dataset"):
         return source.with_format(None) if source.format["type"] not in (None, "custom") else source
-    if isinstance(source, list | tuple | datasets.IterableDataset):
+    if isinstance(source, list | tuple) or is_datasets_instance(source, "IterableDataset"):
         return source
-    if isinstance(source, datasets.DatasetDict | datasets.IterableDatasetDict):
+    if is_datasets_instance(source, "DatasetDict", "IterableDatasetDict"):
         raise TypeError(f"`{role}` has several splits. Pass one of them: {', '.join(map(repr, source))}.")
     if not isinstance(source, str | os.PathLike):
         raise TypeError(

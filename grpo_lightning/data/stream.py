@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from itertools import count, islice
 from typing import Any
 
-import datasets
 import numpy as np
 
 from grpo_lightning.data.lengths import PromptEncoder
 from grpo_lightning.data.prompt_format import PromptFormat
 from grpo_lightning.data.prompts import Prompts
+from grpo_lightning.lazy import datasets
 from grpo_lightning.seeds import Stream, derive_seed
 
 ENDLESS = 2**40
@@ -24,7 +24,7 @@ class PromptStream:
     _block: list[dict[str, Any]]
 
     def __init__(
-        self, rows: datasets.IterableDataset, name: str, form: PromptFormat, encoder: PromptEncoder, seed: int | None
+        self, rows: "datasets.IterableDataset", name: str, form: PromptFormat, encoder: PromptEncoder, seed: int | None
     ) -> None:
         """With no `seed`, the order is the stream's own."""
         self._rows, self._name, self._form, self._encoder, self._seed = rows, name, form, encoder, seed

@@ -4,10 +4,10 @@ import random
 from abc import ABC, abstractmethod
 from typing import Any, Literal
 
-import datasets
 from typing_extensions import override
 
 from grpo_lightning.arguments import require_choice
+from grpo_lightning.lazy import datasets
 
 
 class Task(ABC):

@@ -5,11 +5,10 @@ from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from typing import Any, NoReturn
 
-import jsonschema
-import referencing
 import regex
 
 from grpo_lightning.arguments import require_integer
+from grpo_lightning.lazy import jsonschema, referencing
 from grpo_lightning.policy.tokens import thought_in
 from grpo_lightning.rewards.text import NUMBER, is_blank, text_of
 

@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import torch
-from jsonargparse.typing import SecretStr
 from torch import nn
 from typing_extensions import override
 
@@ -24,6 +23,7 @@ from grpo_lightning.engines.server.background import in_background
 from grpo_lightning.engines.server.client import Client, ServerError, ServerUnavailable
 from grpo_lightning.engines.server.command import ServeOptions
 from grpo_lightning.engines.server.session import Abilities, Session
+from grpo_lightning.lazy import jsonargparse
 from grpo_lightning.policy.split import causal_lm
 from grpo_lightning.transfer.adapter import Adapter
 from grpo_lightning.transfer.buckets import Bucket
@@ -60,7 +60,7 @@ class VLLMServerEngine(Engine, WeightReceiver):
         self,
         url: str = "http://127.0.0.1:8000",
         overlap: bool = False,
-        api_key: SecretStr | None = None,
+        api_key: "jsonargparse.typing.SecretStr | None" = None,
         model: str | None = None,
         shared_folder: str | None = None,
         timeout: float = 240.0,
@@ -77,7 +77,7 @@ class VLLMServerEngine(Engine, WeightReceiver):
         require_number("timeout", timeout, minimum=0)
         require_number("request_timeout", request_timeout, above=0)
         url = url.rstrip("/").removesuffix("/v1")
-        key = api_key.get_secret_value() if isinstance(api_key, SecretStr) else api_key
+        key = api_key if api_key is None or isinstance(api_key, str) else api_key.get_secret_value()
         self._api_key = key or os.environ.get("VLLM_API_KEY")
         if any(argument.replace("_", "-").startswith("--api-key") for argument in serve_args or ()):
             raise ValueError("`serve_args` are printed and saved. Give the key as VLLM_API_KEY or `api_key` instead.")
