@@ -15,10 +15,13 @@ os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 # vLLM reads these when it is first imported, which TRL does as the tests are collected.
 os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1")
-if not torch.cuda.is_available():
-    os.environ["VLLM_TARGET_DEVICE"] = "cpu"
-    # Even with `enforce_eager`, each of vLLM's processes would compile its sampler.
-    os.environ["TORCHDYNAMO_DISABLE"] = "1"
+
+
+def pytest_configure(config):
+    """Only `pytest -m gpu` sees the machine's GPUs: a process that has used one cannot fork ranks."""
+    if config.option.markexpr != "gpu":
+        # Even with `enforce_eager`, each of vLLM's processes would compile its sampler.
+        os.environ.update(CUDA_VISIBLE_DEVICES="", VLLM_TARGET_DEVICE="cpu", TORCHDYNAMO_DISABLE="1")
 
 
 def pytest_collection_finish():
@@ -29,9 +32,9 @@ def pytest_collection_finish():
     # Every run probes its path, and on forked ranks each token of that gathers every layer.
     os.register_at_fork(after_in_child=lambda: setattr(paths, "PROBE_COMPLETION_LENGTH", 2))
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
-    if not torch.cuda.is_available():
-        # Lightning moves a metric to its device each time it is logged, which is a noticeable part of a tiny step.
-        _ResultMetric.to = lambda self, *_, **__: self
+    # Lightning moves a metric to its device each time it is logged, which is a noticeable part of a tiny step on a CPU.
+    move = _ResultMetric.to
+    _ResultMetric.to = lambda self, *args, **kwargs: move(self, *args, **kwargs) if torch.cuda.is_available() else self
     gc.freeze()  # Every full collection would otherwise walk the libraries' millions of objects.
 
 

@@ -1,4 +1,4 @@
-"""Runs a function on real CPU ranks. They are forked from this process, so the imports are paid for once."""
+"""Runs a function on real ranks. By default they are forked from this process, so the imports are paid for once."""
 
 import gc
 import multiprocessing
@@ -6,15 +6,10 @@ import os
 import tempfile
 import time
 import traceback
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from importlib.util import find_spec
 from pathlib import Path
 
-import cpuinfo
-import deepspeed
-import deepspeed.module_inject.auto_ep_layer
-import deepspeed.runtime.quantization.config
-import deepspeed.runtime.superoffload.superoffload_stage3
-import deepspeed.runtime.zero.muon.muon_optimizer
 import torch
 import torch._inductor.compile_fx
 import torch.distributed as dist
@@ -31,9 +26,19 @@ LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THR
 # Lightning skips inference mode on the backend named "gloo". Under this name it behaves as it does on GPUs.
 GLOO_LIKE_NCCL = "cpu:gloo"
 
-# DeepSpeed does these in every new process, and they take two seconds.
-cpuinfo.get_cpu_info = cpuinfo.get_cpu_info().copy
-assert deepspeed.ops.__compatible_ops__
+# `make gpu-check` runs on whatever is installed.
+HAS_DEEPSPEED = find_spec("deepspeed") is not None
+if HAS_DEEPSPEED:
+    # DeepSpeed does these in every new process, and they take two seconds.
+    import cpuinfo
+    import deepspeed
+    import deepspeed.module_inject.auto_ep_layer
+    import deepspeed.runtime.quantization.config
+    import deepspeed.runtime.superoffload.superoffload_stage3
+    import deepspeed.runtime.zero.muon.muon_optimizer
+
+    cpuinfo.get_cpu_info = cpuinfo.get_cpu_info().copy
+    assert deepspeed.ops.__compatible_ops__
 
 
 class RankFailure(Exception):
@@ -49,34 +54,39 @@ def spread(name, devices=2, **zero_options):
     return {"strategy": ModelParallelStrategy() if name == "fsdp2" else name, "devices": devices}
 
 
-class Job:
-    """`work` running on every rank."""
+def _run_rank(work, rank, count, backend, prepare, folder):
+    os.environ.update(LOOPBACK, LOCAL_RANK=str(rank), RANK=str(rank), WORLD_SIZE=str(count), MASTER_PORT="0")
+    torch.set_num_threads(1)  # Rebuilds torch's thread pool, for which the loader's threads would otherwise race.
+    with suppress(AttributeError, OSError):  # Only for speed: by default, each message preempts its sender.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    tempfile.tempdir = folder  # `os._exit` cleans nothing up.
+    torch.set_printoptions(threshold=4, edgeitems=1)  # ZeRO-3 formats every weight for a message that it drops.
+    gc.freeze()  # A collection would otherwise copy the parent's whole heap.
+    try:
+        if prepare is not None:
+            prepare()
+        if backend is not None:
+            dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=count)
+        outcome = {"result": work()}
+        if backend is not None:
+            dist.barrier()
+    except SystemExit as stop:
+        outcome = {"result": stop}
+    except BaseException:
+        outcome = {"error": f"Rank {rank}: {traceback.format_exc(limit=-6)}"}
+    torch.save(outcome, f"{folder}/{rank}")
+    os._exit(int("error" in outcome))
 
-    def __init__(self, work, count=2, backend="gloo"):
+
+class Job:
+    """`work` running on every rank. Each calls `prepare` first, and then joins the others unless `backend` is None."""
+
+    def __init__(self, work, count=2, backend="gloo", prepare=None, start_method="fork"):
         self._folder = tempfile.TemporaryDirectory()
-        context = multiprocessing.get_context("fork")
-        self.processes = [context.Process(target=self._run, args=(work, rank, count, backend)) for rank in range(count)]
+        context, shared = multiprocessing.get_context(start_method), (count, backend, prepare, self._folder.name)
+        self.processes = [context.Process(target=_run_rank, args=(work, rank, *shared)) for rank in range(count)]
         for process in self.processes:
             process.start()
-
-    def _run(self, work, rank, count, backend):
-        os.environ.update(LOOPBACK, LOCAL_RANK=str(rank), RANK=str(rank), WORLD_SIZE=str(count), MASTER_PORT="0")
-        torch.set_num_threads(1)  # Rebuilds torch's thread pool, for which the loader's threads would otherwise race.
-        with suppress(AttributeError, OSError):  # Only for speed: by default, each message preempts its sender.
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        tempfile.tempdir = self._folder.name  # `os._exit` cleans nothing up.
-        torch.set_printoptions(threshold=4, edgeitems=1)  # ZeRO-3 formats every weight for a message that it drops.
-        gc.freeze()  # A collection would otherwise copy the parent's whole heap.
-        try:
-            dist.init_process_group(backend, f"file://{self._folder.name}/store", rank=rank, world_size=count)
-            outcome = {"result": work()}
-            dist.barrier()
-        except SystemExit as stop:
-            outcome = {"result": stop}
-        except BaseException:
-            outcome = {"error": f"Rank {rank}: {traceback.format_exc(limit=-6)}"}
-        torch.save(outcome, f"{self._folder.name}/{rank}")
-        os._exit(int("error" in outcome))
 
     @property
     def is_running(self):
@@ -97,7 +107,7 @@ class Job:
         finally:
             self.kill()
         files = [Path(self._folder.name, str(rank)) for rank in range(len(self.processes))]
-        outcomes = [torch.load(file, weights_only=False) if file.exists() else {} for file in files]
+        outcomes = [torch.load(file, "cpu", weights_only=False) if file.exists() else {} for file in files]
         errors = "\n".join(outcome.get("error", "") for outcome in outcomes).strip()
         if has_hung:
             raise TimeoutError(f"A rank was still running after {timeout} s.\n{errors}")
@@ -118,7 +128,7 @@ def whole_weights(model, trainable=True):
     weights = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad == trainable:
-            with deepspeed.zero.GatheredParameters([parameter]):
+            with deepspeed.zero.GatheredParameters([parameter]) if HAS_DEEPSPEED else nullcontext():
                 whole = parameter.full_tensor() if isinstance(parameter, DTensor) else parameter
                 weights[name] = whole.detach().clone()
     return weights

@@ -9,6 +9,7 @@ import lightning as L
 import torch
 from lightning.pytorch.strategies import DeepSpeedStrategy
 from torch import Tensor, nn
+from torchmetrics import Metric
 
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
 
@@ -54,10 +55,16 @@ def forget_aborted_forward(model: nn.Module) -> None:
 
 
 def place(root: nn.Module, device: torch.device) -> None:
-    """Nothing else moves a partitioned model to its device: its buffers, or all of it after Lightning's teardown."""
+    """DeepSpeed never moves a module that has partitioned parameters, and Lightning leaves that to DeepSpeed.
+
+    So its buffers and metrics would stay on the CPU, and so would all of it after an earlier Trainer's teardown.
+    """
     for tensor in (*filter(is_partitioned, root.parameters()), *root.buffers()):
         if tensor.device.type != device.type:
             tensor.data = tensor.data.to(device)
+    for module in root.modules():
+        if isinstance(module, Metric) and module.device.type != device.type:
+            module.to(device)  # The ranks exchange its states, and NCCL takes no tensor on the CPU.
 
 
 def detach_old_engines(root: nn.Module) -> None:

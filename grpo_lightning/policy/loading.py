@@ -129,6 +129,8 @@ class ModelSource:
             # The default dtype is fp32 unless the Trainer's precision says otherwise. transformers would take the
             # checkpoint's, which is mostly bf16 and too coarse to train.
             options.setdefault("dtype", torch.get_default_dtype())
+        # On a GPU, transformers would download compiled kernels from the hub, and fail where it has no network.
+        options.setdefault("use_kernels", "kernel_config" in options)
         model, report = self._auto_class.from_pretrained(name, output_loading_info=True, **options)
         if self.saved_adapter:
             with partitioning_paused():
@@ -210,8 +212,13 @@ def _without_dtype(options: Mapping[str, Any]) -> dict[str, Any]:
 def _add_adapter(model: Any, config: PeftConfig, seed: int, revision: str | None) -> nn.Module:
     config = copy.deepcopy(config)
     config.task_type = config.task_type or "CAUSAL_LM"
-    with torch.random.fork_rng(devices=[]), partitioning_paused():
+    gpus = [model.device] if model.device.type == "cuda" else []
+    # Lightning makes the GPU the default device. Drawn on the CPU, an adapter is the same on every machine.
+    with torch.device("cpu"), torch.random.fork_rng(gpus), partitioning_paused():
         torch.default_generator.manual_seed(seed)
+        for gpu in gpus:  # A few kinds of adapter draw where the base's weights are.
+            with torch.cuda.device(gpu):
+                torch.cuda.manual_seed(seed)
         return get_peft_model(model, config, revision=revision)
 
 

@@ -1,0 +1,133 @@
+"""Whole runs on a GPU, alone and under each strategy, end at the oracle's weights."""
+
+import logging
+import warnings
+from contextlib import contextmanager
+from functools import partial
+from importlib.util import find_spec
+from logging.handlers import BufferingHandler
+
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+from grpo_lightning import GRPOModule, Objective, RewardModel, Sampling
+from grpo_lightning.callbacks import HFExport, ReferencePolicy
+from grpo_lightning.engines import TorchEngine
+from grpo_lightning.policy.paths import FAST
+from tests import tiny
+from tests.gpu.devices import ON_ONE_GPU, needs_deepspeed
+from tests.oracle import Oracle
+from tests.ranks import spread, whole_weights
+from tests.runs import (
+    LEARNING_RATE,
+    TOLERANCE,
+    Recorder,
+    assert_identical,
+    fit,
+    grpo,
+    hashed,
+    prompts,
+    trainer,
+    update_error,
+    weights,
+)
+from tests.test_resume import saving
+
+WITH_REFERENCE = Objective(beta=0.1)
+# As a share of the update. Rounding to bf16 gives about 0.02, and a wrong mask or scale 0.3 or more.
+TOLERANCES = {"32-true": TOLERANCE, "bf16-mixed": 0.1, "16-mixed": 0.1}
+ZERO = {stage: pytest.param(f"zero{stage}", marks=needs_deepspeed) for stage in (2, 3)}
+
+
+def run(gpu, strategy, work):
+    """Each rank's result of `work`, which gets the Trainer's options."""
+    if strategy is None:
+        return [gpu.run(lambda: work(**ON_ONE_GPU))]
+    return gpu.on_ranks(lambda: work(accelerator="cuda", **spread(strategy, gpu.ranks)))
+
+
+def check_against_oracle(gpu, build, strategy=None, precision="32-true", is_fast=True, **trainer_options):
+    """One step. `build` makes the module from its rewards."""
+
+    def train(**layout):
+        recorder = Recorder()
+        module = build([recorder])
+        fit(module, max_steps=1, precision=precision, **layout, **trainer_options)
+        trained, frozen = whole_weights(module.model), whole_weights(module.model, trainable=False)
+        return recorder.rollouts, trained, frozen, module._policy.path is FAST
+
+    rollouts, (trained, *others), (frozen, *_), took_fast_path = zip(*run(gpu, strategy, train), strict=True)
+    start = build([hashed])
+    oracle = Oracle(start.model, start.objective, start.sampling, LEARNING_RATE)
+    # Each rank has scored some of the groups.
+    oracle.train(*(sum(parts, []) for parts in zip(*(own for [own] in rollouts), strict=True)))
+    assert update_error(weights(start.model), trained, weights(oracle.policy)) < TOLERANCES[precision]
+    assert set(took_fast_path) == {is_fast}
+    for other in others:
+        assert_identical(other, trained)
+    for name, weight in weights(start.model, trainable=False).items():
+        assert torch.equal(weight.to(frozen[name]), frozen[name])
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+@pytest.mark.parametrize("strategy", [None, "ddp", ZERO[3], "fsdp2"])
+def test_a_step_of_a_model_given_by_name(gpu, strategy, lora, precision, model_folder):
+    options = {"peft_config": tiny.narrow_lora() if lora else None, "gradient_checkpointing": lora}
+    check_against_oracle(gpu, partial(grpo, model_folder, objective=WITH_REFERENCE, **options), strategy, precision)
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.parametrize("family", ["qwen2", "gpt2", "gemma3_text", "mixtral", "gemma2", "mamba"])
+def test_other_families(gpu, family, precision):
+    def build(rewards):
+        return grpo(tiny.model(family), rewards, objective=WITH_REFERENCE)
+
+    check_against_oracle(gpu, build, precision=precision, is_fast=family in tiny.FAST_FAMILIES)
+
+
+@pytest.mark.parametrize("strategy", [ZERO[2], ZERO[3], "fsdp2"])
+def test_a_built_adapter_that_generates_while_it_is_sharded(gpu, strategy):
+    def build(rewards):
+        adapter = tiny.trained_adapter(target_modules=["v_proj", "down_proj"])
+        return grpo(adapter, rewards, objective=WITH_REFERENCE, engine=TorchEngine(ds3_gather_for_generation=False))
+
+    check_against_oracle(gpu, build, strategy)
+
+
+@pytest.mark.parametrize("strategy", [None, "ddp", ZERO[3], "fsdp2"])
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+def test_a_run_with_a_reward_model_is_validated_resumed_and_exported(
+    gpu, strategy, lora, model_folder, classifier_folder
+):
+    def build():
+        options = {"peft_config": tiny.narrow_lora() if lora else None, "val_every_n_steps": 2}
+        objective = Objective(beta=0.1, num_iterations=2, entropy_coef=0.01, top_entropy_quantile=0.8)
+        rewards = [RewardModel(classifier_folder), hashed]
+        return grpo(model_folder, rewards, objective=objective, optimizer=None, learning_rate=0.01, **options)
+
+    def train(callbacks, ckpt_path=None, **options):
+        module, data = build(), prompts(val=tiny.PROMPTS[:3])
+        fitted = fit(module, data, ckpt_path, max_steps=3, gradient_clip_val=1.0, callbacks=callbacks, **options)
+        fitted.validate(module, datamodule=data, verbose=False)
+        return whole_weights(module.model), fitted.logger["val/reward"]
+
+    def train_twice(**layout):
+        unbroken = train(**saving(every_n_train_steps=1), **layout)
+        # The first step's checkpoint holds a rollout that the second step uses again.
+        fresh_layout = layout | (spread(strategy, gpu.ranks) if strategy else {})
+        return unbroken, train([HFExport("export")], "saved/1.ckpt", **fresh_layout)
+
+    (unbroken, held_out), (resumed, resumed_held_out) = run(gpu, strategy, train_twice)[0]
+    # Not bit for bit, because a GPU's sums can run in another order each time.
+    assert update_error(weights(build().model), resumed, unbroken) < 10 * TOLERANCE
+    assert len(held_out) == 2
+    assert resumed_held_out == pytest.approx(held_out, abs=1e-4)
+
+    exported = AutoModelForCausalLM.from_pretrained(model_folder if lora else "export")
+    exported = PeftModel.from_pretrained(exported, "export", is_trainable=True) if lora else exported
+    assert_identical(weights(exported), resumed)
+    loaded = GRPOModule.load_from_checkpoint("saved/3.ckpt", rewards=[hashed])
+    assert_identical(weights(loaded.model), unbroken)
