@@ -5,6 +5,7 @@ from typing import Any
 
 import lightning as L
 import torch
+from lightning.pytorch.utilities import rank_zero_info
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 from typing_extensions import override
@@ -69,6 +70,8 @@ class VLLMWeightSync(L.Callback):
         self._hooks.append(model.register_load_state_dict_post_hook(self._mark_stale))
         dtype = AUTOCAST_DTYPES.get(trainer.precision, next(model.parameters()).dtype)
         self.engine.start(model, dtype, self._ranks)
+        if self.engine.dtype != dtype:
+            rank_zero_info(f"vLLM generates in {self.engine.dtype}, while the model trains in {dtype}.")
         self.engine.subscribe(self._push_if_stale)
         self._mark_stale()
 

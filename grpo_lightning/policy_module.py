@@ -176,6 +176,12 @@ class PolicyModule(L.LightningModule):
             if config.monitor and config.monitor.startswith("val/"):
                 self.lr_scheduler_step(config.scheduler, self.trainer.callback_metrics[config.monitor])
 
+    @override
+    def on_validation_end(self) -> None:
+        # With hub kernels, `eval()` has swapped in ones that may have no backward pass. Only `train()` swaps them back,
+        # and Lightning restores the mode without calling it.
+        self.model.train()
+
     def _observe_gradient(self, norm: float, step: int, loss_is_scaled: bool) -> None:
         self._log({"grad_norm": norm})
         self._gradient_guard.observe(norm, step, loss_is_scaled)

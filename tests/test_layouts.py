@@ -273,19 +273,6 @@ def test_lightnings_own_deepspeed_strategy():
     assert update_error(weights(tiny.shallow()), on_ranks(train)[0], weights(alone.model)) < TOLERANCE
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="Needs a GPU.")
-def test_lightnings_own_deepspeed_strategy_on_a_gpu():
-    alone, sharded = grpo(objective=OFF_POLICY), grpo(objective=OFF_POLICY)
-    fit(alone, accelerator="gpu", devices=1)
-    try:
-        fit(sharded, accelerator="gpu", devices=1, strategy="deepspeed_stage_3")
-        trained = {name: weight.cpu() for name, weight in whole_weights(sharded.model).items()}
-    finally:
-        dist.destroy_process_group()
-    assert update_error(weights(tiny.shallow()), trained, weights(alone.model)) < TOLERANCE
-
-
 def test_a_sharded_module_is_refused_by_a_trainer_that_does_not_shard():
     def train_twice():
         module = grpo()

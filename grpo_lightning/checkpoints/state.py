@@ -6,13 +6,15 @@ from typing import Any
 import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from peft import PeftModel
-from torch import nn
+from torch import Tensor, nn
 
 from grpo_lightning.distributed import fsdp
 from grpo_lightning.distributed.weights import held_values, ranks_sharing
 
 KEY = "grpo_lightning"
 FORMAT_VERSION = 1
+# A sum in int64 first copies its input, at 8 bytes an element.
+SUMMED_AT_ONCE = 2**21
 OTHER_BASE = (
     "The checkpoint's adapter was trained on other base weights than this model has. If the run's base was merged or"
     " changed in memory, give that same model as `model`."
@@ -52,8 +54,12 @@ def base_fingerprint(model: nn.Module) -> int | None:
     frozen = [parameter for parameter in model.parameters() if not parameter.requires_grad]
     if any(p.dtype not in (torch.float32, torch.bfloat16) or getattr(p, "nvme_swapper", None) for p in frozen):
         return None
-    bits = sum(int(shard.bfloat16().view(torch.int16).sum(dtype=torch.int64)) for shard in map(held_values, frozen))
-    return sum(ranks_sharing(model).gather(bits))
+    return sum(ranks_sharing(model).gather(sum(map(_sum_of_bits, map(held_values, frozen)))))
+
+
+def _sum_of_bits(weight: Tensor) -> int:
+    parts = weight.flatten().split(SUMMED_AT_ONCE)
+    return int(sum(part.bfloat16().view(torch.int16).sum(dtype=torch.int64) for part in parts))
 
 
 def is_other_base(saved: int | None, current: int | None) -> bool:

@@ -10,7 +10,8 @@ from lightning.pytorch.utilities.exceptions import _TunerExitException
 from typing_extensions import override
 
 from grpo_lightning.data import PromptDataModule
-from grpo_lightning.engines import TorchEngine
+from grpo_lightning.engines import TorchEngine, VLLMEngine
+from grpo_lightning.engines.protocol import Engine
 from grpo_lightning.memory import estimate
 from grpo_lightning.module import GRPOModule
 from grpo_lightning.objective.advantages import tied
@@ -34,13 +35,14 @@ TRAINER_OPTIONS = (
 
 def check(module: GRPOModule, data: PromptDataModule, options: Mapping[str, Any]) -> None:
     """Try a run out, from the options that `fit` takes: its data, a prompt, a scored group, and its size."""
-    if not isinstance(module.engine, TorchEngine):
-        print(f"This check samples with TorchEngine. It does not try {type(module.engine).__name__}.")
+    engine = module.engine
+    if not isinstance(engine, TorchEngine):
+        print(f"This check samples with TorchEngine. It does not try {type(engine).__name__}.")
         module.engine = TorchEngine()
     trainer = L.Trainer(
         **{name: options[name] for name in TRAINER_OPTIONS},
         devices=1,
-        callbacks=[_Trial(data)],
+        callbacks=[_Trial(data, engine)],
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
@@ -53,8 +55,8 @@ def check(module: GRPOModule, data: PromptDataModule, options: Mapping[str, Any]
 class _Trial(L.Callback):
     """Runs once every check of `fit` has passed, and ends it before any step."""
 
-    def __init__(self, data: PromptDataModule) -> None:
-        self._data = data
+    def __init__(self, data: PromptDataModule, engine: Engine) -> None:
+        self._data, self._engine = data, engine
 
     @override
     def on_train_start(self, trainer: L.Trainer, pl_module: Any) -> None:
@@ -67,6 +69,7 @@ class _Trial(L.Callback):
             rollout = pl_module._submit(0, pl_module._prompt_indices(0)[:1])().estimate_advantages(pl_module.objective)
             memory = estimate(
                 pl_module._policy,
+                self._engine,
                 prompts=data.prompts_per_step,
                 passes=trainer.accumulate_grad_batches,
                 prompt_length=len(rollout.prompts[0]),
@@ -84,10 +87,19 @@ class _Trial(L.Callback):
             f" {pl_module.sampling.max_completion_length} tokens. Micro-batches on each rank:"
             f" {trainer.accumulate_grad_batches}. Steps in the run: {'no limit' if steps is None else f'{steps:,}'}."
         )
-        print("\nMemory on one device, unsharded, with such prompts and every completion at its limit:")
-        for name, amount_in_bytes in (memory | {"In all, at the peak": sum(memory.values())}).items():
-            print(f"  {name:<34}{amount_in_bytes / 1e9:7.2f} GB")
+        print("\n".join(_memory_lines(memory, self._engine, pl_module.device)))
         raise _TunerExitException  # The one way to leave `fit` at once and in good order.
+
+
+def _memory_lines(memory: dict[str, int], engine: Engine, device: torch.device) -> list[str]:
+    amounts = memory | {"In all, at the peak": sum(memory.values())}
+    if device.type == "cuda":
+        amounts["This GPU has"] = torch.cuda.get_device_properties(device).total_memory
+    lines = ["\nMemory on one device, unsharded, with such prompts and every completion at its limit:"]
+    lines += [f"  {name:<34}{amount / 1e9:7.2f} GB" for name, amount in amounts.items()]
+    if isinstance(engine, VLLMEngine) and device.type != "cuda":
+        lines.append(f"On a GPU, vLLM also takes {engine._memory_share:.0%} of the memory.")
+    return lines
 
 
 def _remarks(rollout: Rollout) -> list[str]:

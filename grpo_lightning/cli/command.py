@@ -194,7 +194,7 @@ class ServeCommand(GRPOCommand):
     @override
     def instantiate_classes(self) -> None:
         module = self.parser.instantiate(self.config).fit.model
-        serve(module, self.config.fit.trainer.precision)
+        serve(module, self.config.fit.trainer.precision, self.config.fit.trainer.devices)
 
 
 class CheckCommand(GRPOCommand):

@@ -1,23 +1,31 @@
 """`grpo-lightning serve`: the vLLM server that a config's `VLLMServerEngine` needs."""
 
+import logging
 import os
 import sys
+from collections.abc import Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 from accelerate import init_empty_weights
+from lightning.fabric.utilities.device_parser import _normalize_parse_gpu_string_input
 from peft import get_peft_model
 from transformers import AutoModelForCausalLM
 
 from grpo_lightning.engines import VLLMServerEngine
+from grpo_lightning.engines.server.placement import GPU, UUIDS_VARIABLE, server_devices
 from grpo_lightning.engines.vllm_rules import check_can_quantize, file_options
 from grpo_lightning.module import GRPOModule
+from grpo_lightning.policy.loading import ModelSource
 
-DTYPES = {"bf16": torch.bfloat16, "16": torch.float16, "32": torch.float32}
+log = logging.getLogger(__name__)
+
+HALF_PRECISIONS = {"bf16": torch.bfloat16, "16": torch.float16}
 
 
-def serve(module: GRPOModule, precision: Any) -> None:
+def serve(module: GRPOModule, precision: Any, training_devices: Any) -> None:
     """Start the vLLM server for a run, from the options that `fit` takes."""
     engine, source = module.engine, module._source
     if not isinstance(engine, VLLMServerEngine):
@@ -31,8 +39,12 @@ def serve(module: GRPOModule, precision: Any) -> None:
     if adapter := module._peft_config or source.saved_adapter:
         policy = get_peft_model(policy, adapter, low_cpu_mem_usage=True)
     check_can_quantize(policy)
-    dtype = DTYPES[str(precision or "32").partition("-")[0]]
-    command = engine._serving.command(policy, dtype, on_gpus=torch.cuda.is_available())
+    serving, on_gpus = engine._serving, torch.cuda.is_available()
+    if on_gpus:
+        serving = replace(serving, devices=_own_devices(serving.devices, training_devices))
+    command = serving.command(policy, _training_dtype(source, precision), on_gpus)
+    if on_gpus:
+        command.environment[UUIDS_VARIABLE] = ",".join(GPU.at(index).uuid for index in serving.devices or ())
     for name, value in file_options(source.base_options).items():
         command.arguments.extend([f"--{name.replace('_', '-')}", *([] if value is True else [value])])
 
@@ -41,3 +53,30 @@ def serve(module: GRPOModule, precision: Any) -> None:
     secret = {"VLLM_API_KEY": engine._api_key} if engine._api_key else {}
     arguments = [sys.executable, "-m", "vllm.entrypoints.cli.main", *command.arguments]
     os.execve(sys.executable, arguments, os.environ | command.environment | secret)
+
+
+def _training_dtype(source: ModelSource, precision: Any) -> torch.dtype:
+    """That of the Trainer's precision or, at 32 bits, that in which the model is loaded."""
+    loaded: Any = source.init_kwargs.get("dtype") or source.init_kwargs.get("torch_dtype")
+    loaded = (source.config.dtype if loaded == "auto" else loaded) or torch.float32
+    own = getattr(torch, loaded) if isinstance(loaded, str) else loaded
+    return HALF_PRECISIONS.get(str(precision).partition("-")[0], own)
+
+
+def _own_devices(given: Sequence[int] | None, training_devices: Any) -> list[int]:
+    """An overlap is only a warning here, because `fit` may run on another machine, or see other GPUs."""
+    count = torch.cuda.device_count()
+    if missing := [index for index in given or () if not 0 <= index < count]:
+        raise SystemExit(f"The engine's `devices` name GPU {missing[0]}, and this machine's are 0 to {count - 1}.")
+    if isinstance(training_devices, str) and training_devices != "auto":
+        training_devices = _normalize_parse_gpu_string_input(training_devices)
+    if not isinstance(training_devices, list):
+        training_devices = range(count if training_devices in ("auto", -1) else training_devices)
+    devices = server_devices(given, training_devices)
+    if shared := sorted(set(devices) & set(training_devices)):
+        log.warning(
+            "The server takes GPU %d, and so would `fit` on this machine. Leave it out of `trainer.devices`, which by"
+            " default are all GPUs.",
+            shared[0],
+        )
+    return devices

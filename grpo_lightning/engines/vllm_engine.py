@@ -31,7 +31,7 @@ from grpo_lightning.transfer.receiver import WeightReceiver
 
 # Generation is only right with these, so they are not the user's to set.
 FIXED_OPTIONS = ("logprobs_mode", "generation_config", "distributed_executor_backend", "pipeline_parallel_size")
-# vLLM keeps its process groups in globals, so a process can run only one engine.
+# A process can run only one vLLM, so a new engine ends that of any of these.
 _RUNNING: "WeakSet[VLLMEngine]" = WeakSet()
 
 
@@ -132,38 +132,35 @@ class VLLMEngine(Engine, WeightReceiver):
             raise ValueError(f"`tensor_parallel_size` {self._group_size} must divide the {ranks.size} ranks.")
         rules.check_can_reload(model, on_cpu=causal_lm(model).device.type == "cpu")
         rules.check_can_quantize(model)
-        for other in _RUNNING:
-            other._shut_down()
         self._model, self._ranks, self._device = model, ranks, causal_lm(model).device
         self._folder = tempfile.TemporaryDirectory(prefix="grpo-lightning-")
         options = self._options(model, dtype)
+        if options["enable_lora"] and self._device.type == "cuda":
+            rules.check_lora_dtype(options["dtype"])
         if ranks.size > 1:
             os.environ.update(RANK=str(ranks.rank), WORLD_SIZE=str(ranks.size))
             os.environ.setdefault("LOCAL_RANK", str(self._device.index or 0))
         if self._device.type == "cuda" and self._device.index != int(os.environ["LOCAL_RANK"] if ranks.size > 1 else 0):
             raise ValueError("vLLM takes the first visible GPUs. Choose them with CUDA_VISIBLE_DEVICES, not `devices`.")
-        self.llm = launch(options)
+        for other in _RUNNING:  # As when a notebook's cell runs again. The other starts anew if it is used.
+            other.llm, other._adapter, other._asleep = None, None, set()
+        self.llm = launch(options, self._device)
         _RUNNING.add(self)
         config = self.llm.model_config
         self.dtype, self.ties_head = config.dtype, getattr(config.hf_config, "tie_word_embeddings", False)
         self.takes_adapter = options["enable_lora"] and adapter_rank_limit(model) is not None
         self.has_base = False
 
-    def _shut_down(self) -> None:
-        """Make room for another engine, as when a notebook's cell runs again. This one starts anew if it is used."""
-        if self.llm is not None:
-            self.llm.llm_engine.model_executor.shutdown()
-        self.llm, self._adapter, self._asleep = None, None, set()
-
     def _options(self, model: nn.Module, dtype: torch.dtype) -> dict[str, Any]:
         base, rank_limit = causal_lm(model), adapter_rank_limit(model)
+        with_lora = self._llm_options.get("enable_lora", rank_limit is not None)
         options: dict[str, Any] = {
-            "dtype": rules.engine_dtype(model, dtype),
+            "dtype": rules.engine_dtype(model, dtype, self._device.type == "cuda", with_lora),
             "gpu_memory_utilization": self._memory_share,
             "tensor_parallel_size": self._group_size,
             "max_model_len": self._max_model_len or self._needed_length,
             "enable_sleep_mode": self._sleeps and self._device.type != "cpu",  # There, vLLM only logs each sleep.
-            "enable_lora": rank_limit is not None,
+            "enable_lora": with_lora,
             "max_lora_rank": rank_limit or 16,
             "enable_extensible_kv_cache": False,  # It caps torch's allocator for the trainer too.
             "skip_tokenizer_init": True,

@@ -1,9 +1,10 @@
-"""Starts vLLM in a process that it has to share with a trainer."""
+"""Starts and ends vLLM in a process that it has to share with a trainer."""
 
 import gc
 import logging
 import os
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -16,9 +17,12 @@ HARMLESS = {
     "vllm.renderers.base": "Chat template warmup failed",
     "vllm.model_executor.model_loader.reload.layerwise": "(RotaryEmbedding|ParallelLMHead): Failed to load weights",
 }
+# Garbage collection does not free an `LLM`'s memory, which vLLM's globals hold. So it is kept here until it is ended.
+_running: list[Any] = []
 
 
-def launch(options: dict[str, Any]) -> Any:
+def launch(options: dict[str, Any], device: torch.device) -> Any:
+    """A `vllm.LLM`, in place of any earlier one: vLLM keeps its process groups in globals, so only one can run."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # The engine must be in this process to be handed tensors.
     try:
         from vllm import LLM
@@ -26,30 +30,51 @@ def launch(options: dict[str, Any]) -> Any:
         raise ImportError("VLLMEngine needs vLLM. Install it with `pip install vllm`.") from error
     for name in HARMLESS:
         logging.getLogger(name).addFilter(_is_worth_logging)
-    gc.collect()
-    torch.cuda.empty_cache()
+    while _running:
+        _end(_running.pop())
+    _free_unused_memory()
+    if device.type == "cuda":
+        # Until a stream has been set, vLLM makes one of its own, and from then on waits only for that. On the
+        # trainer's stream, the work of both runs in the order in which it was asked for.
+        torch.cuda.set_stream(torch.cuda.current_stream(device))
     with _keeping_global_state():
-        llm = LLM(**options)
+        _running.append(llm := LLM(**options))
     # When it is collected, it would destroy every process group: the trainer's, and a later engine's.
     llm.llm_engine.engine_core._finalizer.detach()
-    gc.unfreeze()  # It has exempted all of the trainer's objects from collection.
     return llm
+
+
+def _end(llm: Any) -> None:
+    executor = llm.llm_engine.model_executor
+    if executor.is_sleeping:  # vLLM would release a sleeping engine's memory twice, which breaks its allocator.
+        _free_unused_memory()
+        llm.wake_up()
+    # vLLM's own shutdown forgets its adapters, which hold the model, and their kernels' tables of addresses.
+    llm.collective_rpc(lambda worker: vars(worker.model_runner).update(lora_manager=None))
+    if kernels := sys.modules.get("vllm.lora.ops.triton_ops.utils"):
+        kernels._LORA_A_PTR_DICT.clear()
+        kernels._LORA_B_PTR_DICT.clear()
+    executor.shutdown()
+
+
+def _free_unused_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 @contextmanager
 def _keeping_global_state() -> Iterator[None]:
-    """vLLM reseeds every generator, and sets the thread count, the precision of products and the current stream."""
+    """vLLM reseeds every generator, sets the thread count and the precision of products, and freezes the heap."""
     threads, precision = torch.get_num_threads(), torch.backends.cuda.matmul.fp32_precision
     set_threads = torch.set_num_threads  # Its CPU worker replaces this function.
-    stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
-    with isolate_rng():
-        yield
-    set_threads(threads)
-    if precision == "tf32":
-        torch.set_float32_matmul_precision("high")
-    if stream is not None:
-        torch.cuda.synchronize()
-        torch.cuda.set_stream(stream)
+    try:
+        with isolate_rng():
+            yield
+    finally:
+        gc.unfreeze()
+        set_threads(threads)
+        if precision == "tf32":
+            torch.set_float32_matmul_precision("high")
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:

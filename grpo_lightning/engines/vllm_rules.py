@@ -11,10 +11,13 @@ from grpo_lightning.engines.ending import Ending
 from grpo_lightning.engines.protocol import Completion, Request
 from grpo_lightning.engines.sampling import Sampling
 from grpo_lightning.policy.quantization import quantization_of
+from grpo_lightning.policy.split import causal_lm
 
 ADAPTER_NAME = "grpo-lightning"
 # vLLM's server refuses more. What it writes beyond any of the others is cut off afterwards.
 MOST_STOP_STRINGS = 4
+# vLLM refuses bf16 on a GPU whose compute capability is lower, such as a T4.
+OLDEST_WITH_BF16 = (8, 0)
 # Scored with and without an adapter, to see that vLLM applies it.
 PROBE = Request(prompt=[1, 2, 3, 4], seeds=[0])
 PROBE_SAMPLING = Sampling(max_completion_length=2)
@@ -69,10 +72,27 @@ def file_options(base_options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value if value is True else str(value) for name, value in given.items()}
 
 
-def engine_dtype(model: nn.Module, dtype: torch.dtype) -> torch.dtype:
-    """The trainer's `dtype`, except that vLLM's 4-bit layers cannot load in fp32."""
-    is_4_bit = quantization_of(model).get("load_in_4bit")
-    return torch.bfloat16 if is_4_bit and dtype == torch.float32 else dtype
+def engine_dtype(model: nn.Module, dtype: torch.dtype, on_gpus: bool, with_lora: bool) -> torch.dtype:
+    """The trainer's `dtype` or, where vLLM has no kernels for that, the nearest for which it has."""
+    layers = getattr(causal_lm(model).config.get_text_config(), "layer_types", None) or ()
+    # These take only 16 bits: 4-bit layers, and the GPU kernels of LoRA and of linear attention.
+    needs_16_bits = quantization_of(model).get("load_in_4bit") or (
+        on_gpus and (with_lora or "linear_attention" in layers)
+    )
+    if dtype == torch.float32 and needs_16_bits:
+        dtype = torch.bfloat16
+    if dtype == torch.bfloat16 and on_gpus and torch.cuda.get_device_capability() < OLDEST_WITH_BF16:
+        return torch.float16
+    return dtype
+
+
+def check_lora_dtype(dtype: object) -> None:
+    """For a dtype that the user gave vLLM, on a GPU. It would fail an assertion inside a kernel."""
+    if str(dtype).removeprefix("torch.") in ("float32", "float"):
+        raise ValueError(
+            "On a GPU, vLLM applies an adapter only in 16 bits. Leave its `dtype` out or, to generate in fp32, have the"
+            " adapter merged: `enable_lora=False` for VLLMEngine, or `--no-enable-lora` in `serve_args`."
+        )
 
 
 def longest(requests: Sequence[Request], sampling: Sampling) -> int:

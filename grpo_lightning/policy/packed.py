@@ -4,6 +4,7 @@ A group is laid out as [prompt, completion 1, ..., completion G], and every comp
 prompt's. A completion's last token predicts nothing that is trained, so it is left out.
 """
 
+import inspect
 from collections.abc import Sequence
 from functools import cached_property, partial
 from itertools import accumulate, chain, islice
@@ -30,6 +31,8 @@ from grpo_lightning.policy.types import Group, Summarise, TokenScores
 # The CPU kernel computes whole tiles, hidden or not, so smaller blocks waste less on the causal diagonal.
 CPU_BLOCK_KEYS = 256
 LARGEST_FLASH_HEAD = 256
+# Flash attention has always taken fewer key heads than query heads. From torch 2.12 on, that has to be asked for.
+SHARED_KEY_HEADS = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
 def score_packed(
@@ -134,7 +137,7 @@ class PackedRow(Layout):
         index, query_starts, key_starts = self._sequences
         key, value = (tensor[0].transpose(0, 1).index_select(0, index) for tensor in (key, value))
         visible = (-1 if window is None else window - 1, 0)
-        options: dict[str, Any] = {"scale": scale, "window_size": visible, "enable_gqa": True}
+        options: dict[str, Any] = {"scale": scale, "window_size": visible} | SHARED_KEY_HEADS
         output: Any = varlen_attn(
             query[0].transpose(0, 1), key, value, query_starts, key_starts, self._longest, self._longest, **options
         )

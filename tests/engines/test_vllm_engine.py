@@ -2,6 +2,7 @@
 
 import gc
 import os
+import weakref
 from dataclasses import replace
 from pathlib import Path
 
@@ -99,16 +100,26 @@ def test_other_layouts(strategy, group_size):
     assert_agrees(*on_ranks(run)[0])
 
 
-def test_a_new_engine_replaces_an_old_one_in_the_same_process():
+@pytest.mark.parametrize("options", [{}, {"enable_sleep_mode": True}], ids=str)
+def test_a_new_engine_ends_an_old_one_in_the_same_process(options):
+    """The old VLLMEngine is gone by then, as in a notebook whose cell runs again."""
+
     def as_in_a_notebook():
-        train(real_vllm.model(), VLLMEngine(**SMALL), max_steps=1)
-        return train(real_vllm.model(seed=1), VLLMEngine(**SMALL), callbacks=[Collect()])
+        engine = VLLMEngine(**SMALL, **options)
+        train(real_vllm.model(), engine, {"peft_config": tiny.lora()}, max_steps=1)
+        [old_parts] = engine.llm.apply_model(lambda model: list(map(weakref.ref, model.modules())))
+        del engine
+        gc.collect()
+        outcome = train(real_vllm.model(seed=1), VLLMEngine(**SMALL), callbacks=[Collect()])
+        return [type(part()).__name__ for part in old_parts if part() is not None], outcome
 
     class Collect(L.Callback):
         def on_train_batch_end(self, *_):
             gc.collect()
 
-    assert_agrees(*alone(as_in_a_notebook))
+    survivors, outcome = alone(as_in_a_notebook)
+    assert survivors == []
+    assert_agrees(*outcome)
 
 
 def test_a_resume_with_sleep_and_narrowed_sampling():

@@ -22,6 +22,7 @@ from grpo_lightning.engines.server.groups import GlooGroup
 from grpo_lightning.engines.server.session import Session
 from tests import real_vllm, tiny
 from tests.engines.test_ending import check_cuts
+from tests.gpu.devices import Pretend
 from tests.oracle import logprobs
 from tests.ranks import Job, on_ranks, spread
 from tests.real_vllm import GAP, SMALL, SMALL_FLAGS, Server, assert_agrees, free_port, needs_vllm, train
@@ -95,6 +96,14 @@ def test_every_kind_of_push(server, kind, strategy):
     for *outcome, adapter_only in on_ranks(run) if strategy else [run()]:
         assert_agrees(*outcome)
         assert adapter_only == (kind == "adapter")
+
+
+@pytest.mark.parametrize(("kind", "strategy"), [("adapter", "ddp"), ("tied", "zero3"), ("merged", "fsdp2")])
+def test_a_trainer_on_pretend_gpus(server, kind, strategy):
+    def run():
+        return train(server.model, connect(server), adapter(kind), accelerator="cuda", **spread(strategy))
+
+    assert_agrees(*Pretend().on_ranks(run)[0])
 
 
 @pytest.mark.parametrize("kind", ["adapter", "tied"])

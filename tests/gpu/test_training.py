@@ -1,19 +1,19 @@
 """Whole runs on a GPU, alone and under each strategy, end at the oracle's weights."""
 
-import logging
-import warnings
-from contextlib import contextmanager
 from functools import partial
-from importlib.util import find_spec
-from logging.handlers import BufferingHandler
+from itertools import chain
+from unittest import mock
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.plugins import MixedPrecision
 from peft import PeftModel
-from transformers import AutoModelForCausalLM
+from torchmetrics import CatMetric, SumMetric
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from grpo_lightning import GRPOModule, Objective, RewardModel, Sampling
-from grpo_lightning.callbacks import HFExport, ReferencePolicy
+from grpo_lightning import GRPOModule, Objective, RewardModel
+from grpo_lightning.callbacks import HFExport
 from grpo_lightning.engines import TorchEngine
 from grpo_lightning.policy.paths import FAST
 from tests import tiny
@@ -22,6 +22,7 @@ from tests.oracle import Oracle
 from tests.ranks import spread, whole_weights
 from tests.runs import (
     LEARNING_RATE,
+    SAMPLING,
     TOLERANCE,
     Recorder,
     assert_identical,
@@ -29,7 +30,6 @@ from tests.runs import (
     grpo,
     hashed,
     prompts,
-    trainer,
     update_error,
     weights,
 )
@@ -37,7 +37,7 @@ from tests.test_resume import saving
 
 WITH_REFERENCE = Objective(beta=0.1)
 # As a share of the update. Rounding to bf16 gives about 0.02, and a wrong mask or scale 0.3 or more.
-TOLERANCES = {"32-true": TOLERANCE, "bf16-mixed": 0.1, "16-mixed": 0.1}
+TOLERANCES = {"32-true": TOLERANCE, "bf16-mixed": 0.1}
 ZERO = {stage: pytest.param(f"zero{stage}", marks=needs_deepspeed) for stage in (2, 3)}
 
 
@@ -62,7 +62,7 @@ def check_against_oracle(gpu, build, strategy=None, precision="32-true", is_fast
     start = build([hashed])
     oracle = Oracle(start.model, start.objective, start.sampling, LEARNING_RATE)
     # Each rank has scored some of the groups.
-    oracle.train(*(sum(parts, []) for parts in zip(*(own for [own] in rollouts), strict=True)))
+    oracle.train(*(list(chain(*parts)) for parts in zip(*(own for [own] in rollouts), strict=True)))
     assert update_error(weights(start.model), trained, weights(oracle.policy)) < TOLERANCES[precision]
     assert set(took_fast_path) == {is_fast}
     for other in others:
@@ -88,6 +88,71 @@ def test_other_families(gpu, family, precision):
     check_against_oracle(gpu, build, precision=precision, is_fast=family in tiny.FAST_FAMILIES)
 
 
+def test_16_bits_with_a_loss_scale(gpu):
+    """The scale starts small here, so that the first step is not skipped."""
+
+    def train():
+        recorder = Recorder()
+        module = grpo(rewards=[recorder], objective=WITH_REFERENCE)
+        plugin = MixedPrecision("16-mixed", "cuda", torch.amp.GradScaler("cuda", init_scale=128))
+        fit(module, max_steps=1, plugins=[plugin], **ON_ONE_GPU)
+        return recorder.rollouts, weights(module.model)
+
+    [rollout], trained = gpu.run(train)
+    oracle = Oracle(tiny.shallow(), WITH_REFERENCE, SAMPLING, LEARNING_RATE)
+    oracle.train(*rollout)
+    assert update_error(weights(tiny.shallow()), trained, weights(oracle.policy)) < TOLERANCES["bf16-mixed"]
+
+
+def test_a_gpu_without_flash_attention(pretend):
+    pretend.run = partial(pretend.run, capability=(7, 5))
+    check_against_oracle(pretend, lambda rewards: grpo(tiny.model("gemma3_text"), rewards), precision="bf16-mixed")
+
+
+@pytest.mark.parametrize("options", [{}, {"init_lora_weights": "pissa_niter_1"}], ids=str)
+def test_the_seed_alone_decides_a_new_adapter(gpu, options, model_folder):
+    def first_weights(global_seed):
+        torch.manual_seed(global_seed)
+        module, seen = grpo(model_folder, peft_config=tiny.lora(**options)), {}
+        start = LambdaCallback(on_train_start=lambda *_: seen.update(weights(module.model)))
+        fit(module, max_steps=1, callbacks=[start], **ON_ONE_GPU)
+        return seen
+
+    assert_identical(*gpu.run(lambda: [first_weights(1), first_weights(2)]))
+
+
+def test_hub_kernels_are_off_by_default_and_else_in_their_training_mode(gpu, model_folder):
+    """transformers picks them anew at each `train()` and `eval()`, and those for `eval()` may have no backward pass."""
+
+    def train():
+        module, modes, seen = grpo(model_folder, val_every_n_steps=1), [], []
+        note = LambdaCallback(on_train_batch_start=lambda *_: seen.append((module.model.use_kernels, modes[-1])))
+        with mock.patch.object(PreTrainedModel, "train", lambda model, mode=True: modes.append(mode) or model):
+            fit(module, prompts(val=["1"]), callbacks=[note], num_sanity_val_steps=1, **ON_ONE_GPU)
+        return seen
+
+    assert set(gpu.run(train)) == {(False, True)}
+
+
+@needs_deepspeed
+def test_the_metrics_of_a_subclass_reach_the_gpu_under_zero3(gpu, model_folder):
+    class Counting(GRPOModule):
+        def __init__(self):
+            super().__init__(model_folder, [hashed], sampling=SAMPLING)
+            self.batches, self.unused = SumMetric(), CatMetric()
+
+        def on_train_batch_start(self, *_):
+            self.batches.update(1)
+
+    def train(**layout):
+        module, seen = Counting(), []
+        read = LambdaCallback(on_train_end=lambda *_: seen.extend([module.batches.compute(), module.unused.compute()]))
+        fit(module, max_steps=1, callbacks=[read], **layout)
+        return float(seen[0]), len(seen[1])
+
+    assert run(gpu, "zero3", train)[0] == (2 * gpu.ranks, 0)
+
+
 @pytest.mark.parametrize("strategy", [ZERO[2], ZERO[3], "fsdp2"])
 def test_a_built_adapter_that_generates_while_it_is_sharded(gpu, strategy):
     def build(rewards):
@@ -95,6 +160,12 @@ def test_a_built_adapter_that_generates_while_it_is_sharded(gpu, strategy):
         return grpo(adapter, rewards, objective=WITH_REFERENCE, engine=TorchEngine(ds3_gather_for_generation=False))
 
     check_against_oracle(gpu, build, strategy)
+
+
+@needs_deepspeed
+@pytest.mark.parametrize("name", ["deepspeed_stage_3", "deepspeed_stage_3_offload"])
+def test_lightnings_own_deepspeed_strategies(gpu, name, model_folder):
+    check_against_oracle(gpu, partial(grpo, model_folder, objective=WITH_REFERENCE), name)
 
 
 @pytest.mark.parametrize("strategy", [None, "ddp", ZERO[3], "fsdp2"])

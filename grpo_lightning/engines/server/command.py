@@ -1,7 +1,7 @@
 """The `vllm serve` command that suits a model."""
 
+import argparse
 import json
-import os
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +10,8 @@ from urllib.parse import urlsplit
 import torch
 from torch import nn
 
-from grpo_lightning.engines.vllm_rules import engine_dtype
+from grpo_lightning.engines.server.placement import server_devices, visible_name
+from grpo_lightning.engines.vllm_rules import check_lora_dtype, engine_dtype
 from grpo_lightning.policy.quantization import quantization_of
 from grpo_lightning.policy.split import causal_lm
 from grpo_lightning.transfer.adapter import adapter_rank_limit
@@ -42,11 +43,14 @@ class ServeOptions:
     def command(self, policy: nn.Module, dtype: torch.dtype, on_gpus: bool) -> Command:
         """Only the policy's structure is read, so it may have no weights."""
         base = causal_lm(policy)
+        rank_limit = None if "--no-enable-lora" in self.serve_args else adapter_rank_limit(policy)
+        if rank_limit and on_gpus:
+            check_lora_dtype(self._dtype_in_serve_args)
         environment = {"VLLM_SERVER_DEV_MODE": "1"}
         options = {
             "--host": "127.0.0.1",
             "--port": urlsplit(self.url).port or 80,
-            "--dtype": str(engine_dtype(policy, dtype)).removeprefix("torch."),
+            "--dtype": str(engine_dtype(policy, dtype, on_gpus, rank_limit is not None)).removeprefix("torch."),
             "--gpu-memory-utilization": self.gpu_memory_utilization,
             "--max-model-len": self.max_model_len,
             "--quantization": quantization_of(policy).get("quant_method"),
@@ -57,12 +61,10 @@ class ServeOptions:
         }
         flags = []
         if on_gpus:
-            devices = self.devices or [torch.cuda.device_count() - 1]  # NCCL refuses the first rank's own GPU.
-            visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-            names = [visible[index] if any(visible) and index < len(visible) else str(index) for index in devices]
-            environment["CUDA_VISIBLE_DEVICES"] = ",".join(names)
+            devices = server_devices(self.devices)
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(map(visible_name, devices))
             options["--tensor-parallel-size"] = len(devices)
-        if rank_limit := adapter_rank_limit(policy):
+        if rank_limit:
             environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
             flags += ["--enable-lora", "--max-lora-rank", str(rank_limit)]
         if getattr(base.config, "tie_word_embeddings", False) and not keeps_head_tied(policy):
@@ -71,3 +73,9 @@ class ServeOptions:
         valued = [str(part) for option in options.items() if option[1] is not None for part in option]
         name = self.model or base.name_or_path or "MODEL"
         return Command(environment, ["serve", name, *valued, *flags, *self.serve_args])
+
+    @property
+    def _dtype_in_serve_args(self) -> str | None:
+        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        parser.add_argument("--dtype")
+        return parser.parse_known_args(self.serve_args)[0].dtype

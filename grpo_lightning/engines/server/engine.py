@@ -22,6 +22,7 @@ from grpo_lightning.engines.sampling import Sampling
 from grpo_lightning.engines.server.background import in_background
 from grpo_lightning.engines.server.client import Client, ServerError, ServerUnavailable
 from grpo_lightning.engines.server.command import ServeOptions
+from grpo_lightning.engines.server.placement import GPU, SharedGPUError
 from grpo_lightning.engines.server.session import Abilities, Session
 from grpo_lightning.lazy import jsonargparse
 from grpo_lightning.policy.split import causal_lm
@@ -48,7 +49,7 @@ class VLLMServerEngine(Engine, WeightReceiver):
         timeout: Seconds to wait for the server to come up, at the start and after a failure.
         request_timeout: Seconds that one generation or one request of a push may take.
         group_port: The port on this machine through which whole weights travel. 0 takes a free one.
-        devices: For `serve`: the server's GPUs, by default the last. Several share the model by tensor parallelism.
+        devices: For `serve`: the server's GPUs, by default the last that does not train. Several share the model.
         gpu_memory_utilization: For `serve`: the share of each GPU that it takes.
         max_model_len: For `serve`: the most tokens in a prompt and its completion. Defaults to the model's limit.
         serve_args: For `serve`: more arguments of `vllm serve`.
@@ -99,7 +100,9 @@ class VLLMServerEngine(Engine, WeightReceiver):
     @override
     def start(self, model: nn.Module, dtype: torch.dtype, ranks: Ranks) -> None:
         self._model, self._ranks = model, ranks
-        self._command = self._serving.command(model, dtype, on_gpus=causal_lm(model).device.type == "cuda")
+        device = causal_lm(model).device
+        self._gpus = ranks.gather(GPU.at(device.index)) if device.type == "cuda" else []
+        self._command = self._serving.command(model, dtype, on_gpus=bool(self._gpus))
         self._retrying(lambda: self._check(*self._expected) if self._expected else None)
 
     @override
@@ -183,6 +186,8 @@ class VLLMServerEngine(Engine, WeightReceiver):
                 return work()
             except ServerError as error:
                 self.stop()
+                if isinstance(error, SharedGPUError):
+                    raise
                 if attempt == ATTEMPTS or not isinstance(error, ServerUnavailable):
                     fix = f"Start the server with `grpo-lightning serve --config YOUR_CONFIG`, or:\n{self._command}"
                     raise ServerError(f"{error}\n{fix}") from None
@@ -193,7 +198,9 @@ class VLLMServerEngine(Engine, WeightReceiver):
     def _connect(self) -> None:
         def open_session() -> Abilities:
             self._client.wait_until_up(self._timeout)
-            self._session = Session(self._client, self._model, self._serving.model, self._folder, self._group_port)
+            self._session = Session(
+                self._client, self._model, self._serving.model, self._folder, self._group_port, self._gpus
+            )
             return self._session.abilities
 
         abilities = self._abilities = self._on_first_rank(open_session)

@@ -9,6 +9,7 @@ import uuid
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -22,6 +23,7 @@ from grpo_lightning.engines.protocol import Completion, Request
 from grpo_lightning.engines.sampling import Sampling
 from grpo_lightning.engines.server.channels import BroadcastChannel, Channel, FolderChannel
 from grpo_lightning.engines.server.client import Client, ServerError, ServerUnavailable
+from grpo_lightning.engines.server.placement import GPU, check_apart
 from grpo_lightning.policy.quantization import quantization_of
 from grpo_lightning.policy.split import causal_lm
 from grpo_lightning.transfer.adapter import Adapter, adapter_rank_limit
@@ -47,7 +49,9 @@ class Abilities:
 class Session:
     """Refuses a server that could not sample from `policy`, and claims one that can."""
 
-    def __init__(self, client: Client, policy: nn.Module, name: str | None, folder: Path | None, port: int) -> None:
+    def __init__(
+        self, client: Client, policy: nn.Module, name: str | None, folder: Path | None, port: int, gpus: Sequence[GPU]
+    ) -> None:
         self._client, self._port, self._device = client, port, causal_lm(policy).device
         try:
             card = client.get("/v1/models")["data"][0]
@@ -55,6 +59,15 @@ class Session:
             self._config, self._base_name = info["vllm_config"], card["id"]
         except (LookupError, TypeError):
             raise ServerError(f"What answers at {client.url} is no vLLM server.") from None
+        self._backend = (self._config["weight_transfer_config"] or {}).get("backend")
+        # A quantized base is never sent, so only its adapter travels, through files.
+        uses_nccl = self._backend == "nccl" and bool(gpus) and not quantization_of(policy)
+        if gpus and self._config["device_config"]["device"] != "cpu":
+            check_apart(gpus, info, _is_local(client.url), uses_nccl)
+        if uses_nccl and find_spec("vllm") is None:
+            raise ServerError(
+                "The trainer sends weights with vLLM's NCCL code. Install it here too: `pip install vllm`."
+            )
         self._check_model(policy, name or causal_lm(policy).name_or_path, card)
 
         if folder is not None:
@@ -166,9 +179,8 @@ class Session:
             shutil.rmtree(previous)
 
     def _open_channel(self) -> Channel:
-        backend = (self._config["weight_transfer_config"] or {}).get("backend")
-        if backend == "gloo" or (backend == "nccl" and self._device.type == "cuda"):
-            return BroadcastChannel(self._client, backend, self._device, self._port)
+        if self._backend == "gloo" or (self._backend == "nccl" and self._device.type == "cuda"):
+            return BroadcastChannel(self._client, self._backend, self._device, self._port)
         if self._folder is None or self._config["load_config"]["load_format"] == "dummy":
             raise ServerError("The server has no weight transfer that this trainer can use, and no `shared_folder`.")
         log.warning(
