@@ -5,6 +5,7 @@ from functools import partial
 
 import lightning as L
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import Logger
 
 from grpo_lightning import GRPOModule, PromptDataModule, Sampling
@@ -77,6 +78,12 @@ def fit(module, data=None, ckpt_path=None, **options):
     fitted = trainer(**length | {"accumulate_grad_batches": 2} | options)
     fitted.fit(module, datamodule=data or prompts(), ckpt_path=ckpt_path)
     return fitted
+
+
+def saving(**options):
+    """The Trainer's options that keep a checkpoint of each step as saved/N.ckpt."""
+    saver = ModelCheckpoint("saved", "{step}", save_top_k=-1, auto_insert_metric_name=False, **options)
+    return {"callbacks": [saver], "enable_checkpointing": True}
 
 
 def is_timing(name):

@@ -13,8 +13,7 @@ from grpo_lightning.policy.paths import FAST
 from grpo_lightning.policy.quantization import prepare_for_training
 from tests import tiny
 from tests.ranks import RankFailure, on_ranks, spread
-from tests.runs import TOLERANCE, assert_identical, fit, grpo, hashed, update_error, weights
-from tests.test_resume import saving
+from tests.runs import TOLERANCE, assert_identical, fit, grpo, hashed, saving, update_error, weights
 
 OBJECTIVE = Objective(beta=0.1, num_iterations=2)
 

@@ -26,11 +26,12 @@ from tests.runs import (
     grpo,
     hashed,
     prompts,
+    saving,
     update_error,
     weights,
 )
 from tests.test_layouts import check_same_as_one_process
-from tests.test_resume import saving, without_time
+from tests.test_resume import without_time
 from tests.test_right import NoisyEngine
 
 MANUAL = Path(__file__).parents[1] / "docs" / "objective.md"

@@ -20,6 +20,7 @@ from tests.runs import (
     grpo,
     is_timing,
     prompts,
+    saving,
     trainer,
     update_error,
     weights,
@@ -40,11 +41,6 @@ def build(kind="full", **options):
     }
     model = tiny.trained_adapter(target_modules=["v_proj", "down_proj"]) if kind == "trained" else None
     return grpo(model, [recorder], **defaults | options), recorder
-
-
-def saving(**options):
-    saver = ModelCheckpoint("saved", "{step}", save_top_k=-1, auto_insert_metric_name=False, **options)
-    return {"callbacks": [saver], "enable_checkpointing": True}
 
 
 def without_time(rows):

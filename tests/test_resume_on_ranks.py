@@ -10,8 +10,8 @@ import torch
 from grpo_lightning import RewardModel
 from tests import tiny
 from tests.ranks import RankFailure, on_ranks, spread, whole_weights
-from tests.runs import TOLERANCE, assert_identical, fit, grpo, prompts, trainer, update_error, weights
-from tests.test_resume import build, saving, without_time
+from tests.runs import TOLERANCE, assert_identical, fit, grpo, prompts, saving, trainer, update_error, weights
+from tests.test_resume import build, without_time
 
 STEPS = 6  # In `train`, two steps a rollout and two rollouts an epoch.
 # Adam would turn rounding errors in tiny gradients into whole steps.

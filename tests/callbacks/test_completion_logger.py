@@ -14,8 +14,7 @@ from grpo_lightning import Objective
 from grpo_lightning.callbacks import CompletionLogger
 from tests import tiny
 from tests.ranks import on_ranks, spread
-from tests.runs import Recorder, fit, grpo, prompts, trainer
-from tests.test_resume import saving
+from tests.runs import Recorder, fit, grpo, prompts, saving, trainer
 
 ACTIVE = "=SUM(A1)\n```\n# Title\n<b>bold</b> [red]red[/red] :smile: \x1b[2J\x1b]0;title\x07\r\u202e $x^2$"
 

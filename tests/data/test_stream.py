@@ -5,8 +5,7 @@ from grpo_lightning import Objective
 from tests import tiny
 from tests.data.reading import admitted
 from tests.ranks import on_ranks, spread
-from tests.runs import Recorder, assert_identical, fit, grpo, prompts, weights
-from tests.test_resume import saving
+from tests.runs import Recorder, assert_identical, fit, grpo, prompts, saving, weights
 
 
 @pytest.fixture(autouse=True)

@@ -21,8 +21,7 @@ from tests.engines.test_ending import check_cuts
 from tests.oracle import logprobs
 from tests.ranks import RankFailure, on_ranks, spread
 from tests.real_vllm import GAP, LONG_PROMPTS, SMALL, assert_agrees, needs_vllm, train
-from tests.runs import fit, grpo, prompts, trainer
-from tests.test_resume import saving
+from tests.runs import fit, grpo, prompts, saving, trainer
 from tests.turns.talking import SAMPLING, chats, talker
 
 pytestmark = needs_vllm

@@ -26,8 +26,7 @@ from tests.gpu.devices import Pretend
 from tests.oracle import logprobs
 from tests.ranks import Job, on_ranks, spread
 from tests.real_vllm import GAP, SMALL, SMALL_FLAGS, Server, assert_agrees, free_port, needs_vllm, train
-from tests.runs import Recorder, prompts
-from tests.test_resume import saving
+from tests.runs import Recorder, prompts, saving
 
 pytestmark = needs_vllm
 

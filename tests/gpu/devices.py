@@ -5,7 +5,6 @@ import pickle
 from functools import partial
 from unittest import mock
 
-import cloudpickle
 import pytest
 import torch
 from torch.utils._pytree import tree_map_only
@@ -41,7 +40,7 @@ class Real:
 
     def __init__(self):
         if not torch.cuda.is_available():
-            pytest.skip("It needs a GPU, and runs in `make gpu-check`.")
+            pytest.skip("It needs a GPU, which only `make gpu-check` lets the tests see.")
         self.ranks = min(2, torch.cuda.device_count())
 
     def run(self, work):
@@ -49,7 +48,7 @@ class Real:
 
     def on_ranks(self, work, count=None):
         # A process that has used CUDA cannot fork, and a spawned one takes a closure only from cloudpickle.
-        pickled = partial(_call_pickled, cloudpickle.dumps(work))
+        pickled = partial(_call_pickled, pytest.importorskip("cloudpickle").dumps(work))
         with mock.patch.dict(os.environ, NCCL_SOCKET_IFNAME="lo"):
             job = Job(pickled, count or self.ranks, "nccl", _take_own_gpu, start_method="spawn")
         return job.results(timeout=280)

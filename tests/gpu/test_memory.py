@@ -9,7 +9,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from grpo_lightning import Sampling
 from grpo_lightning.checkpoints.state import base_fingerprint
-from grpo_lightning.cli.check import TRAINER_OPTIONS, check
 from grpo_lightning.engines import VLLMEngine
 from tests import tiny
 from tests.gpu.devices import ON_ONE_GPU
@@ -48,6 +47,8 @@ def build(**options):
 
 def estimated(precision="bf16-mixed", **options):
     """The bytes on each line of the report."""
+    from grpo_lightning.cli.check import TRAINER_OPTIONS, check  # `make gpu-check` runs without jsonargparse.
+
     given = {"accelerator": "cuda", "precision": precision, "accumulate_grad_batches": 2, "max_steps": 2}
     given |= {"check_val_every_n_epoch": 1}
     lines = []

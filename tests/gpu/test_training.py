@@ -30,10 +30,10 @@ from tests.runs import (
     grpo,
     hashed,
     prompts,
+    saving,
     update_error,
     weights,
 )
-from tests.test_resume import saving
 
 WITH_REFERENCE = Objective(beta=0.1)
 # As a share of the update. Rounding to bf16 gives about 0.02, and a wrong mask or scale 0.3 or more.

@@ -10,7 +10,6 @@ from unittest import mock
 import pytest
 import torch
 
-from grpo_lightning.cli.serve import serve
 from grpo_lightning.distributed.ranks import Ranks
 from grpo_lightning.engines import VLLMEngine, VLLMServerEngine
 from grpo_lightning.engines.server.client import ServerError
@@ -50,6 +49,8 @@ def started(engine, model, dtype=torch.float32):
 
 def served(module, precision=None, devices="auto"):
     """The server's arguments and environment, as `grpo-lightning serve` would start it."""
+    from grpo_lightning.cli.serve import serve  # `make gpu-check` runs without jsonargparse.
+
     with mock.patch("os.execve") as execute, mock.patch("grpo_lightning.cli.serve.find_spec"):
         serve(module, precision, devices)
     return execute.call_args.args[1:]

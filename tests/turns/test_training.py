@@ -11,9 +11,8 @@ from grpo_lightning.cli.export import export
 from grpo_lightning.engines import TorchEngine
 from tests import tiny
 from tests.oracle import Oracle
-from tests.runs import LEARNING_RATE, TOLERANCE, assert_identical, fit, hashed, update_error, weights
+from tests.runs import LEARNING_RATE, TOLERANCE, assert_identical, fit, hashed, saving, update_error, weights
 from tests.test_layouts import check_same_as_one_process
-from tests.test_resume import saving
 from tests.turns.talking import SAMPLING, TEMPLATE, chats, talker, written
 
 OFF_POLICY = Objective(beta=0.1, num_iterations=2, epsilon=0.05, loss_type="grpo")
