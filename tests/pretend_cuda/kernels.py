@@ -9,6 +9,7 @@ LIBRARY = torch.library.Library("aten", "IMPL")
 def register():
     LIBRARY.impl("_flash_attention_forward", _flash_attention, "CPU")
     LIBRARY.impl("_flash_attention_backward", _flash_attention_backward, "CPU")
+    LIBRARY.impl("_fused_rms_norm_backward", _rms_norm_backward, "CPU")
     LIBRARY.impl("bmm.dtype", lambda left, right, dtype: left.to(dtype) @ right.to(dtype), "CPU")
     LIBRARY.impl("record_stream", lambda *_: None, "CPU")
     # A CUDA build would ask the real device which of its fused kernels to take.
@@ -20,6 +21,13 @@ def _attention(query, key, value, mask=None, dropout=0.0, is_causal=False, **opt
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill(~mask, -torch.inf)
     return aten._scaled_dot_product_attention_math(query, key, value, mask, dropout, is_causal, **options)[0]
+
+
+def _rms_norm_backward(gradient, inputs, shape, scale, weight, wanted):
+    normalised, last = inputs * scale, list(range(-len(shape), 0))
+    weighted = gradient if weight is None else gradient * weight
+    for_inputs = (weighted - normalised * (weighted * normalised).mean(last, keepdim=True)) * scale
+    return for_inputs.to(inputs.dtype), (gradient * normalised).sum_to_size(shape).to(weight) if wanted[1] else None
 
 
 def _sequences(query, key, value, query_starts, key_starts, max_q, max_k, is_causal, options):
