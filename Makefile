@@ -1,14 +1,30 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+OLDEST := .venv-oldest
+# None of these needs TRL or vLLM: the few cases that compare with one are skipped.
+CORE_TESTS := tests/gpu tests/cli tests/data tests/objective tests/policy tests/rewards tests/transfer \
+	tests/test_right.py tests/test_resume.py tests/test_module.py tests/test_qlora.py tests/test_lazy.py \
+	tests/engines/test_sampler.py tests/engines/test_torch_engine.py \
+	tests/turns/test_episodes.py::test_a_control_token_is_an_error_where_transformers_cannot_make_it_text \
+	tests/test_layouts.py::test_across_an_epochs_end \
+	tests/test_resume_on_ranks.py::test_checkpoints_hold_no_frozen_weights_and_validate
 
-.PHONY: train test lint vllm
+.PHONY: train test test-oldest gpu-check lint vllm
 
 train: $(INSTALLED)
 	$(BIN)/python train.py fit --config configs/quickstart.yaml
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+# The core tests, on the lowest version of each requirement.
+test-oldest: $(OLDEST)/installed
+	$(OLDEST)/bin/python -m pytest --numprocesses 2 --dist loadfile $(CORE_TESTS)
+
+# Installs nothing, because a machine with GPUs may have no network, and its own versions are the ones to check.
+gpu-check:
+	$(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check --report gpu-check.md
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -22,4 +38,9 @@ vllm: $(INSTALLED)
 $(INSTALLED): setup.cfg constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+$(OLDEST)/installed: setup.cfg constraints-oldest.txt
+	test -x $(OLDEST)/bin/python || $(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/python -m pip install --constraint constraints-oldest.txt --editable '.[test]'
 	touch $@

@@ -24,7 +24,8 @@ class DPO(L.LightningModule):
         learning_rate: float = 1e-4,
     ) -> None:
         super().__init__()
-        base: Any = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        # On a GPU, validation would swap in kernels from the hub that may have no backward pass.
+        base: Any = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, use_kernels=False)
         self.model = (
             get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")) if lora else base
         )

@@ -30,6 +30,17 @@ def without_gradients() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """torch prefers it on an H100, but it builds a plan for each new shape, and our shapes hardly ever repeat."""
+    was_on = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_on)
+
+
 def autocast_dtype(weight: Tensor) -> torch.dtype | None:
     """What autocast would turn `weight` into, if anything."""
     device = weight.device.type

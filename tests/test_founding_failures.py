@@ -195,7 +195,9 @@ class Test5MarkedAsReadyTwice:
 
     def reentrant(self, folder):
         module = Ranker(folder, batch_size=4)
-        module.model.activation_checkpointing_enable({"use_reentrant": True})
+        # Newer releases of transformers rename this method, and warn of the old name.
+        enable = getattr(module.model, "activation_checkpointing_enable", module.model.gradient_checkpointing_enable)
+        enable({"use_reentrant": True})
         module.model.enable_input_require_grads()
         return module
 

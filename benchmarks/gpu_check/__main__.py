@@ -16,6 +16,8 @@ from benchmarks.gpu_check.outcomes import FILE_VARIABLE, Outcome, read_outcomes
 
 ROOT = Path(__file__).parents[2]
 OFFLINE = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
+# Some images force TF32 on, whose rounding is beyond what the tests allow in fp32.
+EXACT_FP32 = {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0", "NVIDIA_TF32_OVERRIDE": "0"}
 BENCHMARK_SHARE = 0.3
 VLLM_TESTS = "tests/gpu/test_vllm_on_gpus.py"
 MOST_WORKERS = 6
@@ -68,7 +70,7 @@ def _tests(file: Path, arguments: list[str], deadline: float) -> list[Outcome]:
         "benchmarks.gpu_check.outcomes",
         "--continue-on-collection-errors",
     ]
-    status, errors = _run(["pytest", *options, *arguments], deadline, **{FILE_VARIABLE: str(file)})
+    status, errors = _run(["pytest", *options, *arguments], deadline, **EXACT_FP32, **{FILE_VARIABLE: str(file)})
     outcomes = read_outcomes(file)
     if status is None and not outcomes:
         return [Outcome(arguments[0], "unfinished", "")]

@@ -14,6 +14,7 @@ from peft import LoraConfig
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from grpo_lightning import Sampling
+from grpo_lightning.modes import without_cudnn_attention
 from grpo_lightning.policy.paths import FAST
 from tests import tiny
 from tests.runs import fit, grpo, prompts
@@ -89,7 +90,7 @@ def _rate_of_generate(model: Any, token_ids: torch.Tensor, length: int, dtype: t
     seconds = []
     for _ in range(STEPS):
         start = time.perf_counter()
-        with torch.autocast("cuda", dtype):
+        with torch.autocast("cuda", dtype), without_cudnn_attention():
             model.generate(input_ids=token_ids, attention_mask=torch.ones_like(token_ids), **options).tolist()
         seconds.append(time.perf_counter() - start)
     return len(token_ids) * length / statistics.mean(seconds[1:])

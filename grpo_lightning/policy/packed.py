@@ -18,7 +18,7 @@ from torch.nn.attention.varlen import varlen_attn
 from typing_extensions import override
 
 from grpo_lightning.distributed.weights import ranks_sharing
-from grpo_lightning.modes import evaluating, replaced_forwards
+from grpo_lightning.modes import evaluating, replaced_forwards, without_cudnn_attention
 from grpo_lightning.policy.attention import Layout
 from grpo_lightning.policy.head import score_in_chunks
 from grpo_lightning.policy.linears import scoring_linears
@@ -130,6 +130,7 @@ class PackedRow(Layout):
         as_tensor = partial(torch.tensor, dtype=torch.int32, device=self.token_ids.device)
         return as_tensor(list(chain(*keys))), as_tensor(query_starts), as_tensor(key_starts)
 
+    @without_cudnn_attention()
     def _attend_in_one_launch(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
     ) -> Tensor:
@@ -192,4 +193,5 @@ def _can_flash(query: Tensor, value: Tensor) -> bool:
     size = query.shape[-1]
     fits = query.element_size() == 2 and size == value.shape[-1] and size % 8 == 0 and size <= LARGEST_FLASH_HEAD
     is_recent = torch.cuda.get_device_capability(query.device) >= (8, 0)
-    return fits and is_recent and torch.backends.cuda.is_flash_attention_available()
+    is_on = torch.backends.cuda.is_flash_attention_available() and torch.backends.cuda.flash_sdp_enabled()
+    return fits and is_recent and is_on

@@ -43,10 +43,17 @@ def combined(first: Part, second: Part) -> Tensor:
 
 def _scores(query: Tensor, keys: Tensor) -> Tensor:
     """Dot products in fp32, as fused kernels compute them: they can be too large for 16 bits to resolve."""
-    if query.is_cuda and query.dtype in (torch.float16, torch.bfloat16):
+    if query.is_cuda and _multiplies_into_fp32(query):
         flat = torch.bmm(query.flatten(0, 1), keys.flatten(0, 1).mT, out_dtype=torch.float32)
         return flat.unflatten(0, query.shape[:2])
     return query.float() @ keys.float().mT
+
+
+def _multiplies_into_fp32(query: Tensor) -> bool:
+    """cuBLAS does so from bf16 only on Ampere and later."""
+    if query.dtype == torch.bfloat16:
+        return torch.cuda.get_device_capability(query.device) >= (8, 0)
+    return query.dtype == torch.float16
 
 
 class Block(NamedTuple):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
+from grpo_lightning.modes import without_cudnn_attention
 from grpo_lightning.policy.head import score_in_chunks
 from grpo_lightning.policy.routing import routing_totals
 from grpo_lightning.policy.split import causal_lm
@@ -70,6 +71,7 @@ def decode_uncached(
                 break
 
 
+@without_cudnn_attention()
 def _forward(language_model: Any, token_ids: Tensor, mask: Tensor, count: int, **options: Any) -> Any:
     """With the logits of at least the last `count` positions."""
     if "logits_to_keep" in inspect.signature(language_model.forward).parameters:
@@ -85,6 +87,7 @@ def _batches(
     return [(prompt, part) for prompt, rows in groups for part in rows.split(room.rows)]
 
 
+@without_cudnn_attention()
 def _decode_group(language_model: Any, prompt: list[int], rows: Tensor, chooser: Chooser) -> None:
     def allow_only_the_chosen(token_ids: Tensor, logits: Tensor) -> Tensor:
         tokens = chooser.choose(logits, rows, token_ids.shape[1] - len(prompt))

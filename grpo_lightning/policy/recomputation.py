@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from grpo_lightning.modes import evaluating, replaced_forwards
+from grpo_lightning.modes import evaluating, replaced_forwards, without_cudnn_attention
 from grpo_lightning.policy.attention import attention_implementation
 from grpo_lightning.policy.split import causal_lm
 
@@ -34,6 +34,7 @@ def recomputing(model: nn.Module) -> Iterator[None]:
         attention = config._attn_implementation
         stand_ins = {inner: inner.forward for inner in layer.modules() if "forward" in vars(inner)}
 
+        @without_cudnn_attention()
         def run(*inputs: Any) -> Any:
             with evaluating(layer), attention_implementation(config, attention), replaced_forwards(stand_ins):
                 return forward(*inputs, **kwargs)

@@ -17,7 +17,7 @@ from transformers import AutoModelForSequenceClassification, PreTrainedModel, Pr
 from grpo_lightning.arguments import require_integer, require_number
 from grpo_lightning.distributed import fsdp
 from grpo_lightning.distributed.ranks import Ranks
-from grpo_lightning.modes import evaluating, without_gradients
+from grpo_lightning.modes import evaluating, without_cudnn_attention, without_gradients
 from grpo_lightning.policy.loading import ModelSource, context_length
 from grpo_lightning.policy.split import causal_lm
 from grpo_lightning.policy.tokens import Prompt, lacks_bos
@@ -97,7 +97,7 @@ class RewardModel:
 
     def _logits(self, sequences: Sequence[list[int]]) -> list[float]:
         model: Any = self.load()
-        with evaluating(model), without_gradients():
+        with evaluating(model), without_gradients(), without_cudnn_attention():
             rows = [torch.tensor(sequence) for sequence in sequences]
             token_ids = pad_sequence(rows, batch_first=True, padding_value=self._pad_id or 0).to(model.device)
             mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True).to(model.device)

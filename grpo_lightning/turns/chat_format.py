@@ -1,7 +1,9 @@
 """How a model writes tool calls, and the tokens that carry their answers back. Both come from its tokenizer."""
 
+import inspect
 import json
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -47,6 +49,8 @@ class ChatFormat:
     def __init__(self, tokenizer: Any, template_kwargs: Mapping[str, Any], stop_ids: frozenset[int]) -> None:
         self._tokenizer, self._template_kwargs, self._stop_ids = tokenizer, dict(template_kwargs), stop_ids
         self._has_response_template = bool(getattr(tokenizer, "response_template", None))
+        # Before 5.20, transformers would take this option for a variable of the template, and say nothing.
+        self._sanitizes = "sanitize_control_tokens" in inspect.signature(tokenizer.apply_chat_template).parameters
 
     def check(self, schemas: Sequence[Schema]) -> None:
         """Refuse a chat template through which tools would not work."""
@@ -91,6 +95,8 @@ class ChatFormat:
 
     def answer_ids(self, results: Sequence[Message], schemas: Sequence[Schema], after: int) -> list[int]:
         """What follows a turn that ended with the token `after`: the `results`, and the start of the next turn."""
+        if not self._sanitizes:
+            self._refuse_control_tokens(results, schemas)
         token_ids = self._render(made_up_chat(results), tools=schemas, sanitize_control_tokens=True, return_dict=False)
         rest = token_ids[tokens_up_to(self._tokenizer, [MARK], token_ids) or len(token_ids) :]
         end_of_turn = next((place for place, token in enumerate(rest) if token in self._stop_ids), None)
@@ -101,6 +107,22 @@ class ChatFormat:
             )
         # After a stop string, the turn is still open.
         return rest[end_of_turn + (after in self._stop_ids) :]
+
+    def _refuse_control_tokens(self, results: Sequence[Message], schemas: Sequence[Schema]) -> None:
+        """A result could forge a turn with a special token, or with an added one that the template writes."""
+        tokenizer = self._tokenizer
+        template = tokenizer.get_chat_template(self._template_kwargs.get("chat_template"), tools=list(schemas))
+        held = {token for result in results for token in tokenizer.encode(result["content"], add_special_tokens=False)}
+        # The unknown token stands for any text that the vocabulary lacks. Some tokenizers also stop with it.
+        held -= {tokenizer.unk_token_id} - self._stop_ids
+        for token_id, token in tokenizer.added_tokens_decoder.items():
+            if token_id in held and (token.special or (token.content in template and not token.content.isspace())):
+                message = (
+                    f"A tool's answer holds the control token {token.content}, so the model gets an error in its place."
+                    " Install transformers 5.20 or later, which passes such a token on as text."
+                )
+                warnings.warn(message, stacklevel=1)
+                raise ValueError(message)
 
     def _read_tags(self, plain: Message, token_ids: list[int]) -> tuple[Message, list[Call]]:
         text = self._tokenizer.decode(token_ids, clean_up_tokenization_spaces=False).rpartition("</think>")[2]

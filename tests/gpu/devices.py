@@ -47,11 +47,14 @@ class Real:
         return tree_map_only(torch.Tensor, torch.Tensor.cpu, work())
 
     def on_ranks(self, work, count=None):
-        # A process that has used CUDA cannot fork, and a spawned one takes a closure only from cloudpickle.
-        pickled = partial(_call_pickled, pytest.importorskip("cloudpickle").dumps(work))
         with mock.patch.dict(os.environ, NCCL_SOCKET_IFNAME="lo"):
-            job = Job(pickled, count or self.ranks, "nccl", _take_own_gpu, start_method="spawn")
-        return job.results(timeout=280)
+            return on_spawned_ranks(work, count or self.ranks, "nccl", _take_own_gpu)
+
+
+def on_spawned_ranks(work, count, backend, prepare):
+    """A process that has used CUDA cannot fork, and a spawned one takes a closure only from cloudpickle."""
+    pickled = partial(_call_pickled, pytest.importorskip("cloudpickle").dumps(work))
+    return Job(pickled, count, backend, prepare, start_method="spawn").results(timeout=280)
 
 
 def _alone_on_pretend_gpus(card):

@@ -1,11 +1,14 @@
 """Whole runs on a GPU, alone and under each strategy, end at the oracle's weights."""
 
 from functools import partial
+from importlib.util import find_spec
 from itertools import chain
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.plugins import MixedPrecision
 from peft import PeftModel
@@ -16,8 +19,8 @@ from grpo_lightning import GRPOModule, Objective, RewardModel
 from grpo_lightning.callbacks import HFExport
 from grpo_lightning.engines import TorchEngine
 from grpo_lightning.policy.paths import FAST
-from tests import tiny
-from tests.gpu.devices import ON_ONE_GPU, needs_deepspeed
+from tests import pretend_cuda, tiny
+from tests.gpu.devices import ON_ONE_GPU, needs_deepspeed, on_spawned_ranks
 from tests.oracle import Oracle
 from tests.ranks import spread, whole_weights
 from tests.runs import (
@@ -56,7 +59,7 @@ def check_against_oracle(gpu, build, strategy=None, precision="32-true", is_fast
         module = build([recorder])
         fit(module, max_steps=1, precision=precision, **layout, **trainer_options)
         trained, frozen = whole_weights(module.model), whole_weights(module.model, trainable=False)
-        return recorder.rollouts, trained, frozen, module._policy.path is FAST
+        return recorder.rollouts, trained, frozen, module._policy.path == FAST
 
     rollouts, (trained, *others), (frozen, *_), took_fast_path = zip(*run(gpu, strategy, train), strict=True)
     start = build([hashed])
@@ -86,6 +89,58 @@ def test_other_families(gpu, family, precision):
         return grpo(tiny.model(family), rewards, objective=WITH_REFERENCE)
 
     check_against_oracle(gpu, build, precision=precision, is_fast=family in tiny.FAST_FAMILIES)
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_experts_on_the_kernel_that_transformers_picks(gpu, precision):
+    """The oracle computes in fp64, which only the experts' plain loop takes."""
+
+    def build(rewards):
+        experts = {} if rewards == [hashed] else {"experts_implementation": None}
+        return grpo(tiny.model("mixtral", **experts), rewards)
+
+    check_against_oracle(gpu, build, precision=precision)
+
+
+@pytest.mark.skipif(find_spec("bitsandbytes") is None, reason="bitsandbytes is not installed.")
+@pytest.mark.parametrize("strategy", [None, "ddp"])
+def test_a_4_bit_base(gpu, strategy):
+    folder = tiny.saved(tiny.shallow(hidden_size=64, intermediate_size=128), Path("base").resolve())
+    quantized = tiny.FOUR_BITS | {"bnb_4bit_compute_dtype": "bfloat16"}
+
+    def train(**layout):
+        module = grpo(folder, peft_config=tiny.lora(), quantization_config=quantized, objective=WITH_REFERENCE)
+        log = fit(module, precision="bf16-mixed", callbacks=[HFExport("export")], **layout).logger
+        return log["kl"], log["sampling/sampling_logp_difference/mean"], module._policy.path == FAST
+
+    (first_kl, second_kl), gaps, is_fast = run(gpu, strategy, train)[0]
+    assert first_kl < 1e-4 < second_kl
+    assert max(gaps) < 0.1
+    assert is_fast
+    assert Path("export/adapter_model.safetensors").exists()
+
+
+def test_ranks_that_are_spawned_as_they_are_on_real_gpus(pretend, model_folder):
+    prepare = partial(pretend_cuda.switch_on, devices=1)
+    pretend.ranks, pretend.on_ranks = 1, lambda work: on_spawned_ranks(work, 1, pretend_cuda.BACKEND, prepare)
+    check_against_oracle(pretend, partial(grpo, model_folder), "fsdp2")
+
+
+def test_no_pass_asks_cudnn_for_attention(gpu, classifier_folder):
+    def train():
+        torch.backends.cuda.enable_cudnn_sdp(True)
+        module = grpo(None, [RewardModel(classifier_folder)], fast_path=False, gradient_checkpointing=True)
+        seen, attend = [], F.scaled_dot_product_attention
+
+        def note(*args, **kwargs):
+            seen.append(torch.backends.cuda.cudnn_sdp_enabled())
+            return attend(*args, **kwargs)
+
+        with mock.patch.object(F, "scaled_dot_product_attention", note):
+            fit(module, max_steps=1, **ON_ONE_GPU)
+        return set(seen), torch.backends.cuda.cudnn_sdp_enabled()
+
+    assert gpu.run(train) == ({False}, True)
 
 
 def test_16_bits_with_a_loss_scale(gpu):

@@ -10,7 +10,7 @@ def register():
     LIBRARY.impl("_flash_attention_forward", _flash_attention, "CPU")
     LIBRARY.impl("_flash_attention_backward", _flash_attention_backward, "CPU")
     LIBRARY.impl("_fused_rms_norm_backward", _rms_norm_backward, "CPU")
-    LIBRARY.impl("bmm.dtype", lambda left, right, dtype: left.to(dtype) @ right.to(dtype), "CPU")
+    LIBRARY.impl("bmm.dtype", _widening_product, "CPU")
     LIBRARY.impl("record_stream", lambda *_: None, "CPU")
     # A CUDA build would ask the real device which of its fused kernels to take.
     for key in ("AutogradCUDA", "CUDA"):
@@ -21,6 +21,12 @@ def _attention(query, key, value, mask=None, dropout=0.0, is_causal=False, **opt
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill(~mask, -torch.inf)
     return aten._scaled_dot_product_attention_math(query, key, value, mask, dropout, is_causal, **options)[0]
+
+
+def _widening_product(left, right, dtype):
+    if left.dtype == torch.bfloat16 and torch.cuda.get_device_capability() < (8, 0):
+        raise RuntimeError("bgemm from BFloat16 to float needs compute capability 8.0 or higher")
+    return left.to(dtype) @ right.to(dtype)
 
 
 def _rms_norm_backward(gradient, inputs, shape, scale, weight, wanted):

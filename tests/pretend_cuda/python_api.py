@@ -110,6 +110,7 @@ def replace(devices, gigabytes, capability, generator):
     # With these off, nothing asks the real device whether it has the fused kernels of `scaled_dot_product_attention`.
     for name in ("flash", "mem_efficient", "cudnn"):
         getattr(torch.backends.cuda, f"enable_{name}_sdp")(False)
+    torch._C._get_flash_sdp_enabled = _giving(True)  # What Python code reads. `kernels` has flash attention.
     _replace_storages()
     _tell_other_libraries()
 

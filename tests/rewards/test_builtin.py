@@ -3,7 +3,6 @@ import random
 
 import jsonschema
 import pytest
-import trl.rewards
 
 from grpo_lightning.rewards import (
     exact_match,
@@ -94,7 +93,8 @@ def test_a_schema_never_fetches_anything(tmp_path):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_the_penalties_equal_trls(seed):
+    theirs = pytest.importorskip("trl.rewards")
     draw = random.Random(seed)
     ids = [draw.choices(range(3), k=draw.randint(1, 30)) for _ in range(20)]
-    assert length_penalty(ids, 12, 20) == pytest.approx(trl.rewards.get_soft_overlong_punishment(20, 8)(ids))
-    assert repetition_penalty(ids, seed + 1) == pytest.approx(trl.rewards.get_repetition_penalty_reward(seed + 1)(ids))
+    assert length_penalty(ids, 12, 20) == pytest.approx(theirs.get_soft_overlong_punishment(20, 8)(ids))
+    assert repetition_penalty(ids, seed + 1) == pytest.approx(theirs.get_repetition_penalty_reward(seed + 1)(ids))

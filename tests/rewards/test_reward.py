@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import trl.rewards
 
 from grpo_lightning import Reward
 from grpo_lightning.callbacks import CompletionLogger
@@ -166,10 +165,11 @@ def test_notes_that_would_mislead_are_refused(function, message):
 
 
 def test_trls_own_rewards_work_unchanged():
+    theirs = pytest.importorskip("trl.rewards")
     rewards = [
-        trl.rewards.accuracy_reward,
-        trl.rewards.think_format_reward,
-        trl.rewards.get_soft_overlong_punishment(2, 2),
+        theirs.accuracy_reward,
+        theirs.think_format_reward,
+        theirs.get_soft_overlong_punishment(2, 2),
     ]
     rows, completions = [{"prompt": tiny.chat("1"), "solution": "$3$"}], [r"<think>a</think>\boxed{3}", r"\boxed{4}"]
     chats = [[{"role": "assistant", "content": text}] for text in completions]
