@@ -1,7 +1,7 @@
 # Qwen2.5-7B-Instruct on GSM8K, all weights, on a node of eight 80 GB GPUs. Seven train with ZeRO-3, and one generates.
 #   grpo-lightning serve --config gsm8k_7b_server
 #   grpo-lightning fit --config gsm8k_7b_server
-# Not yet run on GPUs.
+# It writes a checkpoint of about 91 GB every ten minutes, and needs disk space for two. Not yet run on GPUs.
 model:
   model: Qwen/Qwen2.5-7B-Instruct
   rewards:
