@@ -62,6 +62,7 @@ def _giving(value):
 def replace(devices, gigabytes, capability, generator):
     def properties(device=None):
         card = {"name": "Pretend GPU", "total_memory": gigabytes * 10**9, "multi_processor_count": 132}
+        card |= {"memory_clock_rate": 2_619_000, "memory_bus_width": 5120}
         return SimpleNamespace(**card, major=capability[0], minor=capability[1], uuid=uuid.UUID(int=_index(device)))
 
     def allocated(*_):
