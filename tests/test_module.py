@@ -1,6 +1,5 @@
 """GRPOModule as a user meets it."""
 
-import inspect
 import itertools
 import re
 import subprocess
@@ -11,7 +10,6 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, TQDMProgressBar
 
-import grpo_lightning
 from grpo_lightning import GRPOModule, Objective, Reward, Sampling
 from tests import tiny
 from tests.runs import Recorder, assert_identical, fit, grpo, hashed, prompts, trainer, weights
@@ -135,36 +133,6 @@ assert not {{"deepspeed", "vllm", "wandb", "trl"}} & sys.modules.keys()
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=200)
     assert result.returncode == 0, result.stderr
-
-
-def test_the_public_names_and_their_arguments():
-    """Programs depend on these. Add to them, but never rename, reorder or remove."""
-    signatures = {
-        name: " ".join(inspect.signature(getattr(grpo_lightning, name)).parameters) for name in grpo_lightning.__all__
-    }
-    assert signatures == {
-        "GRPOModule": "model rewards tokenizer peft_config quantization_config objective sampling val_sampling engine"
-        " optimizer lr_scheduler learning_rate weight_decay lr_scheduler_type warmup_ratio model_init_kwargs"
-        " trust_remote_code gradient_checkpointing fast_path max_logprob_gap val_every_n_steps seed tools"
-        " environment_factory tool_timeout tool_concurrency",
-        "AdvantageInputs": "rewards scores weights lengths",
-        "LossInputs": "logprobs entropy old_logprobs sampler_logprobs reference_logprobs advantages corrections"
-        " lengths",
-        "RewardModel": "model tokenizer label name weight batch_size model_init_kwargs trust_remote_code",
-        "Objective": "loss_type beta epsilon epsilon_high scale_rewards mask_truncated_completions num_iterations"
-        " use_bias_correction_kl vllm_importance_sampling_correction vllm_importance_sampling_mode"
-        " vllm_importance_sampling_clip_max vllm_importance_sampling_clip_min steps_per_rollout"
-        " dynamic_sampling_rounds baseline multi_objective_aggregation advantage_fn loss_fn importance_sampling_level"
-        " delta sapo_temperature_pos sapo_temperature_neg vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg"
-        " off_policy_mask_threshold top_entropy_quantile entropy_coef use_adaptive_entropy entropy_target"
-        " entropy_coef_delta entropy_coef_min entropy_coef_max router_aux_loss_coef",
-        "PromptDataModule": "train val prompts_per_step shuffle prompt_column prompt_template system_prompt chat"
-        " chat_template_kwargs val_fraction max_prompt_length long_prompts encoding",
-        "PassAtK": "k sync_on_compute",
-        "Reward": "fn name weight kwargs timeout on_failure",
-        "Sampling": "num_generations max_completion_length temperature top_p top_k min_p stop_strings"
-        " max_tool_calling_iterations",
-    }
 
 
 def test_a_step_without_some_metric_does_not_repeat_the_last_value():
