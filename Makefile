@@ -3,10 +3,10 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 OLDEST := .venv-oldest
 # None of these needs TRL or vLLM: the few cases that compare with one are skipped.
-CORE_TESTS := tests/gpu tests/cli tests/data tests/objective tests/policy tests/rewards tests/transfer \
-	tests/test_right.py tests/test_resume.py tests/test_module.py tests/test_qlora.py tests/test_lazy.py \
+CORE_TESTS := tests/gpu tests/cli tests/data tests/objective tests/policy tests/rewards tests/weight_sync \
+	tests/test_exact.py tests/test_resume.py tests/test_module.py tests/test_qlora.py tests/test_lazy.py \
 	tests/engines/test_sampler.py tests/engines/test_torch_engine.py \
-	tests/turns/test_episodes.py::test_a_control_token_is_an_error_where_transformers_cannot_make_it_text \
+	tests/rollout/test_episodes.py::test_a_control_token_is_an_error_where_transformers_cannot_make_it_text \
 	tests/test_layouts.py::test_across_an_epochs_end \
 	tests/test_resume_on_ranks.py::test_checkpoints_hold_no_frozen_weights_and_validate
 
@@ -30,6 +30,7 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 # Lets the tests run vLLM on a CPU.
 vllm: $(INSTALLED)

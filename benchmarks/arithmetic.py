@@ -6,6 +6,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from benchmarks.meter import ON_GPU, Meter, now
 from benchmarks.workloads import Rows, Workload
+from grpo_lightning._compat.torch import onednn_linear
 from grpo_lightning.policy import onednn
 from grpo_lightning.policy.tokens import encode_prompt
 
@@ -15,7 +16,7 @@ def best_gigaflops() -> float:
     size = 8192 if ON_GPU else 2048
     matrix = torch.randn(size, size, device="cuda", dtype=torch.bfloat16) if ON_GPU else torch.randn(size, size)
     fastest = float("inf")
-    for product in [F.linear, onednn.linear if onednn.suits(matrix) else F.linear] * 10:
+    for product in [F.linear, onednn_linear if onednn.suits(matrix) else F.linear] * 10:
         start = now()
         product(matrix, matrix)
         fastest = min(fastest, now() - start)

@@ -18,7 +18,7 @@ QUESTION = (
 def admit(path: Path) -> Meter:
     data = PromptDataModule(path, prompt_column="question", chat=True)
     encoder, start = data.encoder(AutoTokenizer.from_pretrained(MODEL), 8192, 512), now()
-    data.admit_train(encoder, seed=0)
+    data.admit("train", encoder, seed=0)
     return Meter(seconds=[now() - start])
 
 

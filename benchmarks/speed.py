@@ -8,7 +8,7 @@ from benchmarks.arithmetic import best_gigaflops, needed_gigaflop
 from benchmarks.meter import ON_GPU, Meter, in_new_process, print_header, print_row
 from benchmarks.trainers import TRAINERS
 from benchmarks.workloads import WORKLOADS, gsm8k, option_parser
-from grpo_lightning.stopwatch import PHASES
+from grpo_lightning._common.stopwatch import PHASES
 
 COMPARED_FOR_MEMORY = 4
 # Each side is credited with its fastest. On a CPU, TRL's few-shot step does not fit in 24 GB below 4, and at 16

@@ -24,10 +24,10 @@ SKIPPING = "Skipping zero advantages"
 SWITCHES: dict[str, tuple[list[str], Callable[..., Any]]] = {
     DECODING: (["policy.decoding.decoding_linears"], lambda *_: {}),
     DROPPING: (["engines.sampler.Sampler.finished"], lambda _, rows: torch.zeros_like(rows).bool()),
-    SCORING: (["policy.packed.scoring_linears"], lambda _: {}),
+    SCORING: (["policy.packed.training_linears"], lambda _: {}),
     NORMS: (["policy.packed.fused_norms", "policy.decoding.fused_norms"], lambda _: {}),
     ATTENTION: (["policy.packed.has_cpu_kernel"], lambda *_: False),
-    SKIPPING: (["micro_batches.without_zero_advantages"], lambda lengths, _: lengths),
+    SKIPPING: (["training.micro_batches.without_zero_advantages"], lambda lengths, _: lengths),
 }
 TRIED = {"few-shot": (SHARED_PROMPTS, DECODING, SCORING, NORMS, ATTENTION), "zero-shot": (DECODING, DROPPING, SCORING)}
 QUICK_START_STEPS = 15

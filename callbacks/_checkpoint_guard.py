@@ -13,7 +13,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import DeepSpeedStrategy, ModelParallelStrategy
 from typing_extensions import override
 
-from grpo_lightning.checkpoints.files import check_shared
+from grpo_lightning.checkpoint_io.files import check_shared
 from grpo_lightning.distributed.ranks import Ranks
 
 # How long a failed rank may take to exit. Closing a process group can wait forever for the other ranks.

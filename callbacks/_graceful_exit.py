@@ -17,17 +17,25 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
 from lightning.pytorch.plugins import AsyncCheckpointIO
 from lightning.pytorch.plugins.environments import SLURMEnvironment
-from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.utilities.exceptions import SIGTERMException
-from torch.multiprocessing import _prctl_pr_set_pdeathsig  # type: ignore[attr-defined]
 from typing_extensions import override
 
+from grpo_lightning._compat.lightning import (
+    batch_uncounted,
+    call_between_steps,
+    cluster_environment,
+    note_sigterm,
+    ranks_are_child_processes,
+    skip_finished_epoch,
+    slurm_resume_path,
+    users_signal_handlers,
+    window_is_open,
+)
+from grpo_lightning._compat.torch import signal_when_parent_dies
 from grpo_lightning.callbacks._checkpoint_guard import CheckpointGuard, savers_of
-from grpo_lightning.checkpoints import slurm
-from grpo_lightning.checkpoints.between_steps import batch_uncounted, call_between_steps, skip_finished_epoch
-from grpo_lightning.checkpoints.files import save_atomically
+from grpo_lightning.checkpoint_io import slurm
+from grpo_lightning.checkpoint_io.files import save_atomically
 from grpo_lightning.distributed.ranks import Ranks
-from grpo_lightning.distributed.windows import window_is_open
 
 log = logging.getLogger(__name__)
 
@@ -80,14 +88,15 @@ class GracefulExit(L.Callback):
     @override
     def on_sanity_check_start(self, trainer: Any, pl_module: L.LightningModule) -> None:
         """Lightning has just installed its handlers, and puts the original ones back when the run ends."""
-        if self._is_listening or threading.current_thread() is not threading.main_thread():
+        is_wanted = all(getattr(saver, "handle_signals", True) for saver in savers_of(trainer))
+        if self._is_listening or not is_wanted or threading.current_thread() is not threading.main_thread():
             return
         self._is_listening = True
         requests = {signal.SIGTERM: Request.EXIT}
-        environment = trainer._accelerator_connector.cluster_environment
+        environment = cluster_environment(trainer)
         if isinstance(environment, SLURMEnvironment) and environment.auto_requeue and environment.requeue_signal:
             requests[environment.requeue_signal] = Request.REQUEUE
-        users_handlers = trainer._signal_connector._original_handlers
+        users_handlers = users_signal_handlers(trainer)
 
         def take_note(number: int, frame: FrameType | None) -> None:
             self._request |= requests[signal.Signals(number)]
@@ -101,9 +110,9 @@ class GracefulExit(L.Callback):
 
         for number in requests:
             signal.signal(number, take_note)
-        if isinstance(trainer.strategy.launcher, _MultiProcessingLauncher):
+        if ranks_are_child_processes(trainer):
             # SIGTERM ends the parent at once. By default its ranks would then get SIGINT, and save nothing.
-            _prctl_pr_set_pdeathsig(signal.SIGTERM)
+            signal_when_parent_dies(signal.SIGTERM)
         listener = weakref.ref(take_note)
         if hasattr(os, "register_at_fork"):  # A reward may fork a checker, and terminate it.
             os.register_at_fork(after_in_child=leave_children_killable)
@@ -146,9 +155,9 @@ class GracefulExit(L.Callback):
         if trainer.is_global_zero:
             saved = "Checkpointing is off, so nothing was saved" if path is None else f"It continues from {path}"
             log.warning("A signal stopped the run after step %d. %s.", trainer.global_step, saved)
-        if isinstance(trainer.strategy.launcher, _MultiProcessingLauncher):
+        if ranks_are_child_processes(trainer):
             multiprocessing.util.Finalize(None, _end_worker, (trainer,), exitpriority=-100)
-        trainer._signal_connector.received_sigterm = True
+        note_sigterm(trainer)
         raise SIGTERMException
 
 
@@ -157,7 +166,7 @@ def _save(trainer: Any, request: Request) -> Any:
     if savers := savers_of(trainer):
         path = _claim_path(savers)
     elif Request.REQUEUE in request:
-        path = slurm.resume_path(trainer)
+        path = slurm_resume_path(trainer)
     else:
         return None
     save_atomically(trainer, path)

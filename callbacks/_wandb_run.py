@@ -6,16 +6,7 @@ import lightning as L
 from lightning.pytorch.loggers import WandbLogger
 from typing_extensions import override
 
-
-def continue_run(logger: Any, run_id: str) -> None:
-    """Make `logger` continue that run, unless the user has named one."""
-    if logger._wandb_init.get("id") is not None:
-        return
-    if (run := logger._experiment) is not None:
-        logger._wandb_init |= {"project": run.project, "entity": run.entity or None}
-        run.finish()
-    logger._id, logger._experiment, logger._attach_id = run_id, None, None
-    logger._wandb_init |= {"id": run_id, "resume": "allow"}
+from grpo_lightning._compat.lightning import continue_run, has_named_run
 
 
 class SameWandbRun(L.Callback):
@@ -34,7 +25,7 @@ class SameWandbRun(L.Callback):
     @override
     def on_load_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
         for place, (logger, saved) in enumerate(zip(_loggers(trainer), checkpoint.get("wandb_runs", ()), strict=False)):
-            if trainer.state.fn == "fit" and saved != self._ids[place] and logger._wandb_init.get("id") is None:
+            if trainer.state.fn == "fit" and saved != self._ids[place] and not has_named_run(logger):
                 continue_run(logger, saved)
                 self._ids[place] = saved
 

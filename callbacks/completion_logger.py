@@ -7,23 +7,23 @@ from pathlib import Path
 from typing import Any
 
 import lightning as L
-from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 from lightning.pytorch.utilities import rank_zero_only
 from typing_extensions import override
 
-from grpo_lightning.arguments import require_integer
-from grpo_lightning.tables import Row, as_code_block, print_table, without_formulas
+from grpo_lightning._common.arguments import require_integer
+from grpo_lightning._common.tables import Row, as_code_block, finite, json_line, print_table, without_formulas
+from grpo_lightning._compat.lightning import is_a
 
 
 class CompletionLogger(L.Callback):
-    """Logs the rows that a training or validation step returns under the key "completions", as `GRPOModule`'s do.
+    """Logs the rows that a training, validation or test step returns under the key "completions".
 
     They go to a JSON Lines file, the terminal, and any W&B or TensorBoard logger. Each row is a dict of plain values
     with a "prompt" and a "completion". Only the first rank's are logged.
 
     Args:
         path: The file. By default completions.jsonl in the Trainer's `log_dir`.
-        every_n_steps: Log the first optimizer step, every so many after it, the last one, and each validation.
+        every_n_steps: Log the first optimizer step, every so many after it, the last one, each validation and test.
         max_rows: The most rows of one step, or of one "set" in a validation.
         num_completions_to_print: Rows to show in the terminal or notebook, from the best to the worst.
     """
@@ -90,27 +90,29 @@ class CompletionLogger(L.Callback):
             return  # The same Trainer is going on, and this is only a part of what it has logged.
         if not self._is_rewound or (trainer.global_step == self._first_step and self._first_step):
             self._rewind(trainer.global_step, keeps_validation=False)
-        self._log(trainer, "val", trainer.global_step, rows)
+        self._log(trainer, "test" if trainer.testing else "val", trainer.global_step, rows)
+
+    on_test_batch_end, on_test_end = on_validation_batch_end, on_validation_end
 
     def _log_training(self, trainer: L.Trainer) -> None:
         rows, self._train_rows = self._train_rows, []
         self._log(trainer, "train", self._step, rows)
 
     @rank_zero_only
-    def _log(self, trainer: L.Trainer, split: str, step: int, rows: Sequence[Row]) -> None:
+    def _log(self, trainer: Any, split: str, step: int, rows: Sequence[Row]) -> None:
         if not rows:
             return
         columns = list(dict.fromkeys(column for row in rows for column in row))
-        rows = [{column: _finite(row.get(column)) for column in columns} for row in rows]
+        rows = [{column: finite(row.get(column)) for column in columns} for row in rows]
         self._file.parent.mkdir(parents=True, exist_ok=True)
-        with self._file.open("a", encoding="ascii") as file:  # Escapes keep `cat` harmless.
-            file.writelines(json.dumps({**row, "split": split, "step": step}, default=str) + "\n" for row in rows)
+        with self._file.open("a", encoding="ascii") as file:
+            file.writelines(json_line({**row, "split": split, "step": step}) for row in rows)
 
-        key = "completions" if split == "train" else "val/completions"
+        key = "completions" if split == "train" else f"{split}/completions"
         for logger in trainer.loggers:
-            if isinstance(logger, WandbLogger):
+            if is_a(logger, "WandbLogger"):
                 logger.log_table(key, columns, without_formulas(rows), step=step)
-            elif isinstance(logger, TensorBoardLogger):
+            elif is_a(logger, "TensorBoardLogger"):
                 logger.experiment.add_text(key, as_code_block(rows), step)
         if self.num_completions_to_print and split == "train":
             print_table(f"Step {step}", rows, self.num_completions_to_print)
@@ -139,8 +141,3 @@ class CompletionLogger(L.Callback):
 
 def _rows_in(outputs: Any) -> Sequence[Row]:
     return outputs.get("completions", ()) if isinstance(outputs, Mapping) else ()
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
-    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -7,9 +7,9 @@ import lightning as L
 from lightning.pytorch.utilities import rank_zero_warn
 from typing_extensions import override
 
-from grpo_lightning.arguments import require_integer
+from grpo_lightning._common.arguments import require_integer
 from grpo_lightning.callbacks._model import model_at
-from grpo_lightning.checkpoints.export import check_can_export, copy_for_export, write_export
+from grpo_lightning.checkpoint_io.export import check_can_export, copy_for_export, write_export
 from grpo_lightning.distributed import zero
 from grpo_lightning.distributed.ranks import Ranks
 

@@ -9,19 +9,19 @@ from typing import Any
 import lightning as L
 import torch
 from peft import LoraConfig, PeftModel
-from peft.tuners.tuners_utils import BaseTunerLayer
-from peft.utils import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 from typing_extensions import override
 
-from grpo_lightning.arguments import require_integer, require_number
+from grpo_lightning._common.arguments import require_integer, require_number
+from grpo_lightning._common.modes import evaluating, forbid_inference_mode, without_gradients
+from grpo_lightning._compat.lightning import window_is_open
+from grpo_lightning._compat.peft import adapters_off
+from grpo_lightning._compat.torch import watch_loading
 from grpo_lightning.callbacks._model import model_at
 from grpo_lightning.distributed import fsdp, zero
 from grpo_lightning.distributed.weights import gather, is_sharded, local, ranks_sharing, shard_like, shard_of
-from grpo_lightning.distributed.windows import window_is_open
-from grpo_lightning.modes import evaluating, forbid_inference_mode, without_gradients
 
 # A LoRA layer adds the product of two factors, and one of the two starts at zero.
 ZERO_FACTOR = re.compile(r"\.lora_(B|embedding_A)\.")
@@ -86,13 +86,13 @@ class ReferencePolicy(L.Callback):
                 self._twin = self._twin or _twin(model, self._snapshot)
                 yield self._twin
             else:
-                with self._snapshot_swapped_in(model) if self._snapshot else _adapters_off(model), evaluating(model):
+                with self._snapshot_swapped_in(model) if self._snapshot else adapters_off(model), evaluating(model):
                     yield model
 
     @property
     @override
     def state_key(self) -> str:
-        return self._generate_state_key(model_attr=self.model_attr)
+        return f"{type(self).__qualname__}{ {'model_attr': self.model_attr} }"
 
     @override
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
@@ -101,7 +101,7 @@ class ReferencePolicy(L.Callback):
         if not self._is_settled:
             self._model = None
         # The model may not exist yet, and no Lightning hook runs between its creation and a checkpoint's restore.
-        self._restore_hook = pl_module.register_load_state_dict_pre_hook(self._remember)
+        self._restore_hook = watch_loading(pl_module, self._remember, before=True)
 
     @override
     def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
@@ -228,27 +228,6 @@ def _is_fresh_lora(model: nn.Module) -> bool:
         return bool(RANDOM_FACTOR.search(name)) or not parameter.requires_grad
 
     return all(is_unchanged(name, parameter) for name, parameter in parameters.items())
-
-
-@contextmanager
-def _adapters_off(model: nn.Module) -> Iterator[None]:
-    """Sets only the flag that the layers read.
-
-    PEFT's own switch also freezes the adapters, which FSDP2 can remember for good, and comes back with every one of
-    them unfrozen.
-    """
-    layers: list[Any] = [module for module in model.modules() if _is_enabled(module)]
-    try:
-        for layer in layers:
-            layer._disable_adapters = True
-        yield
-    finally:
-        for layer in layers:
-            layer._disable_adapters = False
-
-
-def _is_enabled(module: nn.Module) -> bool:
-    return isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper) and not module.disable_adapters
 
 
 def _twin(model: nn.Module, snapshot: dict[str, Tensor]) -> nn.Module:

@@ -10,15 +10,17 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 from typing_extensions import override
 
-from grpo_lightning.arguments import require_number
+from grpo_lightning._common.arguments import require_number
+from grpo_lightning._common.models import quantization_of
+from grpo_lightning._common.modes import forbid_inference_mode
+from grpo_lightning._compat.lightning import is_a
+from grpo_lightning._compat.torch import watch_loading
 from grpo_lightning.callbacks._model import model_at
 from grpo_lightning.distributed import fsdp, zero
 from grpo_lightning.distributed.ranks import Ranks
-from grpo_lightning.modes import forbid_inference_mode
-from grpo_lightning.policy.quantization import quantization_of
-from grpo_lightning.transfer.adapter import AdapterReader, adapter_rank_limit, check_quantized_base
-from grpo_lightning.transfer.buckets import Bucket, check_finite, stream
-from grpo_lightning.transfer.receiver import WeightReceiver
+from grpo_lightning.weight_sync.adapter import AdapterReader, adapter_rank_limit, check_quantized_base
+from grpo_lightning.weight_sync.buckets import Bucket, check_finite, stream
+from grpo_lightning.weight_sync.receiver import WeightReceiver
 
 AUTOCAST_DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
@@ -67,7 +69,7 @@ class VLLMWeightSync(L.Callback):
         check_quantized_base(model)
         if self._deepspeed is None:
             self._hooks = [optimizer.register_step_post_hook(self._after_step) for optimizer in trainer.optimizers]
-        self._hooks.append(model.register_load_state_dict_post_hook(self._mark_stale))
+        self._hooks.append(watch_loading(model, self._mark_stale, before=False))
         dtype = AUTOCAST_DTYPES.get(trainer.precision, next(model.parameters()).dtype)
         self.engine.start(model, dtype, self._ranks)
         if self.engine.dtype != dtype:
@@ -76,6 +78,14 @@ class VLLMWeightSync(L.Callback):
         self._mark_stale()
 
     on_validation_start = on_test_start = on_predict_start = on_fit_start
+
+    @override
+    def on_validation_epoch_start(self, trainer: Any, pl_module: L.LightningModule) -> None:
+        """`WeightAveraging` swaps other weights in for a validation, and out again after it."""
+        if any(is_a(callback, "WeightAveraging") for callback in trainer.callbacks):
+            self._mark_stale()
+
+    on_validation_end = on_validation_epoch_start
 
     @override
     def teardown(self, trainer: L.Trainer, pl_module: L.LightningModule, *_: Any, **__: Any) -> None:

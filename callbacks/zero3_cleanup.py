@@ -3,13 +3,13 @@
 from typing import Any
 
 import lightning as L
-from lightning.pytorch.strategies import DeepSpeedStrategy
 from torch.utils.hooks import RemovableHandle
 from typing_extensions import override
 
+from grpo_lightning._common.modes import forbid_inference_mode
+from grpo_lightning._compat.deepspeed import detach_old_engines
+from grpo_lightning._compat.lightning import close_window_at_epoch_end, window_is_open
 from grpo_lightning.distributed import zero
-from grpo_lightning.distributed.windows import window_is_open
-from grpo_lightning.modes import forbid_inference_mode
 
 
 class Zero3Cleanup(L.Callback):
@@ -24,19 +24,17 @@ class Zero3Cleanup(L.Callback):
 
     @override
     def setup(self, trainer: Any, pl_module: L.LightningModule, stage: str) -> None:
-        if not isinstance(trainer.strategy, DeepSpeedStrategy):
+        if not zero.is_deepspeed(trainer):
             return
         # It puts itself first, so that the other callbacks find things clean. A new list: Lightning is using this one.
         trainer.callbacks = [self, *(callback for callback in trainer.callbacks if callback is not self)]
         forbid_inference_mode(trainer)
         self._remove_hook()
-        zero.detach_old_engines(pl_module)
+        detach_old_engines(pl_module)
         zero.place(pl_module, trainer.strategy.root_device)
         if trainer.strategy.config is not None:  # Lightning's `validate` fails without this key.
             trainer.strategy.config.setdefault("zero_allow_untested_optimizer", True)
-        # Under DeepSpeed, Lightning never closes an epoch's short last window, and its gradients are lost.
-        loop = trainer.fit_loop.epoch_loop
-        loop._should_accumulate = lambda: not (loop._accumulated_batches_reached() or loop._num_ready_batches_reached())
+        close_window_at_epoch_end(trainer)
 
     @override
     def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:

@@ -1,44 +1,65 @@
-"""GRPO as a LightningModule."""
+"""GRPO as a LightningModule: the algorithm first, and then how it meets Lightning."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import lightning as L
+import torch
+from lightning.pytorch.utilities import AttributeDict
 from peft import LoraConfig, PeftModel
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
-from typing_extensions import override
 
-from grpo_lightning import preflight, strategies
-from grpo_lightning.checkpoints import arguments
-from grpo_lightning.distributed.windows import window_is_open
-from grpo_lightning.engines import Sampling, TorchEngine
-from grpo_lightning.engines.protocol import Engine
-from grpo_lightning.engines.sampler import candidates_log_mass
-from grpo_lightning.health import check_logprob_gap
-from grpo_lightning.lazy import lightning_cli
-from grpo_lightning.metrics import CorrectionMetrics, LossMetrics, RolloutMetrics, forget_logged_values
-from grpo_lightning.micro_batches import MicroBatch, Plan, Planner
-from grpo_lightning.modes import without_gradients
-from grpo_lightning.objective import Objective
-from grpo_lightning.objective.correction import importance_correction
-from grpo_lightning.objective.loss import weighted_loss
-from grpo_lightning.optimization import Decay, Optimization
+from grpo_lightning import strategies
+from grpo_lightning._common.arguments import require_instance
+from grpo_lightning._common.lazy import lightning_cli
+from grpo_lightning._common.modes import keeping_rotary_precision
+from grpo_lightning._common.stopwatch import Stopwatch
+from grpo_lightning._compat.lightning import trainer_of, window_is_open
+from grpo_lightning._compat.torch import module_casts
+from grpo_lightning.callbacks import ReferencePolicy
+from grpo_lightning.checkpoint_io import schema, weights
+from grpo_lightning.checkpoint_io.reading import read_checkpoint
+from grpo_lightning.distributed.fsdp import replicas_as_tensors
+from grpo_lightning.engines import Engine, Sampling, TorchEngine
+from grpo_lightning.objective import AdvantageInputs, LossInputs, Objective
+from grpo_lightning.objective.advantages import advantages, checked_advantages
+from grpo_lightning.objective.loss import token_losses
+from grpo_lightning.objective.terms import checked_losses
 from grpo_lightning.policy import quantization
 from grpo_lightning.policy.loading import ModelSource
-from grpo_lightning.policy.routing import balance_coefficient
-from grpo_lightning.policy.types import TokenScores
+from grpo_lightning.policy.policy import Policy
 from grpo_lightning.rewards import Reward, RewardModel
 from grpo_lightning.rewards.reward_set import RewardSet
-from grpo_lightning.rollout import Rollout
-from grpo_lightning.rollout_module import RolloutModule
-from grpo_lightning.seeds import Stream, derive_seed
-from grpo_lightning.step_terms import StepTerms
-from grpo_lightning.turns.toolbox import DEFAULT_LIMITS, CallLimits, Toolbox
+from grpo_lightning.rollout.generator import Generator
+from grpo_lightning.rollout.queue import RolloutQueue, held_out_prompts
+from grpo_lightning.rollout.run import Run, total_steps
+from grpo_lightning.rollout.scoring import checked_rollout, checked_scores, score
+from grpo_lightning.rollout.toolbox import DEFAULT_LIMITS, CallLimits, Toolbox
+from grpo_lightning.rollout.types import PromptBatch, Rollout
+from grpo_lightning.training import hyperparameters, preflight, wiring
+from grpo_lightning.training.checkpoint import RunState
+from grpo_lightning.training.evaluation import Evaluation, predictions
+from grpo_lightning.training.health import Health, check_logprob_gap
+from grpo_lightning.training.hooks import always_runs, complete_overrides
+from grpo_lightning.training.metrics import StepMetrics
+from grpo_lightning.training.micro_batches import Plan, plan_steps
+from grpo_lightning.training.models import Models, add_reward_models
+from grpo_lightning.training.optimization import Optimization
+from grpo_lightning.training.optimizer import Decay, OptimizerOptions
+from grpo_lightning.training.step import Step
 
 
-class GRPOModule(RolloutModule):
+@module_casts()
+class GRPOModule(L.LightningModule):
     """Trains a causal language model with GRPO.
+
+    To change the algorithm, override `generate`, `compute_rewards`, `compute_advantages` or `compute_loss`:
+
+        class Ranked(GRPOModule):
+            def compute_advantages(self, inputs):
+                return super().compute_advantages(inputs).sign()
 
     Args:
         model: A hub id, a folder or a built model. Any of them may be a trained adapter.
@@ -47,8 +68,8 @@ class GRPOModule(RolloutModule):
         peft_config: Train a new LoRA adapter, not the model's weights.
         quantization_config: Load the base under the adapter in 4 bits: a `BitsAndBytesConfig`, or its arguments.
         objective: What is optimised.
-        sampling: How completions are drawn.
-        val_sampling: How they are drawn in validation, if otherwise. `top_k=1` is greedy.
+        sampling: How completions are sampled.
+        val_sampling: How they are sampled in validation, if otherwise. `top_k=1` is greedy.
         engine: Who generates: `TorchEngine()`, the default, `VLLMEngine(...)` or `VLLMServerEngine(url)`.
         optimizer: Builds the optimizer from the trainable parameters. Defaults to AdamW.
         lr_scheduler: Builds a scheduler from the optimizer. It advances once per optimizer step.
@@ -68,6 +89,8 @@ class GRPOModule(RolloutModule):
         tool_timeout: Seconds that one call of a tool or an environment may take.
         tool_concurrency: The most such calls that a rank waits for at once. A call's time starts when it does.
     """
+
+    model: nn.Module
 
     def __init__(
         self,
@@ -99,117 +122,286 @@ class GRPOModule(RolloutModule):
         tool_timeout: float = DEFAULT_LIMITS.timeout,
         tool_concurrency: int = DEFAULT_LIMITS.concurrency,
     ) -> None:
-        engine = engine or TorchEngine()
-        toolbox = Toolbox(tools, environment_factory, CallLimits(tool_timeout, tool_concurrency))
-        own: dict[str, Any] = {"objective": objective, "sampling": sampling, "val_sampling": val_sampling, "seed": seed}
-        own |= {"max_logprob_gap": max_logprob_gap, "val_every_n_steps": val_every_n_steps}
-        preflight.check_arguments(**own, peft_config=peft_config, engine=engine, has_tools=bool(toolbox))
+        super().__init__()
+        self.objective, self.sampling, self.val_sampling = objective, sampling, val_sampling
+        self.engine, self.max_logprob_gap = engine or TorchEngine(), max_logprob_gap
+        self.learning_rate, self.weight_decay = learning_rate, weight_decay
+        self.lr_scheduler_type, self.warmup_ratio = lr_scheduler_type, warmup_ratio
+        self.val_every_n_steps, self.seed = val_every_n_steps, seed
+        self._build_optimizer, self._build_scheduler = optimizer, lr_scheduler
+
+        self._toolbox = Toolbox(tools, environment_factory, CallLimits(tool_timeout, tool_concurrency))
+        preflight.check_options(self, has_tools=bool(self._toolbox))
+        _ = self._optimizer_options  # They are checked as they are made.
         init_kwargs = quantization.loading_options(model_init_kwargs or {}, quantization_config)
         source = ModelSource(model, tokenizer, init_kwargs, trust_remote_code)
-        reward_set = RewardSet(rewards, toolbox.rewards())
-        rates: dict[str, Any] = {"learning_rate": learning_rate, "weight_decay": weight_decay}
-        rates |= {"lr_scheduler_type": lr_scheduler_type, "warmup_ratio": warmup_ratio}
-        passes = {"fast_path": fast_path, "gradient_checkpointing": gradient_checkpointing}
-        policy = source, peft_config, derive_seed(seed, Stream.ADAPTER), reward_set.models
-        super().__init__(reward_set, toolbox, *policy, Optimization(optimizer, lr_scheduler, **rates), **passes)
+        self._models = Models(source, peft_config, fast_path=fast_path, gradient_checkpointing=gradient_checkpointing)
+        self._rewards, self._reference = RewardSet(rewards, self._toolbox.rewards()), ReferencePolicy()
+        self._stopwatch, self._metrics, self._health = Stopwatch(), StepMetrics(), Health()
+        self._generator, self._queue = Generator(self._toolbox, self._stopwatch), RolloutQueue()
+        self._optimization, self._evaluation = Optimization(), Evaluation()
+        self._state = RunState(self._rewards, self._toolbox, self._queue, self._optimization)
+        self._hyperparameters = hyperparameters.Hyperparameters(self, source)
+        self.save_hyperparameters(self._hyperparameters.describe(self))
+        weights.leave_out_unchanging(self)
+        if source.built is not None:
+            self._models.policy_of(self)
 
-        self.objective, self.sampling, self.val_sampling, self.engine = objective, sampling, val_sampling, engine
-        self.max_logprob_gap, self.val_every_n_steps, self.seed = max_logprob_gap, val_every_n_steps, seed
-        code = {"tools": tools, "environment_factory": environment_factory}
-        limits = {"tool_timeout": tool_timeout, "tool_concurrency": tool_concurrency}
-        self.save_hyperparameters(arguments.describe(source, peft_config, own | rates | passes | limits, code))
-        self._rollout_metrics, self._loss_metrics = RolloutMetrics(), LossMetrics()
-        self._correction_metrics = CorrectionMetrics()
+    # The algorithm.
 
-    @override
-    def setup(self, stage: str) -> None:
-        super().setup(stage)
-        self._balance_coefficient = balance_coefficient(self._source.config, self.objective.router_aux_loss_coef)
-        for table in (self._loss_metrics, self._correction_metrics):  # An interrupted run can have left half a step.
-            table.reset()
+    def training_step(self, batch: Tensor, batch_idx: int) -> dict[str, Any]:
+        """One rank's micro-batch of an optimizer step. The batch is empty: prompts follow from the step's number."""
+        run, place = self._run, batch_idx % self.trainer.accumulate_grad_batches
+        with replicas_as_tensors(self):
+            if place == 0:
+                self._begin_step(run)
+                if self._queue.needs_rollout(run):
+                    rollout = self._generate_and_score(self._queue.prompts(run))
+                    if self.objective.dynamic_sampling_rounds:
+                        self._queue.replace_tied_groups(rollout, run, self._generate_and_score)
+                    rollout.advantages = checked_advantages(self.compute_advantages(rollout.outcome), rollout.outcome)
+                    self.compute_reference_logprobs(rollout)
+                    self._health.observe(rollout, self.objective.mask_truncated_completions)
+                    self._queue.current = rollout
+                self._step = self._plan_step(run)
 
-    # The algorithm. A Lightning batch is one rank's micro-batch of an optimizer step.
+            inputs = self._step.loss_inputs(place)
+            loss = self._step.reduce(place, inputs, checked_losses(self.compute_loss(inputs), inputs))
 
-    @override
-    def training_step(self, ticket: int, batch_idx: int) -> dict[str, Any]:
-        place = batch_idx % self.trainer.accumulate_grad_batches
-        if place == 0:
-            self._begin_step()
-        assert self._rollout is not None
-        rollout, batch = self._rollout, self._plan.micro_batches[place]
+        is_last = place + 1 == self.trainer.accumulate_grad_batches
+        return {"loss": loss} | ({"completions": self._finish_step(run)} if is_last else {})
 
-        scores = self._score(batch, as_old=rollout.is_new)
-        inputs = batch.loss_inputs(scores, self._corrections(batch), self.objective, self.engine.is_the_policy)
-        weights = batch.per_token(batch.weights, self.device)
-        loss = weighted_loss(inputs, self.objective, weights, self._step_terms.chosen[place])
-        # A filler's weight is 0, but a user's loss of its one token may be NaN.
-        total = (0 * scores.logprobs.sum() if batch.is_filler else loss.value) + self._step_terms.loss(place, scores)
+    def generate(self, prompts: PromptBatch) -> Rollout:
+        """Sample a group of completions for each prompt. The ranks share the work, and each gets all of the result."""
+        require_instance("prompts", prompts, PromptBatch, "To sample from a trained model, use `Trainer.predict`.")
+        return self._generator.generate(prompts, self._run, self.model)
 
-        sampler_gap = batch.recorded("mismatch", self.device).abs() if rollout.is_new else None
-        self._loss_metrics.update(batch, loss, scores.entropy, sampler_gap)
-        outputs: dict[str, Any] = {"loss": total * strategies.loss_scale(self.trainer)}
-        if batch is self._plan.micro_batches[-1]:
-            outputs["completions"] = rollout.table() if rollout.is_new else []
-            self._finish_step(rollout)
-        return outputs
+    def compute_rewards(self, rollout: Rollout) -> dict[str, Tensor]:
+        """Each reward's scores by its name, [prompts, completions], with NaN for "not scored".
 
-    def _begin_step(self) -> None:
-        self._stopwatch.restart(self.device)
-        forget_logged_values(self.trainer)
-        self._tally.begin(self.global_step)
-        rollout, objective = self._rollout_of_this_step(), self.objective
-        skips = not (objective.needs_every_completion or self._balance_coefficient)
-        sizes = self.sampling.max_completion_length, self._data.prompts_per_step
-        planner = Planner(objective, *sizes, self._ranks, self.trainer.accumulate_grad_batches, skips)
-        _, part, parts = self._data.schedule.place(self.global_step)
-        self._plan = planner.plan(rollout, part)
-        if rollout.is_new:
-            self._record_the_start([planner.plan(rollout, other) for other in range(parts) if other != part])
-        coefficients = self._balance_coefficient, self._tally.current.adaptive_entropy
-        self._step_terms = StepTerms(objective, *coefficients, self._plan, self._score, self._ranks)
+        A name that a subclass adds has the weight 1.
+        """
+        return score(rollout, self._rewards, self._run)
 
-    def _record_the_start(self, later_plans: list[Plan]) -> None:
-        """What a rollout's steps compare with. This step's own passes will give its old log-probs."""
-        later = [batch for plan in later_plans for batch in plan.micro_batches]
-        with without_gradients():
-            for batch in later:
-                self._score(batch, as_old=True)
+    def compute_advantages(self, inputs: AdvantageInputs) -> Tensor:
+        """How much better each completion is than the others of its prompt, [prompts, completions].
+
+        By default that is (reward - the group's mean) / the group's standard deviation. A subclass may instead return
+        one for each token that the model wrote, as [prompts, completions, the longest of `inputs.lengths`].
+        """
+        return advantages(inputs, self.objective)
+
+    def compute_reference_logprobs(self, rollout: Rollout) -> None:
+        """Record each token's log-prob under the starting policy, if the KL penalty needs it."""
         if self.objective.beta:
             with self._stopwatch.phase("reference"), self._reference.use() as reference:
-                for batch in self._plan.micro_batches + later:
-                    scores = self._policy.score_with(reference, batch.groups, self.sampling.temperature)
-                    batch.record(reference=scores.logprobs)
+                for batch in [batch for plan in self._plans(rollout) for batch in plan.micro_batches]:
+                    result = self._policy.logprobs_under(reference, batch.groups, self.sampling.temperature)
+                    batch.record(reference=result.logprobs)
 
-    def _score(self, batch: MicroBatch, as_old: bool = False) -> TokenScores:
-        # vLLM's log-probs are over the tokens that top-k and the like left, so ours are compared over those too.
-        log_mass = candidates_log_mass(self.sampling) if as_old and self.engine.renormalises else None
-        scores = self._policy.score(batch.groups, self.sampling.temperature, log_mass, self._balance_coefficient > 0)
-        if as_old:
-            batch.record_as_old(scores)
-        return scores
+    def compute_loss(self, inputs: LossInputs) -> Tensor:
+        """Each token's loss, [tokens]. By default, with ratio = exp(logprobs - old_logprobs), that is
 
-    def _corrections(self, batch: MicroBatch) -> Tensor | None:
-        if self.engine.is_the_policy or not self.objective.vllm_importance_sampling_correction:
-            return None
-        correction = importance_correction(batch.recorded("mismatch", self.device), batch.lengths, self.objective)
-        self._correction_metrics.update(batch, correction, "sequence" in self.objective.vllm_importance_sampling_mode)
-        return correction.weights
+            -min(ratio * advantage, clip(ratio) * advantage) + beta * KL(policy, reference)
 
-    def _finish_step(self, rollout: Rollout) -> None:
-        self._rollout_metrics.update(rollout)
-        self._loss_metrics.count_skipped(self._plan.skipped)
-        metrics = self._rollout_metrics.drain()
-        for table in (self._loss_metrics, self._correction_metrics):
-            metrics |= table.drain(across_ranks=self._ranks.size > 1)
+        Never average here. `loss_type` gives each token a weight over the whole step, however that is cut up.
+        """
+        return token_losses(inputs, self.objective)
+
+    def validation_step(self, batch: Tensor, batch_idx: int) -> dict[str, Any]:
+        rollout = self._generate_and_score(held_out_prompts(self._run, "val", batch_idx))
+        return {"completions": self._evaluation.update(rollout, self._run, "val", batch_idx)}
+
+    def test_step(self, batch: Tensor, batch_idx: int) -> dict[str, Any]:
+        rollout = self._generate_and_score(held_out_prompts(self._run, "test", batch_idx))
+        return {"completions": self._evaluation.update(rollout, self._run, "test", batch_idx)}
+
+    def predict_step(self, batch: Tensor, batch_idx: int) -> list[dict[str, Any]]:
+        """A row for each completion of the batch's test prompts, with its rewards and the data's columns."""
+        rollout = self._generate_and_score(held_out_prompts(self._run, "test", batch_idx))
+        return predictions(rollout, self._run, batch_idx)
+
+    def _generate_and_score(self, prompts: PromptBatch) -> Rollout:
+        with self._generator.environments, replicas_as_tensors(self):
+            rollout = checked_rollout(self.generate(prompts), prompts)
+            with self._stopwatch.phase("reward"):
+                rollout.scores = checked_scores(self.compute_rewards(rollout), rollout)
+        rollout.weights = {name: self._rewards.weights.get(name, 1.0) for name in rollout.scores}
+        rollout.environments = []
+        return rollout
+
+    # Around each step.
+
+    def _begin_step(self, run: Run) -> None:
+        self._stopwatch.restart(self.device)
+        self._metrics.forget_logged(self.trainer)
+        self._queue.tally.begin(run.step)
+        for prompts in self._queue.prompts_to_start(run):
+            self._generator.start(prompts, run, self.model)
+
+    def _plans(self, rollout: Rollout) -> list[Plan]:
+        has_own_loss = getattr(self.compute_loss, "__func__", None) is not GRPOModule.compute_loss
+        return plan_steps(rollout, self._run, has_own_loss)
+
+    def _plan_step(self, run: Run) -> Step:
+        rollout, adaptive = self._queue.current, self._queue.tally.current.adaptive_entropy
+        assert rollout is not None
+        return Step(run, self._policy, rollout, self._plans(rollout), adaptive, self._metrics)
+
+    def _finish_step(self, run: Run) -> list[dict[str, Any]]:
+        """Logs the step, and returns the completions that no earlier step has shown."""
+        rollout, metrics = self._step.rollout, self._step.metrics()
         check_logprob_gap(metrics, self.max_logprob_gap)
-        metrics |= self._step_terms.finish(metrics.get("loss"))
         self._health.observe_step(metrics)
-        if rollout.is_new:
-            self._after_first_step_on(rollout)
-        self._log(metrics | {"num_tokens": self._tally.current.num_tokens})
+        completions = rollout.table() if rollout.is_new else []
+        self._queue.finish_step(run)
+        self._metrics.log(self, metrics | {"num_tokens": self._queue.tally.current.num_tokens})
+        return completions
 
-    @override
-    def on_train_batch_end(self, outputs: Any, ticket: int, batch_idx: int) -> None:
-        super().on_train_batch_end(outputs, ticket, batch_idx)
+    # Lightning's hooks. A subclass may override those that always run without calling `super()`.
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        complete_overrides(cls, GRPOModule)
+
+    @L.LightningModule.trainer.setter  # type: ignore[attr-defined]
+    def trainer(self, trainer: L.Trainer | None) -> None:
+        """Lightning sets it before any hook runs, and before it gives a run with no length 1,000 epochs."""
+        vars(L.LightningModule)["trainer"].fset(self, trainer)
+        if trainer is not None and trainer.lightning_module is self:
+            preflight.prepare_trainer(trainer, self.val_every_n_steps, self._optimizer_options)
+
+    @always_runs
+    def setup(self, stage: str) -> None:
+        preflight.check_options(self, has_tools=bool(self._toolbox))
+        preflight.admit_data(self._run, stage, self._rewards, self._toolbox, self.val_every_n_steps)
+        self._reference = wiring.add_callbacks(self._run, stage, self._reference)
+        # An interrupted run can have left half a step behind.
+        for part in (self._optimization, self._metrics, self._evaluation, self._generator):
+            part.reset()
+        if stage == "fit" and self.global_step == 0:  # Otherwise the same Trainer is going on.
+            self._queue.reset()
+
+    @always_runs
+    def configure_model(self) -> None:
+        policy = self._policy
+        if trainer_of(self) is not None:
+            strategies.prepare_models(self.trainer, [policy.model, *add_reward_models(self, self._rewards.models)])
+            self.engine.connect(policy)
+
+    def configure_optimizers(self) -> Any:
+        return self._optimizer_options.build(self, total_steps(self.trainer))
+
+    @always_runs
+    def on_fit_start(self) -> None:
+        self._optimization.on_fit_start(self.trainer)
+
+    @always_runs
+    def on_train_start(self) -> None:
+        self._optimization.on_train_start(self.trainer)
+
+    @always_runs
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self._metrics.log(self, self._optimization.on_before_optimizer_step(self.trainer, optimizer))
+
+    @always_runs
+    def on_train_batch_end(self, outputs: Any, batch: Tensor, batch_idx: int) -> None:
         if not window_is_open(self.trainer):
-            self._log(self._stopwatch.metrics(self._plan.written))
+            self._metrics.log(self, self._optimization.on_train_batch_end(self.trainer))
+            self._metrics.log(self, self._stopwatch.metrics(self._step.plan.written))
+
+    @always_runs
+    def on_train_end(self) -> None:
+        self._health.warn_of_constant_rewards()
+
+    @always_runs
+    def on_validation_epoch_end(self) -> None:
+        self._metrics.log(self, self._evaluation.drain(), sync_dist=True)
+        self._optimization.on_validation_epoch_end(self.trainer)
+
+    @always_runs
+    def on_validation_end(self) -> None:
+        # With hub kernels, `eval()` has swapped in ones that may have no backward pass. Only `train()` swaps them back,
+        # and Lightning restores the mode without calling it.
+        self.model.train()
+
+    @always_runs
+    def on_test_epoch_end(self) -> None:
+        self._metrics.log(self, self._evaluation.drain(), sync_dist=True)
+
+    # Checkpoints.
+
+    @property
+    def hparams_initial(self) -> AttributeDict:
+        """What loggers and checkpoints get: plain data, whatever a subclass has passed to `save_hyperparameters`."""
+        return AttributeDict(self._hyperparameters.describe(self))
+
+    @always_runs
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._hyperparameters.save(checkpoint, self)
+        self._state.save(checkpoint, self._run, self.model, self._hyperparameters.fixed)
+
+    @always_runs
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if trainer_of(self) is not None:
+            self._state.restore(checkpoint, self._run, self.model)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        self._models.policy_of(self)
+        if strict:
+            weights.check_fits(state_dict.keys(), self)
+        result = super().load_state_dict(state_dict, strict=False, assign=assign)
+        return result._replace(missing_keys=weights.missing_weights(state_dict.keys(), self))
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls, checkpoint_path: str | Path, map_location: Any = None, strict: bool = True, **kwargs: Any
+    ) -> Self:
+        """The trained module, unsharded, from any checkpoint. It is on the CPU unless `map_location` names a device.
+
+        `kwargs` override the saved arguments. A checkpoint holds no code, so give `rewards` again, and any `optimizer`,
+        `lr_scheduler`, `engine`, `tools`, `environment_factory`, `trust_remote_code`, or `objective` with a function.
+        """
+        kwargs.pop("weights_only", None)  # Lightning's flag. An unsharded checkpoint is always read that way.
+        checkpoint, strict = read_checkpoint(checkpoint_path), strict is not False
+        saved = schema.read(checkpoint)
+        module = cls(**hyperparameters.restore(cls, checkpoint["hyper_parameters"], saved["fixed_arguments"], kwargs))
+        module.configure_model()
+        weights.match_saved_model(module.model, saved, strict)
+        module.on_load_checkpoint(checkpoint)
+        module.load_state_dict(checkpoint["state_dict"], strict)
+        return module if map_location is None else module.to(map_location)
+
+    # The models and the options.
+
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        return self._models.source.tokenizer
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A step refers to the Trainer, which must not follow the module into a copy."""
+        return {name: value for name, value in super().__getstate__().items() if name != "_step"}
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "model" and name not in dict(self.named_children()):
+            self._models.policy_of(self)
+        return super().__getattr__(name)
+
+    @property
+    def _policy(self) -> Policy:
+        return self._models.policy_of(self)
+
+    @property
+    def _run(self) -> Run:
+        options = self.objective, self.sampling, self.val_sampling, self.engine, self.seed
+        return Run(self.trainer, self._models.source, *options)
+
+    @property
+    def _optimizer_options(self) -> OptimizerOptions:
+        rates = self.learning_rate, self.weight_decay, self.lr_scheduler_type, self.warmup_ratio
+        return OptimizerOptions(self._build_optimizer, self._build_scheduler, *rates)
+
+    def _cast(self, inherited: Callable[..., Self], *args: Any, **kwargs: Any) -> Self:
+        """Every move or cast of the module goes through here."""
+        with keeping_rotary_precision(self):
+            return inherited(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""DeepSpeed on CPUs as well as GPUs, and what each of Lightning's strategies needs in order to train GRPO right."""
+"""DeepSpeed on CPUs as well as GPUs, and what each of Lightning's strategies needs in order to train GRPO exactly."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,8 +11,10 @@ from lightning.pytorch.accelerators import CPUAccelerator
 from torch import nn
 from typing_extensions import override
 
-from grpo_lightning.checkpoints import files
-from grpo_lightning.checkpoints.reading import read_checkpoint
+from grpo_lightning._compat.deepspeed import use_gloo_on_cpus
+from grpo_lightning._compat.lightning import fsdp_options, use_only_data_parallelism
+from grpo_lightning.checkpoint_io import files
+from grpo_lightning.checkpoint_io.reading import read_checkpoint
 from grpo_lightning.distributed import fsdp, zero
 from grpo_lightning.distributed.weights import is_sharded, shard_like, shard_of, whole_shape
 from grpo_lightning.policy.recomputation import repeated_layers
@@ -32,8 +34,7 @@ class DeepSpeedStrategy(strategies.DeepSpeedStrategy):
 
         if deepspeed.get_accelerator().device_name() != "cpu":
             raise RuntimeError("DeepSpeed has chosen this machine's GPU. To run on the CPU, set DS_ACCELERATOR=cpu.")
-        # Its shared-memory collectives take minutes to compile, and gloo does the same job.
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        use_gloo_on_cpus()
         self.parallel_devices = [torch.device("cpu", index) for index in range(self.num_processes)]
         strategies.DDPStrategy.setup_environment(self)
 
@@ -99,34 +100,46 @@ def _prepare_deepspeed(strategy: Any) -> None:
 
 
 def _prepare_fsdp(strategy: Any) -> None:
-    if strategy._tensor_parallel_size not in ("auto", 1):
+    data_parallel, tensor_parallel, saves_shards = fsdp_options(strategy)
+    if tensor_parallel not in ("auto", 1):
         raise ValueError("Tensor parallelism is not supported. Leave `tensor_parallel_size` out, to shard with FSDP2.")
-    if not strategy._save_distributed_checkpoint:
+    if not saves_shards:
         raise ValueError(
             "Leave `save_distributed_checkpoint` on: Lightning's single file can attach optimizer state to the wrong"
             " weights. `grpo-lightning export` turns a sharded checkpoint into a model."
         )
-    strategy._tensor_parallel_size = 1
-    if strategy._data_parallel_size == "auto":
-        strategy._data_parallel_size = strategy.num_nodes * strategy.num_processes
+    all_ranks = strategy.num_nodes * strategy.num_processes
+    use_only_data_parallelism(strategy, all_ranks if data_parallel == "auto" else data_parallel)
+
+
+def check_can_shard(trainer: L.Trainer, config: object) -> None:
+    if _shards_weights(trainer) and getattr(config, "quantization_config", None):
+        raise ValueError('ZeRO-3 and FSDP2 cannot shard quantized weights. Use `strategy="ddp"`.')
+
+
+def _shards_weights(trainer: L.Trainer) -> bool:
+    return zero.is_stage_3(trainer) or checkpoint_kind(trainer) == files.FSDP
 
 
 def prepare_models(trainer: L.Trainer, models: Iterable[nn.Module]) -> None:
-    """Shard the models for FSDP2, or give them DeepSpeed's one dtype. Doing it twice changes nothing."""
+    """Shard `models` and the rest of the module for FSDP2, or give them DeepSpeed's one dtype. It may be done twice."""
     strategy: Any = trainer.strategy
-    for model in models:
-        if is_sharded(model) and not (zero.is_stage_3(trainer) or checkpoint_kind(trainer) == files.FSDP):
-            raise ValueError(
-                "An earlier Trainer has sharded this module. Use the same strategy, or build a new module with"
-                " `GRPOModule.load_from_checkpoint`."
-            )
-        if isinstance(strategy, strategies.ModelParallelStrategy):
-            fsdp.shard(model, repeated_layers(model), strategy.device_mesh["data_parallel"])
-        elif isinstance(strategy, strategies.DeepSpeedStrategy):
-            # DeepSpeed casts nothing once any parameter is partitioned, and PEFT makes adapters in fp32.
-            for parameter in model.parameters():
-                if parameter.is_floating_point() and not zero.is_partitioned(parameter):
-                    parameter.data = parameter.data.to(_deepspeed_dtype(strategy.config or {}))
+    module = trainer.lightning_module
+    if is_sharded(module) and not _shards_weights(trainer):
+        raise ValueError(
+            "An earlier Trainer has sharded this module. Use the same strategy, or build a new module with"
+            " `GRPOModule.load_from_checkpoint`."
+        )
+    if isinstance(strategy, strategies.ModelParallelStrategy):
+        mesh = strategy.device_mesh["data_parallel"]
+        for model in models:
+            fsdp.shard(model, repeated_layers(model), mesh)
+        fsdp.shard_the_rest(module, mesh)
+    elif isinstance(strategy, strategies.DeepSpeedStrategy):
+        # DeepSpeed casts nothing once any parameter is partitioned, and PEFT makes adapters in fp32.
+        for parameter in module.parameters():
+            if parameter.is_floating_point() and not zero.is_partitioned(parameter):
+                parameter.data = parameter.data.to(_deepspeed_dtype(strategy.config or {}))
 
 
 def _deepspeed_dtype(config: dict[str, Any]) -> torch.dtype:

@@ -42,11 +42,11 @@ class Oracle:
         self.optimizer = torch.optim.SGD([p for p in self.policy.parameters() if p.requires_grad], learning_rate)
         self.history = []
 
-    def train(self, prompts, completions, rewards, sampler_logprobs=None, written=None):
+    def train(self, prompts, completions, rewards, sampler_logprobs=None, written=None, gains=None):
         """All of the steps on one rollout. Each argument has an entry per completion. `written` marks its tokens."""
         pairs = list(zip(prompts, completions, strict=True))
         written = written or [[True] * len(completion) for completion in completions]
-        gains = advantages(rewards, self.sampling.num_generations, self.objective)
+        gains = gains or advantages(rewards, self.sampling.num_generations, self.objective)
         with torch.no_grad():
             old = [logprobs(self.policy, *pair, self.sampling.temperature) for pair in pairs]
         if sampler_logprobs is not None:
@@ -57,6 +57,9 @@ class Oracle:
             ]
         for _ in range(self.objective.num_iterations):
             self._step(pairs, gains, old, written)
+
+    def extra_loss(self, prompt, completion, gain):
+        return 0
 
     def _weight(self, mismatch):
         options = self.objective
@@ -83,6 +86,7 @@ class Oracle:
             gap = logprobs(self.reference, prompt, completion, temperature)[marks] - now
             kl = (gap.exp() - gap - 1) * (ratio if options.use_bias_correction_kl else 1)
             per_token = -torch.minimum(ratio * gain, ratio.clamp(low, high) * gain) + options.beta * kl
+            per_token = per_token + self.extra_loss(prompt, completion, gain)
             denominator = {
                 "dapo": tokens,
                 "grpo": len(pairs) * sum(marks),

@@ -81,7 +81,7 @@ def _run_rank(work, rank, count, backend, prepare, folder):
 class Job:
     """`work` running on every rank. Each calls `prepare` first, and then joins the others unless `backend` is None."""
 
-    def __init__(self, work, count=2, backend="gloo", prepare=None, start_method="fork"):
+    def __init__(self, work, count=2, backend=GLOO_LIKE_NCCL, prepare=None, start_method="fork"):
         self._folder = tempfile.TemporaryDirectory()
         context, shared = multiprocessing.get_context(start_method), (count, backend, prepare, self._folder.name)
         self.processes = [context.Process(target=_run_rank, args=(work, rank, *shared)) for rank in range(count)]
@@ -116,7 +116,7 @@ class Job:
         return [outcome.get("result") for outcome in outcomes]
 
 
-def on_ranks(work, count=2, backend="gloo"):
+def on_ranks(work, count=2, backend=GLOO_LIKE_NCCL):
     return Job(work, count, backend).results()
 
 

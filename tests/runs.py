@@ -52,13 +52,13 @@ class Log(Logger):
         return [row[name] for row in self.rows if name in row]
 
 
-def grpo(model=None, rewards=(hashed,), **options):
+def grpo(model=None, rewards=(hashed,), kind=GRPOModule, **options):
     """SGD by default, because Adam hides errors of scale."""
     model = tiny.shallow() if model is None else model
     defaults = {"sampling": SAMPLING, "optimizer": partial(torch.optim.SGD, lr=LEARNING_RATE)}
     if isinstance(model, torch.nn.Module):
         defaults["tokenizer"] = tiny.tokenizer()
-    return GRPOModule(model, list(rewards), **defaults | options)
+    return kind(model, list(rewards), **defaults | options)
 
 
 def prompts(train=tiny.PROMPTS, **options):

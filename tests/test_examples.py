@@ -13,9 +13,9 @@ from examples import shelves
 from examples.dpo import DPO
 from grpo_lightning import RewardModel
 from tests import tiny
-from tests.ranks import GLOO_LIKE_NCCL, on_ranks, spread, whole_weights
+from tests.ranks import on_ranks, spread, whole_weights
+from tests.rollout.test_episodes import byte_tokenizer
 from tests.runs import TOLERANCE, fit, grpo, trainer, update_error, weights
-from tests.turns.test_episodes import byte_tokenizer
 
 
 def run_example(name, model_folder, *arguments):
@@ -71,7 +71,7 @@ def test_dpo_after_validate_and_test(model_folder, lora, strategy, first):
     def layout():
         return spread(strategy)
 
-    trained, _ = on_ranks(lambda: train(layout, dict if first == "alone" else layout), backend=GLOO_LIKE_NCCL)[1]
+    trained, _ = on_ranks(lambda: train(layout, dict if first == "alone" else layout))[1]
     assert update_error(weights(SeededDPO(model_folder, lora).model), trained, expected) < TOLERANCE
 
 

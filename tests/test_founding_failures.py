@@ -18,7 +18,7 @@ from examples.reward_model import PairwiseRanker
 from grpo_lightning import Objective, RewardModel
 from grpo_lightning.callbacks import Zero3Cleanup
 from tests import tiny
-from tests.ranks import GLOO_LIKE_NCCL, RankFailure, on_ranks, spread, stored_share, whole_weights
+from tests.ranks import RankFailure, on_ranks, spread, stored_share, whole_weights
 from tests.runs import TOLERANCE, assert_identical, fit, grpo, prompts, trainer, update_error, weights
 
 TOKENS = torch.tensor([[1, 7, 8, 9, 10]])
@@ -60,9 +60,7 @@ def check_trains_right(build, strategy="zero3", validates_first=False, callbacks
         fit(module, max_steps=steps, **layout)
         return whole_weights(module.model), stored_share(module)
 
-    (first, share), (second, _) = on_ranks(
-        lambda: train(callbacks=list(callbacks), **spread(strategy)), 2, GLOO_LIKE_NCCL
-    )
+    (first, share), (second, _) = on_ranks(lambda: train(callbacks=list(callbacks), **spread(strategy)))
     assert share == pytest.approx(0.5, abs=0.01)
     assert_identical(first, second)
     assert update_error(weights(build().model), first, train()[0]) < TOLERANCE
@@ -216,6 +214,6 @@ class Test5MarkedAsReadyTwice:
             assert modes == [strategy == "ddp"]
             return self.train(module, **spread(strategy))
 
-        first, second = on_ranks(validate_and_train, backend=GLOO_LIKE_NCCL)
+        first, second = on_ranks(validate_and_train)
         assert_identical(first, second)
         assert update_error(weights(Ranker(folder, 8).model), first, self.train(Ranker(folder, 8))) < TOLERANCE

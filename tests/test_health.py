@@ -2,7 +2,7 @@ import warnings
 
 import pytest
 
-from grpo_lightning.health import Health
+from grpo_lightning.training.health import Health
 
 HEALTHY = {"frac_reward_zero_std": 0.3, "completions/clipped_ratio": 0.1, "entropy": 1.0}
 HEALTHY |= {"tools/raised_frequency": 0.1, "tools/timeout_frequency": 0.0}

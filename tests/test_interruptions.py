@@ -25,7 +25,7 @@ from torch.multiprocessing import ProcessExitedException
 
 from grpo_lightning import Objective
 from grpo_lightning.callbacks import AlignedCheckpoint, HFExport
-from grpo_lightning.checkpoints.reading import read_checkpoint
+from grpo_lightning.checkpoint_io.reading import read_checkpoint
 from grpo_lightning.cli import main
 from tests import tiny
 from tests.ranks import LOOPBACK, Job, RankFailure, on_ranks, spread, whole_weights

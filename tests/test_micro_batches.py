@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from grpo_lightning.micro_batches import cut
+from grpo_lightning.training.micro_batches import cut
 
 
 @pytest.mark.parametrize("seed", range(100))

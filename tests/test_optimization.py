@@ -6,7 +6,7 @@ import torch
 from lightning.pytorch.cli import ReduceLROnPlateau
 from transformers import Adafactor
 
-from grpo_lightning.health import OVERFLOWS_BEFORE_STOPPING, GradientGuard
+from grpo_lightning.training.health import OVERFLOWS_BEFORE_STOPPING, GradientGuard
 from tests import tiny
 from tests.runs import fit, grpo, prompts, weights
 

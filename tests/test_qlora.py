@@ -114,7 +114,7 @@ def test_vllm_is_told_which_files_hold_the_base(base):
     engine = VLLMEngine()
     module = qlora(base, engine=engine, model_init_kwargs={"revision": "v2", "cache_dir": "hub"})
     engine._device = torch.device("cpu")
-    engine.locate_base(module._source.base_options)
+    engine.locate_base(module._models.source.base_options)
     options = engine._options(module.model, torch.float32)
     assert (options["model"], options["revision"], options["download_dir"]) == (base, "v2", "hub")
     engine.locate_base({"subfolder": "final"})

@@ -30,9 +30,9 @@ from tests.runs import (
     update_error,
     weights,
 )
+from tests.test_exact import NoisyEngine
 from tests.test_layouts import check_same_as_one_process
 from tests.test_resume import without_time
-from tests.test_right import NoisyEngine
 
 MANUAL = Path(__file__).parents[1] / "docs" / "objective.md"
 EVERYTHING = Objective(
@@ -228,8 +228,8 @@ class TestDynamicSampling:
 
         module = grpo(rewards=[noting], objective=Objective(dynamic_sampling_rounds=3))
         fit(module, max_steps=1)
-        assert module._rollout.replaced
-        assert all(row["length"] == row["tokens"] for row in module._rollout.table())
+        assert module._queue.current.replaced
+        assert all(row["length"] == row["tokens"] for row in module._queue.current.table())
 
 
 class TestYourOwn:

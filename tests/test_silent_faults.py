@@ -1,4 +1,4 @@
-"""Faults that waste a run without a crash, by kind. For scale see test_right.py, and for resume test_resume.py."""
+"""Faults that waste a run without a crash, by kind. For scale see test_exact.py, and for resume test_resume.py."""
 
 import copy
 import warnings
@@ -11,9 +11,9 @@ from lightning.pytorch.plugins import MixedPrecision
 from grpo_lightning import Objective, Sampling
 from grpo_lightning.callbacks import ReferencePolicy
 from grpo_lightning.engines import TorchEngine
-from grpo_lightning.health import SamplerMismatchError
-from grpo_lightning.objective.loss import weighted_loss
+from grpo_lightning.objective.loss import token_losses
 from grpo_lightning.policy.policy import Policy
+from grpo_lightning.training.health import SamplerMismatchError
 from tests import tiny
 from tests.runs import Recorder, assert_identical, fit, grpo, prompts, update_error, weights
 
@@ -43,13 +43,13 @@ class TestTokens:
         assert_identical(weights(modules[0].model), weights(modules[2].model))
 
     def test_the_sampled_ids_reach_the_loss_though_their_text_loses_some(self, monkeypatch):
-        trained, score = [], Policy.score
+        trained, compute = [], Policy.logprobs
 
         def spy(self, groups, *options):
             trained.extend(completion for group in groups for completion in group.completions)
-            return score(self, groups, *options)
+            return compute(self, groups, *options)
 
-        monkeypatch.setattr(Policy, "score", spy)
+        monkeypatch.setattr(Policy, "logprobs", spy)
         sampled = completions_of(sampling=WIDE)
         assert any(tiny.PAD in completion[:-1] for completion in sampled)
         assert sorted(trained) == sorted(sampled)
@@ -156,11 +156,13 @@ class TestPrecision:
     def test_bf16_weights_get_a_warning_and_keep_fp32_where_it_matters(self, monkeypatch):
         dtypes = set()
 
-        def spy(inputs, objective, weights, chosen):
-            dtypes.update(values.dtype for values in (*vars(inputs).values(), weights) if torch.is_tensor(values))
-            return weighted_loss(inputs, objective, weights, chosen)
+        def spy(inputs, objective):
+            losses = token_losses(inputs, objective)
+            numbers = [value for name, value in vars(inputs).items() if name not in ("token_ids", "hidden_states")]
+            dtypes.update(values.dtype for values in (*numbers, losses) if torch.is_tensor(values))
+            return losses
 
-        monkeypatch.setattr("grpo_lightning.module.weighted_loss", spy)
+        monkeypatch.setattr("grpo_lightning.module.token_losses", spy)
         module = grpo(objective=Objective(beta=0.1))
         with pytest.warns(UserWarning, match="no fp32 master"):
             fit(module, precision="bf16-true")

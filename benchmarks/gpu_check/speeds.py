@@ -14,7 +14,7 @@ from peft import LoraConfig
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from grpo_lightning import Sampling
-from grpo_lightning.modes import without_cudnn_attention
+from grpo_lightning._common.modes import without_cudnn_attention
 from grpo_lightning.policy.paths import FAST
 from tests import tiny
 from tests.runs import fit, grpo, prompts

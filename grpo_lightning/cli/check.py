@@ -2,22 +2,23 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import lightning as L
 import torch
-from lightning.pytorch.utilities.exceptions import _TunerExitException
 from typing_extensions import override
 
+from grpo_lightning._common.tables import print_table, visible
+from grpo_lightning._compat.lightning import leave_fit
+from grpo_lightning.cli.memory import estimate
 from grpo_lightning.data import PromptDataModule
 from grpo_lightning.engines import TorchEngine, VLLMEngine
 from grpo_lightning.engines.protocol import Engine
-from grpo_lightning.memory import estimate
 from grpo_lightning.module import GRPOModule
-from grpo_lightning.objective.advantages import tied
-from grpo_lightning.preflight import total_steps
-from grpo_lightning.rollout import Rollout
-from grpo_lightning.tables import print_table, visible
+from grpo_lightning.objective.advantages import checked_advantages, tied
+from grpo_lightning.rollout.run import total_steps
+from grpo_lightning.rollout.types import Rollout
 
 # What shapes a step, or could be refused. The rest would start other ranks or write files.
 TRAINER_OPTIONS = (
@@ -33,22 +34,19 @@ TRAINER_OPTIONS = (
 )
 
 
-def check(module: GRPOModule, data: PromptDataModule, options: Mapping[str, Any]) -> None:
+def trial_trainer(options: Mapping[str, Any]) -> L.Trainer:
+    quiet: dict[str, Any] = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
+    shaping = {name: options[name] for name in TRAINER_OPTIONS}
+    return L.Trainer(**shaping, **quiet, enable_model_summary=False, num_sanity_val_steps=0, devices=1)
+
+
+def check(module: GRPOModule, data: PromptDataModule, trainer: Any) -> None:
     """Try a run out, from the options that `fit` takes: its data, a prompt, a scored group, and its size."""
     engine = module.engine
     if not isinstance(engine, TorchEngine):
         print(f"This check samples with TorchEngine. It does not try {type(engine).__name__}.")
         module.engine = TorchEngine()
-    trainer = L.Trainer(
-        **{name: options[name] for name in TRAINER_OPTIONS},
-        devices=1,
-        callbacks=[_Trial(data, engine)],
-        logger=False,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-        num_sanity_val_steps=0,
-    )
+    trainer.callbacks.append(_Trial(data, engine))
     trainer.fit(module, datamodule=data)
 
 
@@ -61,23 +59,27 @@ class _Trial(L.Callback):
     @override
     def on_train_start(self, trainer: L.Trainer, pl_module: Any) -> None:
         data, size = self._data, pl_module.sampling.num_generations
-        held_out = sum(len(batch.indices) for batch in data.val_batches)
+        held_out = sum(len(batch.indices) for batch in data.held_out["val"])
         amount = "A stream of" if data.is_streaming else f"{len(data.train_prompts):,}"
         print(f"\n{amount} training prompts, and {held_out:,} held out. Columns: {data.train_prompts.columns}")
 
         with trainer.precision_plugin.forward_context():
-            rollout = pl_module._submit(0, pl_module._prompt_indices(0)[:1])().estimate_advantages(pl_module.objective)
+            prompts = pl_module._queue.prompts(pl_module._run)
+            first = replace(prompts, rows=prompts.rows[:1], seeds=prompts.seeds[:1], indices=prompts.indices[:1])
+            rollout = pl_module._generate_and_score(first)
+            rollout.advantages = checked_advantages(pl_module.compute_advantages(rollout.outcome), rollout.outcome)
+            prompt_ids = rollout.samples[0].prompt_ids
             memory = estimate(
                 pl_module._policy,
                 self._engine,
                 prompts=data.prompts_per_step,
                 passes=trainer.accumulate_grad_batches,
-                prompt_length=len(rollout.prompts[0]),
+                prompt_length=len(prompt_ids),
                 sampling=pl_module.sampling,
                 has_reference=pl_module.objective.beta > 0,
             )
-        text = pl_module.tokenizer.decode(rollout.prompts[0])
-        print(f"\nThe first prompt, as the model gets it, in {len(rollout.prompts[0])} tokens:\n\n{visible(text)}\n")
+        text = pl_module.tokenizer.decode(prompt_ids)
+        print(f"\nThe first prompt, as the model gets it, in {len(prompt_ids)} tokens:\n\n{visible(text)}\n")
         print_table("Its completions", rollout.table(), size)
         print("\n".join(_remarks(rollout)))
 
@@ -88,7 +90,7 @@ class _Trial(L.Callback):
             f" {trainer.accumulate_grad_batches}. Steps in the run: {'no limit' if steps is None else f'{steps:,}'}."
         )
         print("\n".join(_memory_lines(memory, self._engine, pl_module.device)))
-        raise _TunerExitException  # The one way to leave `fit` at once and in good order.
+        raise leave_fit()
 
 
 def _memory_lines(memory: dict[str, int], engine: Engine, device: torch.device) -> list[str]:

@@ -12,23 +12,26 @@ from pathlib import Path
 from typing import Any
 
 import lightning as L
-from jsonargparse import ArgumentParser, auto_cli
+from jsonargparse import ArgumentError, auto_cli
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import Logger, WandbLogger
 from typing_extensions import override
 
+from grpo_lightning._compat.jsonargparse import cli_steps, list_in_help, set_help, subcommand_parser
+from grpo_lightning._compat.lightning import continue_run
 from grpo_lightning.callbacks import AlignedCheckpoint, CompletionLogger, HFExport
-from grpo_lightning.callbacks._wandb_run import continue_run
-from grpo_lightning.checkpoints.files import kind_of
-from grpo_lightning.cli.check import check
+from grpo_lightning.checkpoint_io.files import kind_of
+from grpo_lightning.cli.check import check, trial_trainer
 from grpo_lightning.cli.export import export
 from grpo_lightning.cli.metrics_file import MetricsFile
+from grpo_lightning.cli.predictions import PredictionFile
 from grpo_lightning.cli.report import report
 from grpo_lightning.cli.run_folder import RunFolder
 from grpo_lightning.cli.run_record import RunRecord
 from grpo_lightning.cli.serve import serve
 from grpo_lightning.cli.shipped_configs import with_shipped_configs
+from grpo_lightning.cli.subclasses import names_a_class
 from grpo_lightning.data import PromptDataModule
 from grpo_lightning.module import GRPOModule
 from grpo_lightning.strategies import check_can_continue
@@ -56,6 +59,8 @@ def main() -> None:
     command(
         GRPOModule,
         PromptDataModule,
+        subclass_mode_model=names_a_class(sys.argv, "model"),
+        subclass_mode_data=names_a_class(sys.argv, "data"),
         parser_kwargs={"description": "Train a language model with GRPO."},
         # A sanity check on all held-out prompts is the baseline.
         trainer_defaults={"log_every_n_steps": 1, "num_sanity_val_steps": -1},
@@ -66,38 +71,30 @@ def main() -> None:
     )
 
 
+@cli_steps()
 class GRPOCommand(LightningCLI):
     """Adds a stable run folder, and the held-out reward before and after training."""
 
-    @staticmethod
     @override
-    def subcommands() -> dict[str, set[str]]:
-        return {name: LightningCLI.subcommands()[name] for name in ("fit", "validate")}
+    def parse_arguments(self, parser: Any, args: Any) -> None:
+        for name, tool in (TOOLS | {"serve": serve, "check": check}).items():
+            list_in_help(parser, name, (tool.__doc__ or "").partition("\n")[0])
+        for name in self.subcommands():
+            export_too = "." if name == "fit" else ", or the folder of an exported model."
+            text = f"A checkpoint, or `last` for the newest in the run's folder{export_too}"
+            set_help(subcommand_parser(self, name), "--ckpt_path", text)
+        text = "A new JSON Lines file to write. By default, predictions.jsonl in the run's folder is replaced."
+        subcommand_parser(self, "predict").add_argument("--output", type=str | None, help=text)
+        super().parse_arguments(parser, args)
 
-    @override
-    def _add_subcommands(self, parser: Any, **kwargs: Any) -> None:
-        super()._add_subcommands(parser, **kwargs)
-        for name, tool in (TOOLS | {"serve": serve, "check": check}).items():  # Only to list them in --help.
-            parser._subcommands_action.add_subcommand(
-                name, ArgumentParser(), help=(tool.__doc__ or "").partition("\n")[0]
-            )
-
-    @override
-    def _prepare_subcommand_parser(self, *args: Any, **kwargs: Any) -> Any:
-        parser = super()._prepare_subcommand_parser(*args, **kwargs)
-        parser._option_string_actions[
-            "--ckpt_path"
-        ].help = "A checkpoint, or `last` for the newest in the run's folder."
-        return parser
-
-    @override
-    def _parse_ckpt_path(self) -> None:
+    def _read_hyperparameters(self, inherited: Callable[[], None]) -> None:
         """Lightning would let a checkpoint's hyperparameters override the command line."""
 
     @override
     def before_instantiate_classes(self) -> None:
         options = self.config[self.subcommand]
-        for reward in options.model.rewards:
+        model = _arguments_of(options.model)
+        for reward in model.get("rewards", ()):
             if (path := getattr(reward, "class_path", None)) and inspect.isfunction(pkgutil.resolve_name(path)):
                 self.parser.error(
                     f"The reward {path} is a function. Give it arguments as {{fn: {path}, kwargs: {{...}}}}."
@@ -105,23 +102,45 @@ class GRPOCommand(LightningCLI):
         if options.trainer.default_root_dir is None:
             files = [config for config in options.config or () if config is not None]
             options.trainer.default_root_dir = str(Path("runs") / (Path(files[0]).stem if files else "default"))
-        reproducible = options.clone()
-        reproducible.ckpt_path = None if options.ckpt_path == "last" else options.ckpt_path
-        if reproducible.get("model.engine.init_args.api_key"):
-            reproducible["model.engine.init_args.api_key"] = None
-        self._config_text = self._parser(self.subcommand).dump(reproducible, skip_unset=False)
-        # Lightning users expect this flag to give another run.
-        options.model.seed = options.model.seed or int(options.seed_everything)
+        self._config_text = self._reproducible(options)
+        if "seed" in model:  # Lightning users expect this flag to give another run.
+            model.seed = model.seed or int(options.seed_everything)
+        if self.subcommand != "fit" and options.ckpt_path and any(Path(options.ckpt_path).glob("*.safetensors")):
+            if "model" not in model:
+                self.parser.error(f"{options.ckpt_path} is an export, but your class takes no `model` to load it as.")
+            model.model, options.ckpt_path = str(options.ckpt_path), None
+            if "peft_config" in model:  # An exported adapter brings its own.
+                model.peft_config = None
+
+    def _reproducible(self, options: Any) -> str:
+        options = options.clone()
+        options.ckpt_path = None if options.ckpt_path == "last" else options.ckpt_path
+        if (model := _arguments_of(options.model)).get("engine.init_args.api_key"):
+            model["engine.init_args.api_key"] = None
+        return subcommand_parser(self, str(self.subcommand)).dump(options, skip_unset=False)
+
+    def _with_defaults(self, config: str) -> str:
+        parser = subcommand_parser(self, "fit")
+        parser.exit_on_error = False
+        try:
+            return self._reproducible(parser.parse_string(config))
+        except ArgumentError:  # It names something that is gone, so it is another run's.
+            return config
 
     @override
     def instantiate_trainer(self, **kwargs: Any) -> L.Trainer:
-        options = self._get(self.config_init, "trainer")
+        options = self.config_init[self.subcommand].trainer
         callbacks, loggers = _as_list(options.callbacks, L.Callback), _as_list(options.logger, Logger)
         savers = [callback for callback in callbacks if isinstance(callback, ModelCheckpoint)]
         path = Path(options.default_root_dir).expanduser()
-        self._folder = RunFolder(path, [Path(saver.dirpath) for saver in savers if saver.dirpath])
+        self._folder = RunFolder(path, [Path(saver.dirpath) for saver in savers if saver.dirpath], self._with_defaults)
+        if self.subcommand == "predict":
+            output = Path(self.config.predict.output or self._folder.predictions).expanduser()
+            if output.exists() and output != self._folder.predictions:
+                raise FileExistsError(f"{output} exists already. Give --output another name, or delete the file.")
+            callbacks.append(PredictionFile(output))
         if self.subcommand != "fit" or options.fast_dev_run:
-            return super().instantiate_trainer(logger=loggers or False, **kwargs)
+            return super().instantiate_trainer(callbacks=callbacks, logger=loggers or False, **kwargs)
 
         metrics = MetricsFile(self._folder.metrics)
         self._record = RunRecord(self._folder, metrics, self._config_text)
@@ -150,8 +169,7 @@ class GRPOCommand(LightningCLI):
     def fit(self, model: GRPOModule, datamodule: PromptDataModule, ckpt_path: str | None, **kwargs: Any) -> None:
         trainer: Any = self.trainer
         if trainer.fast_dev_run:
-            checkpoint = self._folder.find_checkpoint(ckpt_path) if ckpt_path else None
-            trainer.fit(model, datamodule=datamodule, ckpt_path=checkpoint, **kwargs)
+            trainer.fit(model, datamodule=datamodule, ckpt_path=self._folder.find_checkpoint(ckpt_path), **kwargs)
             return
         checkpoint = self._folder.starting_point(self._config_text, ckpt_path)
         if checkpoint is not None:
@@ -168,7 +186,14 @@ class GRPOCommand(LightningCLI):
         self._print_result()
 
     def validate(self, ckpt_path: str | None, **kwargs: Any) -> None:
-        self.trainer.validate(ckpt_path=self._folder.find_checkpoint(ckpt_path) if ckpt_path else None, **kwargs)
+        self.trainer.validate(ckpt_path=self._folder.find_checkpoint(ckpt_path), **kwargs)
+
+    def test(self, ckpt_path: str | None, **kwargs: Any) -> None:
+        self.trainer.test(ckpt_path=self._folder.find_checkpoint(ckpt_path), **kwargs)
+
+    def predict(self, ckpt_path: str | None, **kwargs: Any) -> None:
+        kwargs["return_predictions"] = False  # They go to the file as they come.
+        self.trainer.predict(ckpt_path=self._folder.find_checkpoint(ckpt_path), **kwargs)
 
     def _print_result(self) -> None:
         trainer: Any = self.trainer
@@ -201,16 +226,22 @@ class CheckCommand(GRPOCommand):
     """Builds no Trainer of the run's own, so that it starts no other rank and writes nothing."""
 
     @override
-    def instantiate_classes(self) -> None:
-        config = self.config.clone()
-        config.fit.trainer.logger = config.fit.trainer.callbacks = None
-        config.fit.trainer.strategy = "auto"
-        built = self.parser.instantiate(config).fit
-        check(built.model, built.data, built.trainer)
+    def instantiate_trainer(self, **kwargs: Any) -> L.Trainer:
+        return trial_trainer(self.config_init.fit.trainer)
 
     @override
-    def _run_subcommand(self, subcommand: str) -> None:
-        """There is nothing left to do."""
+    def before_instantiate_classes(self) -> None:
+        super().before_instantiate_classes()
+        trainer = self.config.fit.trainer
+        trainer.logger, trainer.callbacks, trainer.strategy = None, None, "auto"
+
+    @override
+    def fit(self, model: GRPOModule, datamodule: PromptDataModule, ckpt_path: str | None, **kwargs: Any) -> None:
+        check(model, datamodule, self.trainer)
+
+
+def _arguments_of(section: Any) -> Any:
+    return section.init_args if "class_path" in section and "init_args" in section else section
 
 
 def _as_list(value: Any, kind: type) -> list[Any]:

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from grpo_lightning.checkpoints.export import check_can_export, write_export
-from grpo_lightning.checkpoints.files import kind_of, newest
+from grpo_lightning.checkpoint_io.export import check_can_export, write_export
+from grpo_lightning.checkpoint_io.files import kind_of, newest
 from grpo_lightning.cli.run_folder import RunFolder
 from grpo_lightning.engines import Sampling
 from grpo_lightning.module import GRPOModule

@@ -11,10 +11,10 @@ from typing import Any
 
 import jinja2
 
+from grpo_lightning._common.stopwatch import PHASES
+from grpo_lightning._common.tables import visible
 from grpo_lightning.cli.metrics_file import MetricsFile
 from grpo_lightning.cli.run_folder import RunFolder
-from grpo_lightning.stopwatch import PHASES
-from grpo_lightning.tables import visible
 
 Curve = tuple[list[int], list[float]]
 SHOWN_COMPLETIONS = 3

@@ -1,23 +1,29 @@
 """The one folder that holds a run, however often it is resumed."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from grpo_lightning.checkpoints.files import newest
+from grpo_lightning.checkpoint_io.files import newest
 
 CONFIG_HEADER = "# The full configuration of the grpo-lightning run in this folder.\n"
 
 
 @dataclass(frozen=True)
 class RunFolder:
-    """`extra_checkpoint_folders` are where the user's own checkpoint callbacks write."""
+    """Knows where each of a run's files is.
+
+    Attributes:
+        extra_checkpoint_folders: Where the user's own checkpoint callbacks write.
+        with_defaults: Turns a saved config into what today's parser makes of it.
+    """
 
     path: Path
     extra_checkpoint_folders: Iterable[Path] = ()
+    with_defaults: Callable[[str], str] = str
 
     @property
     def metrics(self) -> Path:
@@ -26,6 +32,10 @@ class RunFolder:
     @property
     def completions(self) -> Path:
         return self.path / "completions.jsonl"
+
+    @property
+    def predictions(self) -> Path:
+        return self.path / "predictions.jsonl"
 
     @property
     def wandb_id(self) -> Path:
@@ -51,16 +61,17 @@ class RunFolder:
         return self.path / "full_config.yaml" if is_taken else usual
 
     def save_config(self, text: str) -> None:
-        self.path.mkdir(parents=True, exist_ok=True)
-        content = (CONFIG_HEADER + text).encode()
-        if not self.config.exists() or self.config.read_bytes() != content:  # Its date says when this command began.
-            self.config.write_bytes(content)
+        if not self.config.exists() or self._changes(text):  # Its date says when this command began.
+            self.path.mkdir(parents=True, exist_ok=True)
+            self.config.write_bytes((CONFIG_HEADER + text).encode())
 
     def newest_checkpoint(self) -> Path | None:
         return newest([self.checkpoints, *self.extra_checkpoint_folders])
 
-    def find_checkpoint(self, ckpt_path: str | Path) -> Path:
+    def find_checkpoint(self, ckpt_path: str | Path | None) -> Path | None:
         """The file that `--ckpt_path` means. Lightning would take a missing "last" as a wish to start from nothing."""
+        if not ckpt_path:
+            return None
         found = self.newest_checkpoint() if ckpt_path == "last" else Path(ckpt_path)
         if found is None:
             raise FileNotFoundError(
@@ -73,13 +84,10 @@ class RunFolder:
 
     def starting_point(self, config: str, ckpt_path: str | None) -> Path | None:
         """Where a `fit` starts. The same command continues its run, and no other may overwrite that run."""
-        given, newest = self.find_checkpoint(ckpt_path) if ckpt_path else None, self.newest_checkpoint()
+        given, newest = self.find_checkpoint(ckpt_path), self.newest_checkpoint()
         if ckpt_path == "last" or (newest is None and not any(self.model.glob("*.safetensors"))):
             return given
-        saved = _flatten(yaml.safe_load(self.config.read_bytes())) if self.config.exists() else {}
-        current = _flatten(yaml.safe_load(config))
-        compared = (saved | current).keys() - (set() if given else {"ckpt_path"})
-        changed = sorted(key for key in compared if saved.get(key) != current.get(key))
+        changed = [key for key in self._changes(config) if given or key != "ckpt_path"]
         if not changed:
             has_progress = newest is not None and newest.stat().st_mtime_ns > self.config.stat().st_mtime_ns
             return newest if has_progress or not given else given
@@ -91,6 +99,12 @@ class RunFolder:
             f"{self.path} holds a run with other settings ({', '.join(changed[:5])}). Add"
             f" `--trainer.default_root_dir NEW_FOLDER` to start a new one{resume}."
         )
+
+    def _changes(self, config: str) -> list[str]:
+        """The options that differ from the saved ones. One that was added since then counts as saved at its default."""
+        text = self.with_defaults(self.config.read_text(encoding="utf-8")) if self.config.exists() else "{}"
+        saved, current = (_flatten(yaml.safe_load(one)) for one in (text, config))
+        return sorted(key for key in saved | current if saved.get(key) != current.get(key))
 
 
 def _flatten(config: Any, prefix: str = "") -> dict[str, Any]:

@@ -7,7 +7,7 @@ import lightning as L
 from lightning.pytorch.loggers import WandbLogger
 from typing_extensions import override
 
-from grpo_lightning.checkpoints.files import save_atomically
+from grpo_lightning.checkpoint_io.files import save_atomically
 from grpo_lightning.cli.metrics_file import MetricsFile
 from grpo_lightning.cli.run_folder import RunFolder
 

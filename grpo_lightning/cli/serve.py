@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from lightning.fabric.utilities.device_parser import _normalize_parse_gpu_string_input
 from peft import get_peft_model
 from transformers import AutoModelForCausalLM
 
+from grpo_lightning._compat.lightning import parse_devices
 from grpo_lightning.engines import VLLMServerEngine
 from grpo_lightning.engines.server.placement import GPU, UUIDS_VARIABLE, server_devices
 from grpo_lightning.engines.vllm_rules import check_can_quantize, file_options
@@ -27,7 +27,7 @@ HALF_PRECISIONS = {"bf16": torch.bfloat16, "16": torch.float16}
 
 def serve(module: GRPOModule, precision: Any, training_devices: Any) -> None:
     """Start the vLLM server for a run, from the options that `fit` takes."""
-    engine, source = module.engine, module._source
+    engine, source = module.engine, module._models.source
     if not isinstance(engine, VLLMServerEngine):
         raise SystemExit("This config needs no server: its `model.engine` is not a VLLMServerEngine.")
     if find_spec("vllm") is None:
@@ -36,7 +36,7 @@ def serve(module: GRPOModule, precision: Any, training_devices: Any) -> None:
     with init_empty_weights():
         policy: Any = AutoModelForCausalLM.from_config(source.config, trust_remote_code=source.trusts_remote_code)
     policy.tie_weights()
-    if adapter := module._peft_config or source.saved_adapter:
+    if adapter := module._models.peft_config or source.saved_adapter:
         policy = get_peft_model(policy, adapter, low_cpu_mem_usage=True)
     check_can_quantize(policy)
     serving, on_gpus = engine._serving, torch.cuda.is_available()
@@ -69,7 +69,7 @@ def _own_devices(given: Sequence[int] | None, training_devices: Any) -> list[int
     if missing := [index for index in given or () if not 0 <= index < count]:
         raise SystemExit(f"The engine's `devices` name GPU {missing[0]}, and this machine's are 0 to {count - 1}.")
     if isinstance(training_devices, str) and training_devices != "auto":
-        training_devices = _normalize_parse_gpu_string_input(training_devices)
+        training_devices = parse_devices(training_devices)
     if not isinstance(training_devices, list):
         training_devices = range(count if training_devices in ("auto", -1) else training_devices)
     devices = server_devices(given, training_devices)

@@ -9,21 +9,22 @@ import lightning as L
 import numpy as np
 from typing_extensions import override
 
-from grpo_lightning.arguments import require_choice, require_instance, require_integer, require_number
+from grpo_lightning._common.arguments import require_choice, require_instance, require_integer, require_number
+from grpo_lightning._common.lazy import datasets, is_datasets_instance
 from grpo_lightning.data.lengths import LongPrompts, PromptEncoder
 from grpo_lightning.data.prompt_format import PromptFormat
 from grpo_lightning.data.prompts import Prompts
 from grpo_lightning.data.schedule import Schedule, Tickets
 from grpo_lightning.data.sources import PlainSource, name_of, open_source
 from grpo_lightning.data.stream import ENDLESS, PromptStream
-from grpo_lightning.lazy import datasets, is_datasets_instance
 
 # The command line reads this type. Its quoted names are looked up in this file, where the constructor is.
 Source: TypeAlias = Union[PlainSource, "datasets.Dataset", "datasets.IterableDataset"]
+PURPOSES = {"train": "train", "val": "validate", "test": "test or predict"}
 
 
-class ValBatch(NamedTuple):
-    """`name` is that of the validation set, or "" if there is only one."""
+class HeldOutBatch(NamedTuple):
+    """`name` is that of the validation or test set, or "" if there is only one."""
 
     name: str
     prompts: Prompts
@@ -39,7 +40,8 @@ class PromptDataModule(L.LightningDataModule):
             row's other columns go to the rewards.
         val: Held-out prompts, in the same forms, or several such sets by name.
         prompts_per_step: Prompts in one optimizer step, over all ranks and whatever the gradient accumulation.
-        shuffle: Visit the prompts in a new order each epoch, drawn from the module's seed.
+        shuffle: Visit the prompts in a new order each epoch, which follows from the module's seed.
+        test: Prompts for `Trainer.test` and `Trainer.predict`, in the same forms as `val`.
         prompt_column: The column that holds the prompt. By default `prompt`, or else `messages`.
         prompt_template: The prompt as text in which `{name}` stands for a column.
         system_prompt: Make each prompt a chat that opens with this system message.
@@ -53,11 +55,12 @@ class PromptDataModule(L.LightningDataModule):
 
     def __init__(
         self,
-        train: Source,
+        train: Source | None = None,
         val: Source | dict[str, Source] | None = None,
         prompts_per_step: int = 4,
         shuffle: bool = True,
         *,
+        test: Source | dict[str, Source] | None = None,
         prompt_column: str | None = None,
         prompt_template: str | None = None,
         system_prompt: str | None = None,
@@ -76,20 +79,24 @@ class PromptDataModule(L.LightningDataModule):
             require_integer("max_prompt_length", max_prompt_length, minimum=1)
         if val_fraction is not None:
             require_number("val_fraction", val_fraction, above=0, maximum=1)
-            if val is not None:
-                raise ValueError("Give either `val` or `val_fraction`, not both.")
+            if val is not None or train is None:
+                raise ValueError(
+                    "Give either `val`, or `val_fraction` and the `train` that it is a share of, not both."
+                )
         if encoding is not None:
             codecs.lookup(encoding)
         self.prompts_per_step, self.shuffle = prompts_per_step, shuffle
-        self._train, self._val, self._val_fraction, self._encoding = train, val, val_fraction, encoding
+        self._train, self._held_out = train, {"val": val, "test": test}
+        self._val_fraction, self._encoding = val_fraction, encoding
         self._form = PromptFormat(prompt_column, prompt_template, system_prompt, chat)
         self._chat_template_kwargs = dict(chat_template_kwargs or {})
         self._max_prompt_length, self._long_prompts = max_prompt_length, long_prompts
-        self.val_batches: list[ValBatch] = []
+        self.held_out: dict[str, list[HeldOutBatch]] = {"val": [], "test": []}
+        self._opened: dict[str, dict[str, Prompts]] = {}
 
     @property
     def has_val(self) -> bool:
-        return self._val_fraction is not None or self._val not in (None, {})
+        return self._val_fraction is not None or self._held_out["val"] not in (None, {})
 
     def encoder(self, tokenizer: Any, positions: int | None, max_completion_length: int) -> PromptEncoder:
         limit, why = self._max_prompt_length, f"`max_prompt_length` is {self._max_prompt_length}"
@@ -100,33 +107,36 @@ class PromptDataModule(L.LightningDataModule):
                 raise ValueError(f"Lower `max_completion_length`: {why}.")
         return PromptEncoder(tokenizer, self._chat_template_kwargs, self._long_prompts, limit, why)
 
-    def admit_train(self, encoder: PromptEncoder, seed: int) -> int:
-        """Read and check `train_prompts`. Returns a length that none exceeds, or 0 if that is not known."""
-        rows = self._train_and_held_out[0]
-        if isinstance(rows, Prompts):
-            self.train_prompts, longest = _admitted(rows, encoder)
-            return longest
-        name = name_of(self._train, "train")
-        self.train_prompts = PromptStream(rows, name, self._form, encoder, seed if self.shuffle else None)
-        return encoder.limit or 0
+    def admit(self, split: str, encoder: PromptEncoder, seed: int) -> tuple[int, list[Any]]:
+        """Read and check `train_prompts`, or a split of `held_out`.
 
-    def admit_val(self, encoder: PromptEncoder) -> int:
-        """The same for `val_batches`."""
-        self.val_batches, longest, size = [], 0, self.prompts_per_step
-        for name, rows in self._val_sets.items():
-            prompts, own_longest = _admitted(rows, encoder)
-            everything, longest = range(len(prompts)), max(longest, own_longest)
-            self.val_batches += [ValBatch(name, prompts, everything[at : at + size]) for at in everything[::size]]
-        return longest
+        Returns a length that no prompt exceeds, or 0 if that is not known, and the split's sets of prompts.
+        """
+        if split == "train" and self.is_streaming:
+            rows, name = self._train_and_held_out[0], name_of(self._train, "train")
+            self.train_prompts = PromptStream(rows, name, self._form, encoder, seed if self.shuffle else None)
+            return encoder.limit or 0, [self.train_prompts]
+        sets = {name: _admitted(prompts, encoder) for name, prompts in self._sets(split).items()}
+        if not sets:
+            raise ValueError(f"There is nothing to {PURPOSES[split]} on. Give PromptDataModule prompts as `{split}`.")
+        if split == "train":
+            self.train_prompts = sets[""][0]
+        else:
+            self.held_out[split] = [
+                HeldOutBatch(name, prompts, range(len(prompts))[start : start + self.prompts_per_step])
+                for name, (prompts, _) in sets.items()
+                for start in range(0, len(prompts), self.prompts_per_step)
+            ]
+        return max(longest for _, longest in sets.values()), [prompts for prompts, _ in sets.values()]
 
     @property
     def is_streaming(self) -> bool:
-        return not isinstance(self._train_and_held_out[0], Prompts)
+        return self._train is not None and not isinstance(self._train_and_held_out[0], Prompts)
 
     @cached_property
     def train_prompts(self) -> Any:
-        """What `admit_train` left. Outside of `fit`, where DeepSpeed and checkpoints ask how many there are, all."""
-        return range(ENDLESS) if self.is_streaming else self._train_and_held_out[0]
+        """What `admit` left. Outside of `fit`, where DeepSpeed and checkpoints ask how many there are, all."""
+        return range(ENDLESS) if self._train is None or self.is_streaming else self._train_and_held_out[0]
 
     @property
     def schedule(self) -> Schedule:
@@ -143,18 +153,29 @@ class PromptDataModule(L.LightningDataModule):
 
     @override
     def val_dataloader(self) -> list[Tickets]:
-        if not self.val_batches:
+        if not self.held_out["val"]:
             warnings.filterwarnings("ignore", message="Total length of `list` across ranks is zero")
             return []
-        return [Tickets(len(self.val_batches))]
+        return [self._tickets("val")]
+
+    @override
+    def test_dataloader(self) -> Tickets:
+        return self._tickets("test")
+
+    @override
+    def predict_dataloader(self) -> Tickets:
+        return self._tickets("test")
+
+    def _tickets(self, split: str) -> Tickets:
+        return Tickets(len(self.held_out[split]), [len(batch.indices) for batch in self.held_out[split]])
 
     def __getstate__(self) -> dict[str, Any]:
         """A spawned process reads the files for itself."""
-        read = ("_train_and_held_out", "_val_sets", "train_prompts")
-        return {name: value for name, value in vars(self).items() if name not in read} | {"val_batches": []}
+        state = {name: x for name, x in vars(self).items() if name not in ("_train_and_held_out", "train_prompts")}
+        return state | {"held_out": {"val": [], "test": []}, "_opened": {}}
 
     @cached_property
-    def _train_and_held_out(self) -> tuple[Any, Prompts | None]:
+    def _train_and_held_out(self) -> tuple[Any, Any]:
         rows = open_source(self._train, "train", self._form, self._encoding)
         if is_datasets_instance(rows, "IterableDataset"):
             if self._val_fraction is not None:
@@ -169,18 +190,22 @@ class PromptDataModule(L.LightningDataModule):
         is_held_out = np.random.default_rng(0).permutation(len(prompts)) < count
         return prompts.select(~is_held_out), prompts.select(is_held_out)
 
-    @cached_property
-    def _val_sets(self) -> dict[str, Prompts]:
-        if self._val is None:
-            held_out = self._train_and_held_out[1] if self._val_fraction else None
-            return {} if held_out is None else {"": held_out}
-        sets = {}
-        for name, source in self._val.items() if isinstance(self._val, dict) else [("", self._val)]:
-            rows = open_source(source, "val", self._form, self._encoding)
-            if is_datasets_instance(rows, "IterableDataset"):
-                raise TypeError("`val` cannot be a stream. Give a part of it: `list(stream.take(200))`.")
-            sets[str(name)] = Prompts(rows, name_of(source, f"val[{name!r}]" if name else "val"), self._form)
-        return sets
+    def _sets(self, split: str) -> dict[str, Prompts]:
+        """By name, which is "" if there is only one."""
+        if split == "train":
+            return {} if self._train is None else {"": self._train_and_held_out[0]}
+        if split == "val" and self._val_fraction:
+            return {"": self._train_and_held_out[1]}
+        if split not in self._opened and (sources := self._held_out[split]) is not None:
+            named = sources.items() if isinstance(sources, dict) else [("", sources)]
+            self._opened[split] = {str(name): self._open(source, split, name) for name, source in named}
+        return self._opened.get(split, {})
+
+    def _open(self, source: Source, split: str, name: str) -> Prompts:
+        rows = open_source(source, split, self._form, self._encoding)
+        if is_datasets_instance(rows, "IterableDataset"):
+            raise TypeError(f"`{split}` cannot be a stream. Give a part of it: `list(stream.take(200))`.")
+        return Prompts(rows, name_of(source, f"{split}[{name!r}]" if name else split), self._form)
 
     @property
     def _attached_trainer(self) -> L.Trainer:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from grpo_lightning.arguments import require_instance
+from grpo_lightning._common.arguments import require_instance
 from grpo_lightning.data.csv_rows import column_name
 
 # Only a name in braces is a field, so that `\boxed{}` and JSON in a template need no escapes.

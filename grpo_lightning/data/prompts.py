@@ -6,9 +6,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from grpo_lightning._common.lazy import is_datasets_instance
 from grpo_lightning.data.prompt_format import PromptFormat, RowError
 from grpo_lightning.data.spool import Spool
-from grpo_lightning.lazy import is_datasets_instance
 
 UNKNOWN_SIZE = 2**40
 

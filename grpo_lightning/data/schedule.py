@@ -1,22 +1,24 @@
 """Which prompts each optimizer step trains on: a function of the step's number, with no state to lose."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import count
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from grpo_lightning.seeds import Stream, derive_seed
+from grpo_lightning._common.seeds import Stream, derive_seed
 
 
 class Place(NamedTuple):
     """Where a step lies in its rollout.
 
     Attributes:
-        is_first: Whether the step draws it.
+        is_first: Whether the step generates it.
         part: Which of the rollout's `parts`, of `prompts_per_step` prompts each, the step trains on.
     """
 
@@ -55,9 +57,9 @@ class Schedule:
     def spare_indices(self, step: int, rounds: int) -> list[int]:
         """Other prompts, at random: enough to replace the whole rollout `rounds` times, or else all of them."""
         own = set(self.prompt_indices(step))
-        draw = np.random.default_rng(derive_seed(self.seed, Stream.SPARES, step))
-        drawn = draw.choice(self.num_prompts, min(self.num_prompts, len(own) * (rounds + 1)), replace=False)
-        return [index for index in drawn.tolist() if index not in own]
+        rng = np.random.default_rng(derive_seed(self.seed, Stream.SPARES, step))
+        chosen = rng.choice(self.num_prompts, min(self.num_prompts, len(own) * (rounds + 1)), replace=False)
+        return [index for index in chosen.tolist() if index not in own]
 
     def _locate(self, step: int) -> tuple[int, range, int]:
         """The epoch, the positions in it of the rollout's prompts, and how many steps ago the rollout began."""
@@ -73,20 +75,20 @@ def _permutation(length: int, seed: int) -> np.ndarray:
 
 
 class Tickets:
-    """A loader whose batches carry nothing: each only tells the module to do its next piece of work.
+    """A loader whose batches carry nothing but a size, by which `self.log` weighs a mean over the epoch.
 
     It is endless, so Lightning can pick it up anywhere in an epoch, and not a `DataLoader`, into which Lightning
     would put a distributed sampler.
     """
 
-    def __init__(self, per_epoch: int) -> None:
-        self._per_epoch = per_epoch
+    def __init__(self, per_epoch: int, sizes: Sequence[int] = (1,)) -> None:
+        self._per_epoch, self._sizes = per_epoch, sizes
 
     def __len__(self) -> int:
         return self._per_epoch
 
-    def __iter__(self) -> Iterator[int]:
-        return count()
+    def __iter__(self) -> Iterator[Tensor]:
+        return map(torch.zeros, cycle(self._sizes))
 
     def state_dict(self) -> dict[str, Any]:
         """Having this tells Lightning that resuming inside an epoch is safe."""

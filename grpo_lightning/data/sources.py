@@ -7,19 +7,19 @@ from gzip import BadGzipFile
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from grpo_lightning._common.lazy import datasets, is_datasets_instance
 from grpo_lightning.data.csv_rows import read_csv
 from grpo_lightning.data.json_rows import read_json
 from grpo_lightning.data.prompt_format import PromptFormat
 from grpo_lightning.data.spool import Spool
 from grpo_lightning.data.tasks import Task
 from grpo_lightning.data.text_files import open_text
-from grpo_lightning.lazy import datasets, is_datasets_instance
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 CSV_SUFFIXES = (".csv", ".tsv", ".txt")
 SPREADSHEET_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers")
 FILE_SUFFIXES = (*JSON_SUFFIXES, *CSV_SUFFIXES, *SPREADSHEET_SUFFIXES, ".parquet", ".arrow", ".gz")
-SPLITS = {"train": ("train",), "val": ("validation", "test")}
+SPLITS = {"train": ("train",), "val": ("validation", "test"), "test": ("test",)}
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class HubDataset:
     Args:
         path: Its id, such as "openai/gsm8k".
         name: Its configuration, such as "main".
-        split: Such as "test[:200]". By default "train" for training, and "validation" or else "test" for validation.
+        split: Such as "test[:200]". By default "train" or "test", and for validation "validation" or else "test".
         revision: A branch, tag or commit.
         streaming: Read rows as they are needed, with no download.
     """
@@ -52,7 +52,7 @@ def name_of(source: object, argument: str) -> str:
 
 
 def open_source(source: Any, role: str, form: PromptFormat, encoding: str | None) -> Any:
-    """Rows that can be indexed, or an `IterableDataset`. `role` is "train" or "val"."""
+    """Rows that can be indexed, or an `IterableDataset`. `role` is "train", "val" or "test"."""
     if isinstance(source, Task):
         return source.rows()
     if isinstance(source, HubDataset):

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from grpo_lightning._common.lazy import datasets
+from grpo_lightning._common.seeds import Stream, derive_seed
 from grpo_lightning.data.lengths import PromptEncoder
 from grpo_lightning.data.prompt_format import PromptFormat
 from grpo_lightning.data.prompts import Prompts
-from grpo_lightning.lazy import datasets
-from grpo_lightning.seeds import Stream, derive_seed
 
 ENDLESS = 2**40
 # Rows that are read, checked and shuffled together.

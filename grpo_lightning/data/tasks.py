@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from typing_extensions import override
 
-from grpo_lightning.arguments import require_choice
-from grpo_lightning.lazy import datasets
+from grpo_lightning._common.arguments import require_choice
+from grpo_lightning._common.lazy import datasets
 
 
 class Task(ABC):

@@ -1,17 +1,22 @@
 """Sharding a Hugging Face model with FSDP2, and running it in parts."""
 
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, distribute_tensor
 
-from grpo_lightning.modes import replaced_forwards
+from grpo_lightning._common.modes import replaced_forwards
+from grpo_lightning._compat.torch import parameter_table
 
 T = TypeVar("T")
+
+# They have no `forward`, around which FSDP2 could gather their parameters.
+CONTAINERS = nn.ModuleList | nn.ModuleDict | nn.ParameterList | nn.ParameterDict
 
 
 def shard(model: nn.Module, layers: Iterable[nn.Module], mesh: DeviceMesh) -> None:
@@ -19,6 +24,32 @@ def shard(model: nn.Module, layers: Iterable[nn.Module], mesh: DeviceMesh) -> No
     if not isinstance(model, FSDPModule):
         for module in (*layers, model):
             fully_shard(module, mesh=mesh)
+
+
+def shard_the_rest(root: nn.Module, mesh: DeviceMesh) -> None:
+    """Shard each trainable module below `root` that is not sharded yet. Any other trainable parameter is replicated."""
+    for name, parameter in root.named_parameters(recurse=False):
+        if parameter.requires_grad and not isinstance(parameter, DTensor):
+            root.register_parameter(name, nn.Parameter(distribute_tensor(parameter.detach(), mesh, [Replicate()])))
+    for child in root.children():
+        if isinstance(child, CONTAINERS):
+            shard_the_rest(child, mesh)
+        elif not isinstance(child, FSDPModule) and any(parameter.requires_grad for parameter in child.parameters()):
+            fully_shard(child, mesh=mesh, reshard_after_forward=True)
+
+
+@contextmanager
+def replicas_as_tensors(root: nn.Module) -> Iterator[None]:
+    """Lets code use the parameters that `shard_the_rest` replicated. The ranks' gradients for them are averaged."""
+    with ExitStack() as stack:
+        for name, parameter in list((table := parameter_table(root)).items()):
+            if isinstance(parameter, DTensor):
+                stack.callback(table.update, {name: parameter})
+                table[name] = parameter.full_tensor(grad_placements=[Partial("avg")])
+        for child in root.children():
+            if isinstance(child, CONTAINERS):
+                stack.enter_context(replicas_as_tensors(child))
+        yield
 
 
 def reshard(model: nn.Module) -> None:

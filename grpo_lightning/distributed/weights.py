@@ -1,6 +1,5 @@
 """A parameter's shard and its whole, the same way under ZeRO-3, FSDP2 and no sharding at all."""
 
-import copy
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -11,13 +10,12 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from grpo_lightning._common.modes import without_gradients
+from grpo_lightning._compat.torch import bare_copy
 from grpo_lightning.distributed import fsdp, zero
 from grpo_lightning.distributed.ranks import Ranks
-from grpo_lightning.modes import without_gradients
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
-
-SHARDING_LIBRARIES = ("deepspeed.", "torch.distributed.")
 
 
 def is_sharded(model: nn.Module) -> bool:
@@ -96,46 +94,23 @@ def unsharded_copy(
     fsdp.reshard(model)
     copies: dict[int, Any] = {}
 
-    def copy_parameter(parameter: nn.Parameter | None) -> nn.Parameter | None:
-        if parameter is not None and id(parameter) not in copies:
+    def copy_parameter(parameter: nn.Parameter) -> nn.Parameter:
+        if id(parameter) not in copies:
             weight = (
                 gather(parameter, device) if needs(parameter) else torch.empty(whole_shape(parameter), device="meta")
             )
             copies[id(parameter)] = nn.Parameter(weight.to(parameter.dtype), parameter.requires_grad)
-        return copies.get(id(parameter))
+        return copies[id(parameter)]
 
-    def copy_module(module: nn.Module | None) -> Any:
-        if module is not None and id(module) not in copies:
-            twin = copies[id(module)] = _bare_copy(module)
-            twin._parameters = {name: copy_parameter(value) for name, value in module._parameters.items()}
-            twin._buffers = {
-                name: None if value is None else value.to(device) for name, value in module._buffers.items()
-            }
-            twin._modules = {name: copy_module(child) for name, child in module._modules.items()}
-        return copies.get(id(module))
+    def copy_module(module: nn.Module) -> Any:
+        if id(module) not in copies:
+            copies[id(module)] = bare_copy(
+                module, parameters=copy_parameter, buffers=lambda buffer: buffer.to(device), modules=copy_module
+            )
+        return copies[id(module)]
 
     try:
         with without_gradients():
             return copy_module(model)
     finally:
         copies.clear()  # `copy_module` refers to itself, so the weights would otherwise wait for a garbage collection.
-
-
-def _bare_copy(module: nn.Module) -> Any:
-    """A shallow copy without the class, hooks and notes that sharding added. `deepcopy` fails on sharded models."""
-    kind = next(base for base in type(module).__mro__ if not issubclass(base, FSDPModule))
-    twin = object.__new__(kind)
-    for name, value in vars(module).items():
-        if name.endswith("_hooks") and isinstance(value, dict):
-            value = type(value)((key, hook) for key, hook in value.items() if not _is_from_sharding(hook))
-        elif type(value) in (list, dict, set):
-            value = copy.copy(value)
-        if name != "forward" and not name.startswith(
-            ("__composable_api", "ds_", "_is_fsdp_managed", "_original_param")
-        ):
-            vars(twin)[name] = value
-    return twin
-
-
-def _is_from_sharding(hook: Any) -> bool:
-    return getattr(hook, "__module__", "").startswith(SHARDING_LIBRARIES)

@@ -7,25 +7,28 @@ from typing import Any
 
 import lightning as L
 import torch
-from lightning.pytorch.strategies import DeepSpeedStrategy
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
+from grpo_lightning._compat.lightning import is_a
 
 
 def is_partitioned(parameter: Tensor) -> bool:
     return hasattr(parameter, "ds_id")
 
 
-def is_stage_3(trainer: L.Trainer) -> bool:
-    return isinstance(trainer.strategy, DeepSpeedStrategy) and trainer.strategy.zero_stage_3
+def is_deepspeed(trainer: L.Trainer) -> bool:
+    return is_a(trainer.strategy, "DeepSpeedStrategy")
+
+
+def is_stage_3(trainer: Any) -> bool:
+    return is_deepspeed(trainer) and trainer.strategy.zero_stage_3
 
 
 def engine_of(trainer: L.Trainer) -> Any:
     """The DeepSpeed engine, or None if there is none or none yet."""
     model = trainer.strategy.model
-    return model if isinstance(trainer.strategy, DeepSpeedStrategy) and model is not trainer.lightning_module else None
+    return model if is_deepspeed(trainer) and model is not trainer.lightning_module else None
 
 
 def release(engine: Any) -> None:
@@ -65,23 +68,6 @@ def place(root: nn.Module, device: torch.device) -> None:
     for module in root.modules():
         if isinstance(module, Metric) and module.device.type != device.type:
             module.to(device)  # The ranks exchange its states, and NCCL takes no tensor on the CPU.
-
-
-def detach_old_engines(root: nn.Module) -> None:
-    """Take an earlier stage's engine off `root`. Lightning leaves its hooks on, to run beside the next engine's."""
-    links = (
-        vars(parameter).get(name) for parameter in root.parameters() for name in ("_z3_optimizer", "_zero_optimizer")
-    )
-    for optimizer in {id(link): link for link in links if link is not None}.values():
-        optimizer.destroy()
-    for module in root.modules():
-        for table in HOOK_TABLES:
-            hooks = getattr(module, table)
-            for key in [key for key, hook in hooks.items() if getattr(hook, "__module__", "").startswith("deepspeed.")]:
-                del hooks[key]
-        # A new engine would keep these, and they call into the old one.
-        for name in ("pre_bwd_fn", "post_bwd_fn"):
-            vars(module).pop(name, None)
 
 
 @contextmanager

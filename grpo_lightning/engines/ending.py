@@ -17,7 +17,7 @@ class Ending:
             raise ValueError("`stop_strings` need a tokenizer. Set `engine.tokenizer` before the engine starts.")
 
     def completion(self, prompt: list[int], token_ids: list[int], logprobs: list[float]) -> Completion:
-        """Without whatever was drawn after the end."""
+        """Without whatever was sampled after the end."""
         end = next((place + 1 for place, token in enumerate(token_ids) if token in self.stop_ids), None)
         if self.strings:
             end = tokens_up_to(self._tokenizer, self.strings, token_ids[:end], before=prompt) or end

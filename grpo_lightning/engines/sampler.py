@@ -1,4 +1,4 @@
-"""Draws tokens, each completion from a random stream of its own."""
+"""Samples tokens, each completion from a random stream of its own."""
 
 from collections.abc import Callable, Sequence
 
@@ -13,7 +13,7 @@ from grpo_lightning.policy.head import tempered_logprobs
 
 
 class Sampler:
-    """A `Chooser` that samples. What a row draws depends on its seed and logits alone, never on its neighbours."""
+    """A `Chooser` that samples. A row's tokens depend on its seed and logits alone, never on its neighbours."""
 
     def __init__(self, requests: Sequence[Request], sampling: Sampling, ending: Ending, device: torch.device) -> None:
         self.max_tokens = sampling.max_completion_length

@@ -2,20 +2,20 @@
 
 from dataclasses import dataclass
 
-from grpo_lightning.arguments import require_integer, require_number
+from grpo_lightning._common.arguments import require_integer, require_number
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """How completions are drawn. Names and defaults are TRL's, and a checkpoint's own settings never apply.
+    """How completions are sampled. Names and defaults are TRL's, and a checkpoint's own settings never apply.
 
     Args:
         num_generations: Completions per prompt.
         max_completion_length: The most tokens in a completion, its stop token and any tools' answers included.
         temperature: Logits are divided by this, for sampling and for the loss.
-        top_p: Draw from the fewest most likely tokens whose probabilities add up to this.
-        top_k: Draw from this many most likely tokens. 0 means all.
-        min_p: Draw from the tokens that are at least this share as likely as the most likely one.
+        top_p: Sample from the fewest most likely tokens whose probabilities add up to this.
+        top_k: Sample from this many most likely tokens. 0 means all.
+        min_p: Sample from the tokens that are at least this share as likely as the most likely one.
         stop_strings: End a completion, or a turn of one, with the token that completes any of these.
         max_tool_calling_iterations: The most turns whose tool calls are answered. The length limit applies anyway.
     """

@@ -6,19 +6,19 @@ from dataclasses import replace
 from torch import Tensor
 from typing_extensions import override
 
-from grpo_lightning.arguments import require_number
+from grpo_lightning._common.arguments import require_number
+from grpo_lightning._common.models import causal_lm
+from grpo_lightning._common.modes import without_gradients
 from grpo_lightning.distributed.ranks import Ranks
 from grpo_lightning.distributed.weights import ranks_sharing
 from grpo_lightning.engines.ending import Ending
 from grpo_lightning.engines.protocol import Completion, Engine, Request
 from grpo_lightning.engines.sampler import Sampler
 from grpo_lightning.engines.sampling import Sampling
-from grpo_lightning.modes import without_gradients
+from grpo_lightning.policy.capacity import capacity_within, default_gigabytes
 from grpo_lightning.policy.paths import FAST
 from grpo_lightning.policy.policy import Policy
-from grpo_lightning.policy.room import default_gigabytes, room_within
-from grpo_lightning.policy.split import causal_lm
-from grpo_lightning.policy.types import Room
+from grpo_lightning.policy.types import Capacity
 
 # Keeps a rank with fewer prompts than the others running its part of a sharded model.
 IDLE = Request(prompt=[0, 0], seeds=[0])
@@ -55,7 +55,7 @@ class TorchEngine(Engine):
         group_size, prompt_length = map(max, zip(*sizes, strict=True))
         gigabytes = min(ranks.gather(self.decoding_gigabytes or default_gigabytes(causal_lm(policy.model).device)))
         with without_gradients():
-            room = room_within(
+            capacity = capacity_within(
                 gigabytes,
                 policy.model,
                 prompts=prompts,
@@ -64,28 +64,28 @@ class TorchEngine(Engine):
                 completion_length=sampling.max_completion_length,
                 shares_prompts=policy.path is FAST,
             )
-            waves = [requests] if ranks.size == 1 else _waves(requests, room, group_size, ranks)
-            return [one for wave in waves for one in _complete(policy, wave, sampling, ending, room, ranks)]
+            waves = [requests] if ranks.size == 1 else _waves(requests, capacity, group_size, ranks)
+            return [one for wave in waves for one in _complete(policy, wave, sampling, ending, capacity, ranks)]
 
 
-def _waves(requests: Sequence[Request], room: Room, group_size: int, ranks: Ranks) -> list[list[Request]]:
+def _waves(requests: Sequence[Request], capacity: Capacity, group_size: int, ranks: Ranks) -> list[list[Request]]:
     """Parts that each fit at once, equally many on every rank: ranks in lockstep cannot refill at their own pace."""
-    size = min(group_size, room.rows)
+    size = min(group_size, capacity.rows)
     pieces = [
         replace(one, seeds=one.seeds[at : at + size]) for one in requests for at in range(0, len(one.seeds), size)
     ]
-    per_wave = min(room.prompts, room.rows // size)
+    per_wave = min(capacity.prompts, capacity.rows // size)
     return [pieces[at : at + per_wave] for at in range(0, ranks.maximum(len(pieces)), per_wave)]
 
 
 def _complete(
-    policy: Policy, requests: Sequence[Request], sampling: Sampling, ending: Ending, room: Room, ranks: Ranks
+    policy: Policy, requests: Sequence[Request], sampling: Sampling, ending: Ending, capacity: Capacity, ranks: Ranks
 ) -> list[Completion]:
     wanted = sum(len(request.seeds) for request in requests)
     requests = [*requests, *[IDLE] * (ranks.maximum(len(requests)) - len(requests))]
     sampler = Sampler(requests, sampling, ending, causal_lm(policy.model).device)
     prompts, counts = [request.prompt for request in requests], [len(request.seeds) for request in requests]
-    policy.decode(prompts, counts, sampler if ranks.size == 1 else _InLockstep(sampler, wanted, ranks), room)
+    policy.decode(prompts, counts, sampler if ranks.size == 1 else _InLockstep(sampler, wanted, ranks), capacity)
     return sampler.completions()[:wanted]
 
 

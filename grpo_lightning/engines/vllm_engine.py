@@ -13,23 +13,22 @@ from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 from typing_extensions import override
 
-from grpo_lightning.arguments import require_integer, require_number
+from grpo_lightning._common.arguments import require_integer, require_number
+from grpo_lightning._common.models import causal_lm, quantization_of
+from grpo_lightning._compat.torch import as_plain_tensors, leaves
 from grpo_lightning.distributed.ranks import Ranks
 from grpo_lightning.engines import vllm_rules as rules
 from grpo_lightning.engines.ending import Ending
 from grpo_lightning.engines.protocol import Completion, Engine, Request
 from grpo_lightning.engines.sampling import Sampling
 from grpo_lightning.engines.vllm_launch import launch
-from grpo_lightning.policy.quantization import quantization_of
-from grpo_lightning.policy.split import causal_lm
-from grpo_lightning.transfer.adapter import Adapter, adapter_rank_limit
-from grpo_lightning.transfer.buckets import Bucket, keeps_head_tied
-from grpo_lightning.transfer.receiver import WeightReceiver
+from grpo_lightning.weight_sync.adapter import Adapter, adapter_rank_limit
+from grpo_lightning.weight_sync.buckets import Bucket, keeps_head_tied
+from grpo_lightning.weight_sync.receiver import WeightReceiver
 
-# Generation is only right with these, so they are not the user's to set.
+# Only with these does vLLM sample from the policy, so they are not the user's to set.
 FIXED_OPTIONS = ("logprobs_mode", "generation_config", "distributed_executor_backend", "pipeline_parallel_size")
 # A process can run only one vLLM, so a new engine ends that of any of these.
 _RUNNING: "WeakSet[VLLMEngine]" = WeakSet()
@@ -118,7 +117,7 @@ class VLLMEngine(Engine, WeightReceiver):
 
         completions = []
         for (request, _), (output,) in zip(pairs, (answer.outputs for answer in answers), strict=True):
-            logprobs = [scored[token].logprob for token, scored in zip(output.token_ids, output.logprobs, strict=True)]
+            logprobs = [top[token].logprob for token, top in zip(output.token_ids, output.logprobs, strict=True)]
             completions.append(rules.completion(request, list(output.token_ids), logprobs, sampling, ending))
         return completions
 
@@ -254,8 +253,8 @@ class _Watched(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for value in tree_leaves((args, kwargs)):
+        for value in leaves((args, kwargs)):
             if isinstance(value, cls):
                 value._unread.discard(value._name)
-        with torch._C.DisableTorchFunctionSubclass():
+        with as_plain_tensors():
             return func(*args, **kwargs or {})

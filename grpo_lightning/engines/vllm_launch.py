@@ -4,13 +4,14 @@ import gc
 import logging
 import os
 import re
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from lightning.pytorch.utilities.seed import isolate_rng
+
+from grpo_lightning._compat.vllm import forget_adapter_addresses, keep_process_groups
 
 # Warnings that are normal when only token ids go in, and neither rotary tables nor a tied head are sent.
 HARMLESS = {
@@ -39,8 +40,7 @@ def launch(options: dict[str, Any], device: torch.device) -> Any:
         torch.cuda.set_stream(torch.cuda.current_stream(device))
     with _keeping_global_state():
         _running.append(llm := LLM(**options))
-    # When it is collected, it would destroy every process group: the trainer's, and a later engine's.
-    llm.llm_engine.engine_core._finalizer.detach()
+    keep_process_groups(llm)
     return llm
 
 
@@ -49,11 +49,9 @@ def _end(llm: Any) -> None:
     if executor.is_sleeping:  # vLLM would release a sleeping engine's memory twice, which breaks its allocator.
         _free_unused_memory()
         llm.wake_up()
-    # vLLM's own shutdown forgets its adapters, which hold the model, and their kernels' tables of addresses.
+    # vLLM's own shutdown forgets its adapters, which hold the model.
     llm.collective_rpc(lambda worker: vars(worker.model_runner).update(lora_manager=None))
-    if kernels := sys.modules.get("vllm.lora.ops.triton_ops.utils"):
-        kernels._LORA_A_PTR_DICT.clear()
-        kernels._LORA_B_PTR_DICT.clear()
+    forget_adapter_addresses()
     executor.shutdown()
 
 

@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from grpo_lightning._common.models import causal_lm, quantization_of
 from grpo_lightning.engines.ending import Ending
 from grpo_lightning.engines.protocol import Completion, Request
 from grpo_lightning.engines.sampling import Sampling
-from grpo_lightning.policy.quantization import quantization_of
-from grpo_lightning.policy.split import causal_lm
 
 ADAPTER_NAME = "grpo-lightning"
 # vLLM's server refuses more. What it writes beyond any of the others is cut off afterwards.

@@ -1,10 +1,12 @@
 """From rewards to advantages. NaN marks a completion that was not scored."""
 
 import copy
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from grpo_lightning._common.arguments import shape_of
 from grpo_lightning.objective.inputs import AdvantageInputs
 from grpo_lightning.objective.options import Objective
 
@@ -20,7 +22,8 @@ def total_rewards(scores: Tensor, weights: Tensor) -> Tensor:
 def advantages(inputs: AdvantageInputs, objective: Objective) -> Tensor:
     """How much better than its group each completion is, [groups, completions]. It is 0 for an unscored one."""
     if objective.advantage_fn is not None:
-        return _checked(objective.advantage_fn(copy.deepcopy(inputs)), inputs.rewards)
+        shared = {id(inputs.columns): inputs.columns}  # They may hold what cannot be copied.
+        return checked_advantages(objective.advantage_fn(copy.deepcopy(inputs, shared)), inputs, "advantage_fn")
     if objective.multi_objective_aggregation == "sum_then_normalize":
         return group_relative(inputs.rewards, objective)
     each = [inputs.weights[name] * group_relative(scores, objective) for name, scores in inputs.scores.items()]
@@ -49,16 +52,21 @@ def tied_groups(inputs: AdvantageInputs, objective: Objective) -> Tensor:
     return torch.stack([tied(inputs.weights[name] * scores) for name, scores in inputs.scores.items()]).all(0)
 
 
-def _checked(result: object, rewards: Tensor) -> Tensor:
-    if not isinstance(result, Tensor) or result.shape != rewards.shape:
-        found = list(result.shape) if isinstance(result, Tensor) else type(result).__name__
+def checked_advantages(result: Any, inputs: AdvantageInputs, source: str = "compute_advantages") -> Tensor:
+    """A user's own, with 0 for an unscored completion and for the padding after a completion's last token."""
+    shape, longest = list(inputs.rewards.shape), int(inputs.lengths.max())
+    if shape_of(result) not in (shape, [*shape, longest]):
         raise ValueError(
-            f"`advantage_fn` must return a tensor of the rewards' shape {list(rewards.shape)}, not {found}."
+            f"`{source}` must return a tensor of the rewards' shape {shape}, or of {[*shape, longest]} with an"
+            f" advantage for each token, not {shape_of(result)}."
         )
-    result = result.detach().to(rewards).masked_fill(rewards.isnan(), 0.0)
+    is_void = inputs.rewards.isnan()
+    if result.ndim == 3:
+        is_void = is_void[..., None] | (torch.arange(longest) >= inputs.lengths[..., None])
+    result = result.detach().to(inputs.rewards).masked_fill(is_void, 0.0)
     if not result.isfinite().all():
         raise ValueError(
-            "`advantage_fn` returned an advantage that is not finite. Allow for groups that tie, and for NaN, which"
+            f"`{source}` returned an advantage that is not finite. Allow for groups that tie, and for NaN, which"
             " marks a completion that was not scored."
         )
     return result

@@ -3,7 +3,7 @@
 from dataclasses import fields
 from typing import Any, Literal, get_args, get_origin
 
-from grpo_lightning.arguments import require_choice, require_instance, require_integer, require_number
+from grpo_lightning._common.arguments import require_choice, require_instance, require_integer, require_number
 
 CLIPPED_LOSSES = ("grpo", "dr_grpo", "dapo", "bnpo", "luspo")
 ADAPTIVE_OPTIONS = ("entropy_target", "entropy_coef_delta", "entropy_coef_min", "entropy_coef_max")

@@ -3,21 +3,12 @@
 Because nothing here is a mean, the losses of any cut of a step into pieces add up to the same number.
 """
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from grpo_lightning.objective.inputs import LossInputs
 from grpo_lightning.objective.options import Objective
 from grpo_lightning.objective.terms import bounded_exp, term_of, vespo
-
-
-class Loss(NamedTuple):
-    """The scalar to differentiate, and values per token to log the mean of."""
-
-    value: Tensor
-    metrics: dict[str, Tensor]
 
 
 def token_weights(lengths: Tensor, objective: Objective, max_completion_length: int, usual_tokens: float) -> Tensor:
@@ -38,12 +29,12 @@ def token_weights(lengths: Tensor, objective: Objective, max_completion_length: 
     return torch.where(lengths > 0, 1 / denominator, 0.0)
 
 
-def weighted_loss(inputs: LossInputs, objective: Objective, weights: Tensor, is_chosen: Tensor | None = None) -> Loss:
-    """The policy term, under its masks and corrections, plus the KL penalty. `is_chosen` is the entropy mask."""
+def token_losses(inputs: LossInputs, objective: Objective) -> Tensor:
+    """The policy term, under its masks and corrections, plus the KL penalty. Adds what to log to `inputs.metrics`."""
     term = term_of(objective)
     losses, metrics = term(inputs, objective)
-    if is_chosen is not None:
-        losses = losses * is_chosen
+    if inputs.entropy_mask is not None:
+        losses = losses * inputs.entropy_mask
     if objective.off_policy_mask_threshold is not None:
         drift = inputs.completion_mean(inputs.sampler_logprobs - inputs.logprobs.detach())
         losses = losses * ((inputs.advantages >= 0) | (drift <= objective.off_policy_mask_threshold))
@@ -52,7 +43,8 @@ def weighted_loss(inputs: LossInputs, objective: Objective, weights: Tensor, is_
     if inputs.reference_logprobs is not None:
         metrics["kl"] = _kl(inputs, inputs.reference_logprobs, objective)
         losses = losses + objective.beta * metrics["kl"]
-    return Loss((losses * weights).sum(), {name: values.detach().float() for name, values in metrics.items()})
+    inputs.metrics.update({name: values.detach() for name, values in metrics.items()})
+    return losses
 
 
 def _kl(inputs: LossInputs, reference_logprobs: Tensor, objective: Objective) -> Tensor:

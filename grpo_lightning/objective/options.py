@@ -30,7 +30,7 @@ class Objective:
             the bounds is moved to them ("truncate") or set to 0 ("mask").
         vllm_importance_sampling_clip_max: Its upper bound.
         vllm_importance_sampling_clip_min: Its lower bound.
-        steps_per_rollout: Draw the completions of so many optimizer steps at once.
+        steps_per_rollout: Generate the completions of so many optimizer steps at once.
         dynamic_sampling_rounds: Replace groups whose rewards tie with fresh prompts, up to so many times a rollout.
         baseline: What a reward is compared with: its group's "mean", or that of the others ("leave_one_out").
         multi_objective_aggregation: "normalize_then_sum" makes each reward relative to its group before they are added.

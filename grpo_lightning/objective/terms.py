@@ -2,10 +2,13 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from grpo_lightning._common.arguments import shape_of
 from grpo_lightning.objective.inputs import LossInputs
 from grpo_lightning.objective.options import Objective
 
@@ -57,16 +60,21 @@ def users_own(inputs: LossInputs, objective: Objective) -> Term:
     assert objective.loss_fn is not None
     result = objective.loss_fn(inputs)
     losses, metrics = result if isinstance(result, tuple) else (result, {})
-    for name, values in [("the loss", losses), *metrics.items()]:
-        if not isinstance(values, Tensor) or values.shape != inputs.logprobs.shape:
-            found = list(values.shape) if isinstance(values, Tensor) else type(values).__name__
+    named = {f"loss_fn/{name}": metrics[name] for name in sorted(metrics)}
+    return checked_losses(losses, replace(inputs, metrics=named), "loss_fn"), named
+
+
+def checked_losses(losses: Any, inputs: LossInputs, source: str = "compute_loss") -> Tensor:
+    """A user's own, and the metrics that came with them."""
+    for name, values in [("the loss", losses), *inputs.metrics.items()]:
+        if shape_of(values) != shape_of(inputs.logprobs):
             raise ValueError(
-                f"`loss_fn` must give {name} for each of the {len(inputs.logprobs)} tokens, not {found}. Leave the"
-                " averaging to `loss_type`, which knows the whole step."
+                f"`{source}` must give {name} for each of the {len(inputs.logprobs)} tokens, not {shape_of(values)}."
+                " Leave the averaging to `loss_type`, which knows the whole step."
             )
     if not losses.requires_grad:
-        raise ValueError("What `loss_fn` returned has no gradient. Compute it from `logprobs` or `entropy`.")
-    return losses, {f"loss_fn/{name}": metrics[name] for name in sorted(metrics)}
+        raise ValueError(f"What `{source}` returned has no gradient. Compute it from `logprobs` or `entropy`.")
+    return losses
 
 
 def term_of(objective: Objective) -> Callable[[LossInputs, Objective], Term]:

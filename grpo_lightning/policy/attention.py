@@ -1,13 +1,11 @@
 """Routes a model's attention to a layout, an object that knows which tokens of a flat batch belong together."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, PreTrainedConfig
+from transformers import AttentionInterface
 
 IMPLEMENTATION = "grpo_lightning"
 
@@ -29,15 +27,6 @@ class Layout(ABC):
 
         Inputs and result are [batch, heads, tokens, head size]. Keys and values may have fewer heads.
         """
-
-
-@contextmanager
-def attention_implementation(config: PreTrainedConfig, name: str | None = IMPLEMENTATION) -> Iterator[None]:
-    previous, config._attn_implementation = config._attn_implementation, name
-    try:
-        yield
-    finally:
-        config._attn_implementation = previous
 
 
 def _attend_by_layout(

@@ -8,13 +8,14 @@ from itertools import accumulate, count
 import torch
 from torch import Tensor, nn
 
-from grpo_lightning.modes import replaced_forwards
+from grpo_lightning._common.models import causal_lm
+from grpo_lightning._common.modes import replaced_forwards
 from grpo_lightning.policy.cache import Cache, Prefill, Row, Shape
 from grpo_lightning.policy.linears import decoding_linears
 from grpo_lightning.policy.loading import context_length
 from grpo_lightning.policy.norms import fused_norms
-from grpo_lightning.policy.split import SplitModel, causal_lm
-from grpo_lightning.policy.types import Chooser, Room
+from grpo_lightning.policy.split import SplitModel
+from grpo_lightning.policy.types import Capacity, Chooser
 
 # Asking which rows have finished makes the host wait for the device, so a GPU is asked only every few tokens.
 CPU_TOKENS_PER_CHECK = 1
@@ -22,20 +23,20 @@ GPU_TOKENS_PER_CHECK = 8
 
 
 def decode_shared(
-    model: nn.Module, prompts: Sequence[list[int]], counts: Sequence[int], chooser: Chooser, room: Room
+    model: nn.Module, prompts: Sequence[list[int]], counts: Sequence[int], chooser: Chooser, capacity: Capacity
 ) -> None:
     """Feed `chooser` the logits of `counts[i]` completions of each `prompts[i]` until all have finished."""
     split, device = SplitModel(model), causal_lm(model).device
-    rows, slots = min(room.rows, sum(counts)), min(room.prompts, len(prompts))
+    rows, slots = min(capacity.rows, sum(counts)), min(capacity.prompts, len(prompts))
     shape = Shape(rows, chooser.max_tokens, slots, max(map(len, prompts)), max(counts))
     cache = Cache(shape, device)
-    queue = _Queue(prompts, counts, split, cache, shape, room.prompts_per_pass, device)
+    queue = _Queue(prompts, counts, split, cache, shape, capacity.prompts_per_pass, device)
     tokens_per_check = CPU_TOKENS_PER_CHECK if device.type == "cpu" else GPU_TOKENS_PER_CHECK
 
     # A row may run on for a while after its end, which can be the model's last position.
     last_position = (context_length(causal_lm(model).config) or sys.maxsize) - 1
 
-    with replaced_forwards(fused_norms(model) | (decoding_linears(model, rows) if room.copies_weights else {})):
+    with replaced_forwards(fused_norms(model) | (decoding_linears(model, rows) if capacity.copies_weights else {})):
         states = queue.admit()
         for step in count(1):
             tokens = chooser.choose(split.logits(torch.cat(states)), cache.numbers, cache.device_lengths)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from grpo_lightning.distributed.ranks import Ranks
-from grpo_lightning.policy.types import Summarise, TokenScores
+from grpo_lightning.policy.types import Summarise
 
 # Logits held at once. A GPU needs more rows than a CPU to keep its matrix units busy.
 CPU_CHUNK_LOGITS = 2**24
@@ -24,7 +24,7 @@ def tempered_logprobs(logits: Tensor, temperature: float) -> Tensor:
     return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
 
 
-def score_in_chunks(
+def logprobs_in_chunks(
     to_logits: Callable[[Tensor], Tensor],
     states: Tensor,
     targets: Tensor,
@@ -32,14 +32,14 @@ def score_in_chunks(
     vocabulary_size: int,
     summarise: Summarise,
     ranks: Ranks = Ranks(),
-) -> TokenScores:
-    """Score `targets` [tokens] under `to_logits(states)`, a few rows at a time. Backward recomputes each chunk.
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The log-prob, entropy and summary at each of `targets` [tokens] under `to_logits(states)`, a few rows at a time.
 
-    All `ranks` run equally many chunks, as a head that is sharded over them needs.
+    Backward recomputes each chunk. All `ranks` run equally many chunks, as a head that is sharded over them needs.
     """
 
-    def score(chunk: Tensor, chunk_targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return _Scores.apply(to_logits(chunk), chunk_targets, temperature, summarise)
+    def compute(chunk: Tensor, chunk_targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return _Logprobs.apply(to_logits(chunk), chunk_targets, temperature, summarise)
 
     rows = max(1, (CPU_CHUNK_LOGITS if states.is_cpu else GPU_CHUNK_LOGITS) // vocabulary_size)
     tokens, count = len(targets), ranks.maximum(math.ceil(len(targets) / rows))
@@ -48,23 +48,23 @@ def score_in_chunks(
         states, targets = states[repeated], targets[repeated]
     chunks = list(zip(states.tensor_split(count), targets.tensor_split(count), strict=True))
     # The last chunk is the first that backward needs, so it is cheaper kept than recomputed.
-    scores = [checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks[:-1]] + [score(*chunks[-1])]
-    logprobs, entropy, summary = (torch.cat(parts)[:tokens] for parts in zip(*scores, strict=True))
-    return TokenScores(logprobs, entropy, summary)
+    results = [checkpoint(compute, *chunk, use_reentrant=False) for chunk in chunks[:-1]] + [compute(*chunks[-1])]
+    logprobs, entropy, summary = (torch.cat(parts)[:tokens] for parts in zip(*results, strict=True))
+    return logprobs, entropy, summary
 
 
-class _Scores(torch.autograd.Function):
-    """From logits to `TokenScores`. Autograd's own would make five more tensors as large as the logits."""
+class _Logprobs(torch.autograd.Function):
+    """One chunk of `logprobs_in_chunks`. Autograd's own would make five more tensors as large as the logits."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor, temperature: float, summarise: Summarise) -> Any:
-        scores = logits.new_zeros(3, len(logits), dtype=torch.float32)
+        results = logits.new_zeros(3, len(logits), dtype=torch.float32)
         for rows in _blocks(logits):
             logprobs = tempered_logprobs(logits[rows], temperature)
-            scores[0, rows], scores[1, rows] = logprobs.gather(1, targets[rows, None])[:, 0], _entropy(logprobs)
+            results[0, rows], results[1, rows] = logprobs.gather(1, targets[rows, None])[:, 0], _entropy(logprobs)
             if summarise:
-                scores[2, rows] = summarise(logprobs)
-        chosen, entropy, summary = map(torch.clone, scores)
+                results[2, rows] = summarise(logprobs)
+        chosen, entropy, summary = map(torch.clone, results)
         ctx.save_for_backward(logits, targets)
         ctx.mark_non_differentiable(summary)
         ctx.set_materialize_grads(False)

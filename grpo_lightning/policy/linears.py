@@ -11,8 +11,9 @@ from peft.tuners import lora
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
+from grpo_lightning._common.modes import Forwards, autocast_dtype, is_altered
+from grpo_lightning._compat.torch import forward_hooks, onednn_layout, onednn_linear
 from grpo_lightning.distributed.weights import is_sharded
-from grpo_lightning.modes import Forwards, autocast_dtype, is_altered
 from grpo_lightning.policy import onednn
 
 # Smaller weights stay in the processor's cache, where no layout or library matters.
@@ -21,16 +22,17 @@ FEWEST_WEIGHTS_FOR_ONEDNN = 2**15
 SIBLINGS = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
 
 
-def scoring_linears(model: nn.Module) -> Forwards:
+def training_linears(model: nn.Module) -> Forwards:
     """On a CPU: oneDNN's products, with an adapter's added in place."""
-    return {layer: partial(_scoring_forward, layer) for layer in _layers(model) if _suits_onednn(layer.weight)}
+    return {layer: partial(_training_forward, layer) for layer in _layers(model) if _suits_onednn(layer.weight)}
 
 
 def decoding_linears(model: nn.Module, rows: int) -> Forwards:
     """On copies of the weights, for many products with few `rows`: adapters merged, casts and layouts made once."""
     alone, forwards = dict.fromkeys(_copied_layers(model)), Forwards()
     for module, names in product(model.modules(), SIBLINGS):
-        layers: list[Any] = [module._modules.get(name) for name in names]
+        children = dict(module.named_children())
+        layers: list[Any] = [children.get(name) for name in names]
         if all(layer in alone for layer in layers) and len(set(map(_kind, layers))) == 1:
             joint = _Joint(_decoding_forward(layers, rows), [len(layer.weight) for layer in layers])
             forwards |= {layer: partial(joint.forward, place) for place, layer in enumerate(layers)}
@@ -74,7 +76,7 @@ def _has_simple_adapter(module: Any) -> bool:
     names, base = module.active_adapters, module.base_layer
     if len(names) != 1 or names[0] not in module.lora_A or module.lora_bias[names[0]] or type(base) is not nn.Linear:
         return False
-    is_hooked = base._forward_hooks or is_altered(base)
+    is_hooked = forward_hooks(base)[1] or is_altered(base)
     weights = base.weight, *_factors(module)[:2]
     return not is_hooked and all(weight.dtype == torch.float32 for weight in weights) and not autocast_dtype(weights[0])
 
@@ -88,7 +90,7 @@ def _suits_onednn(weight: Tensor) -> bool:
     return weight.numel() >= FEWEST_WEIGHTS_FOR_ONEDNN and onednn.suits(weight)
 
 
-def _scoring_forward(layer: Any, inputs: Tensor) -> Tensor:
+def _training_forward(layer: Any, inputs: Tensor) -> Tensor:
     rows = inputs.reshape(-1, inputs.shape[-1])
     if isinstance(layer, lora.Linear):
         down, up, scale = _factors(layer)
@@ -116,7 +118,7 @@ def _decoding_forward(layers: Sequence[Any], rows: int) -> Callable[[Tensor], Te
     if dtype := autocast_dtype(weight):
         weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
     if _suits_onednn(weight):
-        return partial(onednn.linear, weight=onednn.laid_out(weight, rows), bias=bias)
+        return partial(onednn_linear, weight=onednn_layout(weight, rows), bias=bias)
     return partial(F.linear, weight=weight, bias=bias)
 
 

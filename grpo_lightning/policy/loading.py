@@ -20,10 +20,11 @@ from transformers import (
 )
 from transformers.utils import cached_file
 
-from grpo_lightning.arguments import require_choice
+from grpo_lightning._common.arguments import require_choice
+from grpo_lightning._common.models import causal_lm
+from grpo_lightning._compat.transformers import NONE_IF_MISSING
 from grpo_lightning.distributed.zero import partitioning_paused
 from grpo_lightning.policy import quantization
-from grpo_lightning.policy.split import causal_lm
 
 # The options of `from_pretrained` that say where files come from, and so apply to the config and tokenizer too.
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
@@ -173,14 +174,7 @@ class ModelSource:
     def _has_file(self, filename: str) -> bool:
         if Path(self.name).is_file() or (self.name.startswith((".", "/")) and not Path(self.name).is_dir()):
             raise FileNotFoundError(f"There is no folder {self.name!r}. `model` takes a model's folder or a hub id.")
-        found = cached_file(
-            self.name,
-            filename,
-            _raise_exceptions_for_missing_entries=False,
-            _raise_exceptions_for_connection_errors=False,
-            **self._hub_options,
-        )
-        return found is not None
+        return cached_file(self.name, filename, **NONE_IF_MISSING, **self._hub_options) is not None
 
 
 def load_policy(source: ModelSource, peft_config: PeftConfig | None, adapter_seed: int) -> nn.Module:

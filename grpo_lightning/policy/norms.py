@@ -1,6 +1,5 @@
 """A stand-in for RMS norms. transformers spells one out in seven operations, and autograd adds a dozen."""
 
-import copy
 import math
 from collections.abc import Callable
 from functools import partial
@@ -10,8 +9,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from grpo_lightning._common.modes import Forwards, is_altered
+from grpo_lightning._compat.torch import bare_copy
 from grpo_lightning.distributed.weights import is_sharded
-from grpo_lightning.modes import Forwards, is_altered
 
 _is_textbook: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
@@ -36,8 +36,8 @@ def _can_fuse(norm: Any) -> bool:
 def _agrees_with_the_formula(norm: Any) -> bool:
     """Some norms of this name add 1 to the weight, or work in groups. Small inputs show where epsilon goes."""
     weight = torch.linspace(-1, 2, len(norm.weight), dtype=torch.float32, device=norm.weight.device)
-    inputs, probe = torch.stack([weight, weight * math.sqrt(norm.variance_epsilon)]), copy.copy(norm)
-    probe._parameters = {"weight": weight}
+    inputs = torch.stack([weight, weight * math.sqrt(norm.variance_epsilon)])
+    probe = bare_copy(norm, parameters=lambda _: weight)
     try:
         outputs = probe.forward(inputs)
         return torch.allclose(outputs, torch.rms_norm(inputs, weight.shape, weight, norm.variance_epsilon), atol=1e-5)

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from grpo_lightning.modes import autocast_dtype
+from grpo_lightning._common.modes import autocast_dtype
+from grpo_lightning._compat.torch import onednn_linear
 
 
 def suits(weight: Tensor) -> bool:
@@ -19,32 +20,22 @@ def suits(weight: Tensor) -> bool:
     return is_usable and is_plain and has_avx and weight.is_contiguous() and not autocast_dtype(weight)
 
 
-def laid_out(weight: Tensor, rows: int) -> Tensor:
-    """A copy for `linear` alone, in the order that is fastest for about so many rows."""
-    return torch.ops.mkldnn._reorder_linear_weight(weight, rows)
-
-
-def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Without gradients."""
-    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
-
-
 class Linear(torch.autograd.Function):
-    """`linear` of [rows, features], with gradients, as if any factors `up @ down` were added to the weight."""
+    """A linear layer on [rows, features], with gradients, as if any factors `up @ down` were added to the weight."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, down: Any, up: Any) -> Tensor:
         narrow = None if down is None else inputs @ down.T
         is_needed = ctx.needs_input_grad[1] or ctx.needs_input_grad[3]
         ctx.save_for_backward(inputs if is_needed else None, weight, down, up, narrow)
-        outputs = linear(inputs, weight, bias)
+        outputs = onednn_linear(inputs, weight, bias)
         return outputs if narrow is None else outputs.addmm_(narrow, up.T)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         inputs, weight, down, up, narrow = ctx.saved_tensors
         for_inputs, for_weight, for_bias, for_down, for_up = ctx.needs_input_grad
-        to_inputs = linear(gradient, weight.T) if for_inputs else None
+        to_inputs = onednn_linear(gradient, weight.T) if for_inputs else None
         to_narrow: Any = None if up is None else gradient @ up
         if to_inputs is not None and to_narrow is not None:
             to_inputs.addmm_(to_narrow, down)

@@ -17,16 +17,17 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.attention.varlen import varlen_attn
 from typing_extensions import override
 
+from grpo_lightning._common.models import causal_lm, vocabulary_size
+from grpo_lightning._common.modes import evaluating, replaced_forwards, without_cudnn_attention
 from grpo_lightning.distributed.weights import ranks_sharing
-from grpo_lightning.modes import evaluating, replaced_forwards, without_cudnn_attention
 from grpo_lightning.policy.attention import Layout
-from grpo_lightning.policy.head import score_in_chunks
-from grpo_lightning.policy.linears import scoring_linears
+from grpo_lightning.policy.head import logprobs_in_chunks
+from grpo_lightning.policy.linears import training_linears
 from grpo_lightning.policy.norms import fused_norms
 from grpo_lightning.policy.partial_attention import Block, BlockAttention, has_cpu_kernel
 from grpo_lightning.policy.routing import routing_totals
-from grpo_lightning.policy.split import SplitModel, causal_lm, vocabulary_size
-from grpo_lightning.policy.types import Group, Summarise, TokenScores
+from grpo_lightning.policy.split import SplitModel
+from grpo_lightning.policy.types import Group, Summarise, TokenLogprobs
 
 # The CPU kernel computes whole tiles, hidden or not, so smaller blocks waste less on the causal diagonal.
 CPU_BLOCK_KEYS = 256
@@ -35,10 +36,10 @@ LARGEST_FLASH_HEAD = 256
 SHARED_KEY_HEADS = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
-def score_packed(
+def packed_logprobs(
     model: nn.Module, groups: Sequence[Group], temperature: float, summarise: Summarise = None, routing: bool = False
-) -> TokenScores:
-    split, linears = SplitModel(model), scoring_linears(model)
+) -> TokenLogprobs:
+    split, linears = SplitModel(model), training_linears(model)
     row = PackedRow(groups, causal_lm(model).device)
     with replaced_forwards(linears | fused_norms(model)):
         output = split.run_trunk(row.token_ids, row.positions, row, **{"output_router_logits": True} if routing else {})
@@ -49,10 +50,11 @@ def score_packed(
         with evaluating(model), replaced_forwards(linears):
             return split.logits(chunk)
 
-    scores = score_in_chunks(
+    result = logprobs_in_chunks(
         to_logits, states, row.targets, temperature, vocabulary_size(model), summarise, ranks_sharing(model)
     )
-    return scores._replace(routing=routing_totals(model, output.router_logits, row.counts())) if routing else scores
+    totals = routing_totals(model, output.router_logits, row.counts()) if routing else None
+    return TokenLogprobs(*result, states if torch.is_grad_enabled() else None, totals)
 
 
 class PackedRow(Layout):
@@ -61,7 +63,7 @@ class PackedRow(Layout):
     Attributes:
         token_ids: The row, [1, tokens].
         positions: Each token's position in its own sequence, [1, tokens].
-        targets: Every token to score.
+        targets: Every token that the model wrote.
         predictors: For each target, the index in the row of the token before it.
     """
 
@@ -82,7 +84,7 @@ class PackedRow(Layout):
             prompt = append(group.prompt, 0)
             owns = [append(completion[:-1], len(prompt)) for completion in group.completions]
             for member, own in enumerate(owns):
-                places = group.scored_places(member)
+                places = group.written_places(member)
                 predictors += [own[place - 1] if place else prompt[-1] for place in places]
                 targets += [group.completions[member][place] for place in places]
             self._spans.append((prompt, [own for own in owns if own]))
@@ -105,7 +107,7 @@ class PackedRow(Layout):
             return self._attend_in_one_launch(query, key, value, scale, window)
         if has_cpu_kernel(query, value) and (window is None or window >= self._longest):
             return BlockAttention.apply(query, key, value, self._blocks, scale)
-        return self._attend_by_sequence(query, key, value, scale, window)
+        return self.attend_by_sequence(query, key, value, scale, window)
 
     @cached_property
     def _longest(self) -> int:
@@ -144,9 +146,7 @@ class PackedRow(Layout):
         )
         return output.transpose(0, 1)[None]
 
-    def _attend_by_sequence(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
-    ) -> Tensor:
+    def attend_by_sequence(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         lengths = [len(span) for prompt, owns in self._spans for span in (prompt, *owns)]
         segments = zip(*(tensor.split(lengths, dim=2) for tensor in (query, key, value)), strict=True)
         outputs = []

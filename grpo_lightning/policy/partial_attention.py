@@ -9,12 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from grpo_lightning._compat.torch import cpu_attention, cpu_attention_backward
+
 # Added to the score of a hidden key. It is finite so that a part with no visible key has no mass, and no NaN.
 HIDDEN = -1e30
-
-# The kernels behind `scaled_dot_product_attention`, which itself does not return the mass.
-_cpu_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
-_cpu_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
 
 class Part(NamedTuple):
@@ -31,7 +29,7 @@ def has_cpu_kernel(query: Tensor, value: Tensor) -> bool:
 def attend_part(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Part:
     """Without gradients. `mask` is fp32, and is added to the scores."""
     if has_cpu_kernel(query, value) and query.dtype != torch.float64:
-        return Part(*_cpu_forward(query, key, value, attn_mask=mask, scale=scale))
+        return Part(*cpu_attention(query, key, value, attn_mask=mask, scale=scale))
     scores = torch.add(mask, _scores(query, key), alpha=scale)
     return Part(scores.softmax(-1).to(value.dtype) @ value, scores.logsumexp(-1))
 
@@ -72,7 +70,7 @@ class BlockAttention(torch.autograd.Function):
         log_mass = torch.full(query.shape[:3], HIDDEN, dtype=torch.promote_types(query.dtype, torch.float32))
         for queries, keys in blocks:
             inputs = query[:, :, queries], key[:, :, keys], value[:, :, keys]
-            part, so_far = Part(*_cpu_forward(*inputs, is_causal=True, scale=scale)), log_mass[:, :, queries]
+            part, so_far = Part(*cpu_attention(*inputs, is_causal=True, scale=scale)), log_mass[:, :, queries]
             share = (part.log_mass - so_far).sigmoid_()
             output[:, :, queries].lerp_(part.output, share[..., None].to(output.dtype))
             so_far.copy_(so_far.logaddexp(part.log_mass))
@@ -88,7 +86,7 @@ class BlockAttention(torch.autograd.Function):
             # Given the output and mass of the whole, the kernel returns this block's share of each gradient.
             inputs = query[:, :, queries], key[:, :, keys], value[:, :, keys]
             results = output[:, :, queries], log_mass[:, :, queries]
-            shares = _cpu_backward(gradient[:, :, queries], *inputs, *results, 0.0, True, scale=ctx.scale)
+            shares = cpu_attention_backward(gradient[:, :, queries], *inputs, *results, 0.0, True, scale=ctx.scale)
             for total, tokens, share in zip(totals, (queries, keys, keys), shares, strict=True):
                 total[:, :, tokens] += share
         return *totals, None, None

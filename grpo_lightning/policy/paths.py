@@ -11,19 +11,22 @@ from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor, nn
 from typing_extensions import override
 
-from grpo_lightning.distributed.weights import ranks_sharing
+from grpo_lightning._common.models import causal_lm, vocabulary_size
+from grpo_lightning._common.modes import evaluating, without_gradients
+from grpo_lightning._compat.transformers import is_stateful
+from grpo_lightning.distributed.weights import is_sharded, ranks_sharing
 from grpo_lightning.distributed.zero import forget_aborted_forward
-from grpo_lightning.modes import evaluating, without_gradients
 from grpo_lightning.policy.attention import Unsupported
+from grpo_lightning.policy.capacity import default_gigabytes
 from grpo_lightning.policy.decoding import decode_shared
 from grpo_lightning.policy.head import tempered_logprobs
 from grpo_lightning.policy.linears import copied_bytes
 from grpo_lightning.policy.loading import context_length
-from grpo_lightning.policy.packed import PackedRow, score_packed
-from grpo_lightning.policy.plain import decode_plain, decode_uncached, score_plain
-from grpo_lightning.policy.room import default_gigabytes
-from grpo_lightning.policy.split import SplitModel, causal_lm, vocabulary_size
-from grpo_lightning.policy.types import Chooser, Group, Room, Summarise, TokenScores
+from grpo_lightning.policy.packed import PackedRow, packed_logprobs
+from grpo_lightning.policy.plain import decode_plain, decode_uncached, plain_logprobs
+from grpo_lightning.policy.recomputation import repeated_layers
+from grpo_lightning.policy.split import SplitModel
+from grpo_lightning.policy.types import Capacity, Chooser, Group, Summarise, TokenLogprobs
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +35,10 @@ log = logging.getLogger(__name__)
 FP32_TOLERANCE = 2e-4
 TF32_TOLERANCE = 2e-2
 HALF_TOLERANCE = 0.15
+# A gradient is compared with its own size, and may differ by so many times that share, up to a half.
+GRADIENT_SLACK = 10
+# Each takes memory for two gradients.
+MOST_PROBED_WEIGHTS = 16
 
 PROBE_PROMPT_LENGTH = 16
 PROBE_COMPLETION_LENGTH = 6
@@ -39,18 +46,18 @@ PROBE_COMPLETION_LENGTH = 6
 LONGEST_PROBED_WINDOW = 256
 
 
-Scorer = Callable[[nn.Module, Sequence[Group], float, Summarise, bool], TokenScores]
-Decoder = Callable[[nn.Module, Sequence[list[int]], Sequence[int], Chooser, Room], None]
+Logprobs = Callable[[nn.Module, Sequence[Group], float, Summarise, bool], TokenLogprobs]
+Decoder = Callable[[nn.Module, Sequence[list[int]], Sequence[int], Chooser, Capacity], None]
 
 
 class Path(NamedTuple):
-    score: Scorer
+    logprobs: Logprobs
     decode: Decoder
 
 
-FAST = Path(score_packed, decode_shared)
-PLAIN = Path(score_plain, decode_plain)
-UNCACHED = Path(score_plain, decode_uncached)
+FAST = Path(packed_logprobs, decode_shared)
+PLAIN = Path(plain_logprobs, decode_plain)
+UNCACHED = Path(plain_logprobs, decode_uncached)
 
 
 def choose_path(model: nn.Module, try_fast: bool = True) -> Path:
@@ -82,7 +89,7 @@ def _widest_precision(model: nn.Module, groups: list[Group]) -> AbstractContextM
     if torch.is_autocast_enabled(device):
         try:
             with torch.autocast(device, enabled=False):
-                score_plain(model, groups[-1:], 1.0)
+                plain_logprobs(model, groups[-1:], 1.0)
         except (RuntimeError, ValueError):
             forget_aborted_forward(model)
             return nullcontext()
@@ -91,11 +98,13 @@ def _widest_precision(model: nn.Module, groups: list[Group]) -> AbstractContextM
 
 def _obstacle(path: Path, model: nn.Module, groups: list[Group]) -> str | None:
     """Why `path` does not hold for `model`, if it does not."""
-    expected, results = score_plain(model, groups, 1.0).logprobs, {}
+    expected, results = plain_logprobs(model, groups, 1.0).logprobs, {}
+    gradient_error = 0.0
     try:
         if path is FAST:
             _check_windows(model)
-            results["packed"] = path.score(model, groups, 1.0, None, False).logprobs
+            results["packed"] = path.logprobs(model, groups, 1.0, None, False).logprobs
+            gradient_error = _gradient_error(model, groups)
         results["decoded"] = _replay(path.decode, model, groups)
     except torch.OutOfMemoryError:
         raise
@@ -110,7 +119,38 @@ def _obstacle(path: Path, model: nn.Module, groups: list[Group]) -> str | None:
         difference = (logprobs - expected).square().mean().sqrt()
         if not all(ranks_sharing(model).gather(bool(difference <= allowed))):
             return f"its {name} log-probs differ from its forward's by {difference:.2g}"
+    if not all(ranks_sharing(model).gather(gradient_error <= min(GRADIENT_SLACK * _tolerance(model), 0.5))):
+        return f"its packed gradient differs from its forward's by {gradient_error:.0%}"
     return None
+
+
+@torch.enable_grad()
+def _gradient_error(model: nn.Module, groups: list[Group]) -> float:
+    """For the weights of the first layer with trainable ones, whose gradient has passed through all later layers."""
+    if is_sharded(model):
+        return _attention_gradient_error(model, groups)
+    trained = [[one for one in part.parameters() if one.requires_grad] for part in (*repeated_layers(model), model)]
+    if not (weights := next(filter(None, trained), [])[:MOST_PROBED_WEIGHTS]):
+        return 0.0
+    totals = (path.logprobs(model, groups, 1.0, None, False).logprobs.sum() for path in (FAST, PLAIN))
+    return _relative_error(*(torch.autograd.grad(total, weights, materialize_grads=True) for total in totals))
+
+
+def _attention_gradient_error(model: nn.Module, groups: list[Group]) -> float:
+    """A sharded model allows no backward pass outside of a step. Its layers' only shortcut is attention."""
+    row = _Recorder(groups, causal_lm(model).device)
+    with torch.no_grad():
+        SplitModel(model).states(row.token_ids, row.positions, row)
+    *tensors, scale, window = row.first_call
+    inputs = [tensor.detach().requires_grad_() for tensor in tensors]
+    with torch.autocast(row.token_ids.device.type, enabled=False):
+        outputs = [attend(*inputs, scale, window) for attend in (row.attend, row.attend_by_sequence)]
+    return _relative_error(*(torch.autograd.grad(output.square().sum(), inputs) for output in outputs))
+
+
+def _relative_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    differences = [one.float() - other.float() for one, other in zip(actual, expected, strict=True)]
+    return float(nn.utils.get_total_norm(differences) / nn.utils.get_total_norm(expected).float().clamp(min=1e-12))
 
 
 def _check_windows(model: nn.Module) -> None:
@@ -122,10 +162,10 @@ def _check_windows(model: nn.Module) -> None:
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
     if other_kinds := sorted(set(kinds) - windows.keys()):
         raise Unsupported(f"it has {' and '.join(other_kinds)} layers")
-    if getattr(language_model, "_is_stateful", False) or getattr(config, "attention_chunk_size", None):
+    if is_stateful(language_model) or getattr(config, "attention_chunk_size", None):
         raise Unsupported("its layers mix tokens by other means than causal attention")
 
-    row = _WindowRecorder([Group([0, 0], [])], language_model.device)
+    row = _Recorder([Group([0, 0], [])], language_model.device)
     SplitModel(model).states(row.token_ids, row.positions, row)
     if not row.windows:
         raise Unsupported("it does not use transformers' attention interface")
@@ -133,13 +173,15 @@ def _check_windows(model: nn.Module) -> None:
         raise Unsupported("its attention layers or their windows are not those that its config lists")
 
 
-class _WindowRecorder(PackedRow):
+class _Recorder(PackedRow):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.windows: list[int | None] = []
 
     @override
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        if not self.windows:
+            self.first_call: tuple[Any, ...] = query, key, value, scale, window
         self.windows.append(window)
         return super().attend(query, key, value, scale, window)
 
@@ -166,8 +208,8 @@ def _replay(decode: Decoder, model: nn.Module, groups: list[Group]) -> Tensor:
     completions = [completion for group in groups for completion in group.completions]
     replay = _Replay(torch.tensor(completions, device=causal_lm(model).device))
     can_copy = copied_bytes(model) <= default_gigabytes(causal_lm(model).device) * 1e9 / 2
-    room = Room(len(completions), len(groups), len(groups), can_copy)
-    decode(model, [group.prompt for group in groups], [len(group.completions) for group in groups], replay, room)
+    capacity = Capacity(len(completions), len(groups), len(groups), can_copy)
+    decode(model, [group.prompt for group in groups], [len(group.completions) for group in groups], replay, capacity)
     return replay.logprobs.flatten()
 
 

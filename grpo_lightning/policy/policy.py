@@ -7,17 +7,17 @@ from functools import cached_property
 import torch
 from torch import nn
 
+from grpo_lightning._common.models import causal_lm
+from grpo_lightning._common.modes import evaluating, without_gradients
 from grpo_lightning.distributed.fsdp import as_one_pass
 from grpo_lightning.distributed.weights import is_sharded, unsharded_copy
-from grpo_lightning.modes import evaluating, without_gradients
 from grpo_lightning.policy.paths import Path, choose_path
 from grpo_lightning.policy.recomputation import recomputing, repeated_layers
-from grpo_lightning.policy.split import causal_lm
-from grpo_lightning.policy.types import Chooser, Group, Room, Summarise, TokenScores
+from grpo_lightning.policy.types import Capacity, Chooser, Group, Summarise, TokenLogprobs
 
 
 class Policy:
-    """Scores and decodes with a causal LM."""
+    """Computes the log-probs of a causal LM, and decodes with it."""
 
     def __init__(self, model: nn.Module, *, fast_path: bool = True, gradient_checkpointing: bool = False) -> None:
         self.model = model
@@ -44,23 +44,23 @@ class Policy:
         whole.path = path
         return whole
 
-    def score(
+    def logprobs(
         self, groups: Sequence[Group], temperature: float, summarise: Summarise = None, routing: bool = False
-    ) -> TokenScores:
+    ) -> TokenLogprobs:
         """The log-prob of every token that the model wrote, with gradients if they are on."""
-        score, groups = self.path.score, [group.read_to_the_end() for group in groups] if routing else groups
+        compute, groups = self.path.logprobs, [group.read_to_the_end() for group in groups] if routing else groups
         recomputes = self._recomputes and torch.is_grad_enabled()
         with evaluating(self.model), recomputing(self.model) if recomputes else nullcontext():
-            return as_one_pass(self.model, lambda: score(self.model, groups, temperature, summarise, routing))
+            return as_one_pass(self.model, lambda: compute(self.model, groups, temperature, summarise, routing))
 
-    def score_with(self, reference: nn.Module, groups: Sequence[Group], temperature: float) -> TokenScores:
+    def logprobs_under(self, reference: nn.Module, groups: Sequence[Group], temperature: float) -> TokenLogprobs:
         """The same, without gradients, under another model of this architecture."""
-        score = self.path.score
+        compute = self.path.logprobs
         with evaluating(reference), without_gradients():
-            return as_one_pass(reference, lambda: score(reference, groups, temperature, None, False))
+            return as_one_pass(reference, lambda: compute(reference, groups, temperature, None, False))
 
-    def decode(self, prompts: Sequence[list[int]], counts: Sequence[int], chooser: Chooser, room: Room) -> None:
+    def decode(self, prompts: Sequence[list[int]], counts: Sequence[int], chooser: Chooser, capacity: Capacity) -> None:
         """Run `counts[i]` completions of each `prompts[i]`, whose tokens `chooser` picks."""
         decode = self.path.decode
         with evaluating(self.model), without_gradients():
-            as_one_pass(self.model, lambda: decode(self.model, prompts, counts, chooser, room))
+            as_one_pass(self.model, lambda: decode(self.model, prompts, counts, chooser, capacity))

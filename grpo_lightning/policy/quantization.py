@@ -1,7 +1,6 @@
 """A 4-bit base under an adapter: QLoRA, through bitsandbytes."""
 
 import inspect
-import json
 from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any
@@ -10,7 +9,7 @@ from peft import PeftModel
 from torch import nn
 from transformers import BitsAndBytesConfig
 
-from grpo_lightning.policy.split import causal_lm
+from grpo_lightning._common.models import quantization_of
 
 OPTIONS = tuple(name for name in inspect.signature(BitsAndBytesConfig).parameters if name != "kwargs")
 
@@ -35,12 +34,6 @@ def plain_options(config: BitsAndBytesConfig | Mapping[str, Any]) -> dict[str, A
     if find_spec("bitsandbytes") is None:
         raise ImportError("A 4-bit base needs bitsandbytes. Install it with `pip install bitsandbytes`.")
     return {name: value for name, value in config.to_dict().items() if name in OPTIONS}
-
-
-def quantization_of(model: nn.Module) -> dict[str, Any]:
-    """How the base is quantized, with the library under "quant_method". Empty if it is not."""
-    config = getattr(causal_lm(model).config, "quantization_config", None) or {}
-    return config if isinstance(config, dict) else json.loads(config.to_json_string(use_diff=False))
 
 
 def prepare_for_training(model: nn.Module) -> None:

@@ -13,15 +13,15 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from grpo_lightning.modes import evaluating, replaced_forwards, without_cudnn_attention
-from grpo_lightning.policy.attention import attention_implementation
-from grpo_lightning.policy.split import causal_lm
+from grpo_lightning._common.models import causal_lm
+from grpo_lightning._common.modes import evaluating, replaced_forwards, without_cudnn_attention
+from grpo_lightning._compat.transformers import attention_implementation, attention_of, layer_class_names
 
 
 def repeated_layers(model: nn.Module) -> list[nn.Module]:
     """The model's decoder layers."""
     layers: list[nn.Module] = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-    names = causal_lm(model)._no_split_modules or ()
+    names = layer_class_names(causal_lm(model))
     return layers or [module for module in model.modules() if type(module).__name__ in names]
 
 
@@ -31,7 +31,7 @@ def recomputing(model: nn.Module) -> Iterator[None]:
     config = causal_lm(model).config.get_text_config()
 
     def checkpointed(layer: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        attention = config._attn_implementation
+        attention = attention_of(config)
         stand_ins = {inner: inner.forward for inner in layer.modules() if "forward" in vars(inner)}
 
         @without_cudnn_attention()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from grpo_lightning.policy.split import causal_lm
+from grpo_lightning._common.models import causal_lm
 
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 

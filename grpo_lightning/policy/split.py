@@ -3,20 +3,12 @@
 from typing import Any
 
 import torch
-from peft import PeftModel
 from torch import Tensor, nn
 
-from grpo_lightning.modes import replaced_forwards
-from grpo_lightning.policy.attention import Layout, attention_implementation
-
-
-def causal_lm(model: nn.Module) -> Any:
-    """The transformers model inside `model`. Adapters live in its layers, so they still apply."""
-    return model.get_base_model() if isinstance(model, PeftModel) else model
-
-
-def vocabulary_size(model: nn.Module) -> int:
-    return causal_lm(model).config.get_text_config().vocab_size
+from grpo_lightning._common.models import causal_lm
+from grpo_lightning._common.modes import replaced_forwards
+from grpo_lightning._compat.transformers import attention_implementation
+from grpo_lightning.policy.attention import IMPLEMENTATION, Layout
 
 
 class SplitModel:
@@ -32,7 +24,7 @@ class SplitModel:
         return self.run_trunk(token_ids, positions, layout).last_hidden_state.flatten(0, 1)
 
     def run_trunk(self, token_ids: Tensor, positions: Tensor, layout: Layout, **options: bool) -> Any:
-        with attention_implementation(self._trunk.config):
+        with attention_implementation(self._trunk.config, IMPLEMENTATION):
             output = self._trunk(input_ids=token_ids, position_ids=positions, use_cache=False, layout=layout, **options)
         self._output_type = type(output)
         return output

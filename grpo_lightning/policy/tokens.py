@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from grpo_lightning.policy.split import causal_lm
+from grpo_lightning._common.models import causal_lm
 
 Prompt = str | list[dict[str, Any]]
 USUAL_ROLES = ("system", "user", "assistant", "tool")

@@ -15,38 +15,43 @@ class Group:
     """A prompt and completions of it, as token ids.
 
     Attributes:
-        given: For each completion, the places of the tokens that the model read and did not write. They get no score.
+        observations: For each completion, the places of the tokens that the model read and did not write.
     """
 
     prompt: list[int]
     completions: list[list[int]]
-    given: Sequence[Collection[int]] = ()
+    observations: Sequence[Collection[int]] = ()
 
-    def scored_places(self, member: int) -> list[int]:
-        given = set(self.given[member]) if self.given else set()
-        return [place for place in range(len(self.completions[member])) if place not in given]
+    def written_places(self, member: int) -> list[int]:
+        observed = set(self.observations[member]) if self.observations else set()
+        return [place for place in range(len(self.completions[member])) if place not in observed]
+
+    def select(self, members: Sequence[int]) -> "Group":
+        return Group(self.prompt, [self.completions[at] for at in members], [self.observations[at] for at in members])
 
     def read_to_the_end(self) -> "Group":
-        """The same scores from a pass that also takes each completion's last token, which predicts nothing."""
-        given = self.given or [()] * len(self.completions)
-        ends = [[*places, len(completion)] for places, completion in zip(given, self.completions, strict=True)]
+        """The same log-probs from a pass that also takes each completion's last token, which predicts nothing."""
+        observations = self.observations or [()] * len(self.completions)
+        ends = [[*places, len(tokens)] for places, tokens in zip(observations, self.completions, strict=True)]
         return Group(self.prompt, [[*completion, 0] for completion in self.completions], ends)
 
 
-class TokenScores(NamedTuple):
-    """One fp32 entry per scored token, in the order of the groups. `summary` has no gradient.
+class TokenLogprobs(NamedTuple):
+    """One fp32 entry for each token that the model wrote, in the order of the groups. `summary` has no gradient.
 
     Attributes:
+        hidden_states: In a pass with gradients, the last layer's state from which each token was predicted.
         routing: For a mixture of experts, on request: see `routing_totals`.
     """
 
     logprobs: Tensor
     entropy: Tensor
     summary: Tensor
+    hidden_states: Tensor | None = None
     routing: Tensor | None = None
 
 
-class Room(NamedTuple):
+class Capacity(NamedTuple):
     """What a decoder may hold at once.
 
     Attributes:

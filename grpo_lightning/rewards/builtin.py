@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 
 import regex
 
-from grpo_lightning.arguments import require_integer
-from grpo_lightning.lazy import jsonschema, referencing
+from grpo_lightning._common.arguments import require_integer
+from grpo_lightning._common.lazy import jsonschema, referencing
 from grpo_lightning.policy.tokens import thought_in
 from grpo_lightning.rewards.text import NUMBER, is_blank, text_of
 

@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from grpo_lightning.arguments import require_number
+from grpo_lightning._common.arguments import require_number
 from grpo_lightning.rewards.text import NUMBER, is_blank, text_of
 
 PLAIN_NUMBER = re.compile(rf"{NUMBER.pattern}(?:/[0-9]+)?")

@@ -14,12 +14,12 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification, PreTrainedModel, PreTrainedTokenizerBase
 
-from grpo_lightning.arguments import require_integer, require_number
+from grpo_lightning._common.arguments import require_integer, require_number
+from grpo_lightning._common.models import causal_lm
+from grpo_lightning._common.modes import evaluating, without_cudnn_attention, without_gradients
 from grpo_lightning.distributed import fsdp
 from grpo_lightning.distributed.ranks import Ranks
-from grpo_lightning.modes import evaluating, without_cudnn_attention, without_gradients
 from grpo_lightning.policy.loading import ModelSource, context_length
-from grpo_lightning.policy.split import causal_lm
 from grpo_lightning.policy.tokens import Prompt, lacks_bos
 from grpo_lightning.rewards.reward import RewardError
 

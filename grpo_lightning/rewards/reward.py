@@ -14,7 +14,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 import torch
 
-from grpo_lightning.arguments import accepted_by, require_choice, require_number
+from grpo_lightning._common.arguments import accepted_by, require_choice, require_number
 from grpo_lightning.rewards.background import run_in_background
 from grpo_lightning.rewards.notes import Notes
 

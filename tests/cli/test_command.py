@@ -12,8 +12,8 @@ from transformers import AutoTokenizer
 
 from grpo_lightning.cli import main
 from tests import tiny
+from tests.rollout import talking
 from tests.runs import assert_identical
-from tests.turns import talking
 
 QUICKSTART = Path(__file__).parents[2] / "configs" / "quickstart.yaml"
 FOLDER = Path("runs/sums")
@@ -266,10 +266,10 @@ def test_a_published_recipe_goes_on_top_of_a_run(recipe, metric):
 
 def test_tools_and_an_environment_from_yaml(capsys):
     tiny.tokenizer(talking.VOCABULARY, chat_template=talking.TEMPLATE).save_pretrained("talking")
-    options = ["--model.tokenizer", "talking", "--data.chat", "true", "--model.tools", "[tests.turns.talking.double]"]
+    options = ["--model.tokenizer", "talking", "--data.chat", "true", "--model.tools", "[tests.rollout.talking.double]"]
     options += [
         "--model.environment_factory",
-        "tests.turns.test_episodes.Door",
+        "tests.rollout.test_episodes.Door",
         "--model.sampling.stop_strings",
         '["007"]',
     ]

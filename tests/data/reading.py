@@ -5,8 +5,9 @@ from tests import tiny
 def admitted(*sources, positions=None, **options):
     data = PromptDataModule(*sources, **options)
     encoder = data.encoder(tiny.tokenizer(), positions, 8)
-    data.longest = data.admit_train(encoder, seed=0)
-    data.admit_val(encoder)
+    data.longest = data.admit("train", encoder, seed=0)[0]
+    if data.has_val:
+        data.admit("val", encoder, seed=0)
     return data
 
 
@@ -15,4 +16,4 @@ def read(source, **options):
 
 
 def held_out(data):
-    return [(name, prompts[index]["prompt"]) for name, prompts, indices in data.val_batches for index in indices]
+    return [(name, prompts[index]["prompt"]) for name, prompts, indices in data.held_out["val"] for index in indices]

@@ -123,7 +123,7 @@ def test_truncation_and_template_options_reach_the_model():
     module = grpo(tokenizer=tokenizer)
     with pytest.warns(UserWarning, match="1 of 1 prompts lose their start"):
         fit(module, data, max_steps=1)
-    assert tokenizer.decode(module._rollout.prompts[0]) == "45+a"
+    assert tokenizer.decode(module._queue.current.samples[0].prompt_ids) == "45+a"
 
 
 def test_a_run_is_safe_from_edits_to_its_file_and_can_be_spawned():

@@ -12,9 +12,9 @@ from grpo_lightning.policy import decoding
 from grpo_lightning.policy.paths import FAST, PLAIN, UNCACHED
 from grpo_lightning.policy.policy import Policy
 from tests import tiny
+from tests.rollout.talking import SAMPLING, chats, talker
+from tests.rollout.test_episodes import byte_tokenizer
 from tests.runs import fit
-from tests.turns.talking import SAMPLING, chats, talker
-from tests.turns.test_episodes import byte_tokenizer
 
 STOP_IDS = frozenset({tiny.EOS})
 
@@ -69,7 +69,9 @@ def test_a_string_across_characters_of_several_tokens_is_found_at_once_and_never
 def test_a_turn_that_a_string_ends_is_closed_by_the_template():
     module = talker(sampling=replace(SAMPLING, stop_strings=["</tool_call>"]))
     fit(module, chats(), max_steps=1)
-    assert {sample.token_ids[sample.given[0]] for sample in module._rollout.samples if sample.given} == {tiny.END}
+    assert {
+        sample.token_ids[sample.observations[0]] for sample in module._queue.current.samples if sample.observations
+    } == {tiny.END}
 
 
 def test_an_engine_without_a_tokenizer_says_so():

@@ -12,7 +12,7 @@ from grpo_lightning.policy.cache import Cache
 from grpo_lightning.policy.linears import copied_bytes
 from grpo_lightning.policy.paths import FAST, PLAIN, UNCACHED
 from grpo_lightning.policy.policy import Policy
-from grpo_lightning.policy.types import Room
+from grpo_lightning.policy.types import Capacity
 from tests import oracle, tiny
 from tests.runs import assert_identical, weights
 
@@ -73,14 +73,14 @@ def test_any_room_gives_the_same_completions_and_is_kept_to(family, seed, monkey
         for _ in range(5)
     ]
     expected, passes = generate(model, requests), passes_of(model)
-    room = Room(draw.randint(1, 7), draw.randint(1, 3), draw.randint(1, 2), copies_weights=False)
-    monkeypatch.setattr("grpo_lightning.engines.torch_engine.room_within", lambda *args, **kwargs: room)
+    capacity = Capacity(draw.randint(1, 7), draw.randint(1, 3), draw.randint(1, 2), copies_weights=False)
+    monkeypatch.setattr("grpo_lightning.engines.torch_engine.capacity_within", lambda *args, **kwargs: capacity)
     for path in (FAST, PLAIN):
         completions = generate(model, requests, path)
         assert token_ids(completions) == token_ids(expected)
         for completion, unbounded in zip(completions, expected, strict=True):
             assert completion.logprobs == pytest.approx(unbounded.logprobs, abs=1e-4)
-    assert max(rows for rows, _ in passes) <= room.rows
+    assert max(rows for rows, _ in passes) <= capacity.rows
 
 
 def test_waiting_rows_take_the_places_of_finished_ones():

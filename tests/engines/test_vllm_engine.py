@@ -15,14 +15,14 @@ from examples.sft_with_vllm import SFT
 from grpo_lightning import Objective, Sampling
 from grpo_lightning.callbacks import HFExport, VLLMWeightSync
 from grpo_lightning.engines import Request, VLLMEngine
-from grpo_lightning.transfer.adapter import Adapter
+from grpo_lightning.weight_sync.adapter import Adapter
 from tests import real_vllm, tiny
 from tests.engines.test_ending import check_cuts
 from tests.oracle import logprobs
 from tests.ranks import RankFailure, on_ranks, spread
 from tests.real_vllm import GAP, LONG_PROMPTS, SMALL, assert_agrees, needs_vllm, train
+from tests.rollout.talking import SAMPLING, chats, talker
 from tests.runs import fit, grpo, prompts, saving, trainer
-from tests.turns.talking import SAMPLING, chats, talker
 
 pytestmark = needs_vllm
 

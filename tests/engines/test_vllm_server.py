@@ -171,7 +171,7 @@ class TestOverlap:
 
             def on_train_batch_end(self, trainer, module, outputs, batch, index):
                 if index % 2 == 0:
-                    rollouts[trainer.global_step] = module._rollout
+                    rollouts[trainer.global_step] = module._queue.current
 
         history, rollouts, model = {}, {}, real_vllm.model(tie_word_embeddings=True).eval()
         log, pushes, _ = self.run(server, callbacks=[Remember()])
@@ -180,7 +180,7 @@ class TestOverlap:
         for step, rollout in rollouts.items():
             model.load_state_dict(history[max(0, step - 1)])
             for sample in rollout.samples:
-                expected = logprobs(model, rollout.prompts[sample.group], sample.token_ids)
+                expected = logprobs(model, sample.prompt_ids, sample.token_ids)
                 assert sample.sampler_logprobs == pytest.approx(expected.tolist(), abs=1e-3)
 
     @pytest.mark.parametrize("iterations", [1, 2])

@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from grpo_lightning import Sampling
-from grpo_lightning.checkpoints.state import base_fingerprint
+from grpo_lightning.checkpoint_io.weights import base_fingerprint
 from grpo_lightning.engines import VLLMEngine
 from tests import tiny
 from tests.gpu.devices import ON_ONE_GPU
@@ -47,14 +47,14 @@ def build(**options):
 
 def estimated(precision="bf16-mixed", **options):
     """The bytes on each line of the report."""
-    from grpo_lightning.cli.check import TRAINER_OPTIONS, check  # `make gpu-check` runs without jsonargparse.
+    from grpo_lightning.cli.check import TRAINER_OPTIONS, check, trial_trainer  # Not above: it needs jsonargparse.
 
     given = {"accelerator": "cuda", "precision": precision, "accumulate_grad_batches": 2, "max_steps": 2}
     given |= {"check_val_every_n_epoch": 1}
     lines = []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("builtins.print", lines.append)
-        check(build(**options), prompts(), dict.fromkeys(TRAINER_OPTIONS) | given)
+        check(build(**options), prompts(), trial_trainer(dict.fromkeys(TRAINER_OPTIONS) | given))
     return {name: float(size) * 1e9 for name, size in re.findall(r"  (\S.*?) +([\d.]+) GB", "\n".join(lines))}
 
 

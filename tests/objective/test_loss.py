@@ -7,7 +7,7 @@ import torch
 
 import grpo_lightning.objective
 from grpo_lightning import LossInputs, Objective
-from grpo_lightning.objective.loss import weighted_loss
+from grpo_lightning.objective.loss import token_losses
 
 
 def gradient(objective, now, old, reference, advantage):
@@ -17,9 +17,9 @@ def gradient(objective, now, old, reference, advantage):
     inputs = LossInputs(
         logprobs=logprobs, old_logprobs=old, sampler_logprobs=old, reference_logprobs=reference, **others
     )
-    loss = weighted_loss(inputs, objective, one)
-    loss.value.backward()
-    return loss.value.item(), logprobs.grad.item()
+    loss = token_losses(inputs, objective)
+    loss.backward()
+    return loss.item(), logprobs.grad.item()
 
 
 @pytest.mark.parametrize("corrected", [True, False])

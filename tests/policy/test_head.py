@@ -22,7 +22,7 @@ def test_scores_and_gradients_follow_the_formulas(seed, monkeypatch):
     def to_logits(chunk):
         return chunk @ weight + forbidden
 
-    scores = head.score_in_chunks(to_logits, states, targets, temperature, words, lambda logprobs: logprobs.amax(-1))
+    scores = head.logprobs_in_chunks(to_logits, states, targets, temperature, words, lambda logprobs: logprobs.amax(-1))
     expected = torch.distributions.Categorical(logits=to_logits(states)[:, 1:] / temperature)
     exact = expected.log_prob(targets - 1), expected.entropy(), expected.logits.amax(-1)
     torch.testing.assert_close(scores[:3], exact)

@@ -7,14 +7,18 @@ import torch
 from torch import nn
 from torch.nn.utils import prune
 
+from grpo_lightning import Objective
+from grpo_lightning._common.modes import replaced_forwards
+from grpo_lightning._compat.torch import onednn_linear
 from grpo_lightning.engines import Request
-from grpo_lightning.modes import replaced_forwards
 from grpo_lightning.policy import linears, onednn
 from grpo_lightning.policy.paths import FAST, PLAIN, choose_path
 from grpo_lightning.policy.policy import Policy
 from grpo_lightning.policy.types import Group
 from tests import tiny
 from tests.engines.test_torch_engine import generate
+from tests.oracle import Oracle
+from tests.runs import LEARNING_RATE, SAMPLING, TOLERANCE, Recorder, fit, grpo, update_error, weights
 
 GROUPS = [Group([1, 9, 7, 8], [[6, 7, 8], [9], [11, 12]]), Group([1, 10], [[13, 6], [7, 7, 7]])]
 MODELS = {
@@ -26,16 +30,17 @@ MODELS = {
 
 @pytest.fixture
 def products(monkeypatch):
-    calls, linear = [], onednn.linear
+    calls = []
     monkeypatch.setattr(linears, "FEWEST_WEIGHTS_FOR_ONEDNN", 0)
-    monkeypatch.setattr(onednn, "linear", lambda *args, **kwargs: calls.append(1) or linear(*args, **kwargs))
+    for user in (linears, onednn):
+        monkeypatch.setattr(user, "onednn_linear", lambda *a, **k: calls.append(1) or onednn_linear(*a, **k))
     yield
     assert bool(calls) == onednn.suits(torch.zeros(1, 1))
 
 
 def logprobs_and_gradient(model, **options):
     model.zero_grad()
-    logprobs = Policy(model, **options).score(GROUPS, 0.7).logprobs
+    logprobs = Policy(model, **options).logprobs(GROUPS, 0.7).logprobs
     (logprobs * torch.linspace(-1, 2, len(logprobs))).sum().backward()
     return logprobs, torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.requires_grad])
 
@@ -43,12 +48,32 @@ def logprobs_and_gradient(model, **options):
 @pytest.mark.parametrize("family", ["llama", "qwen2"])
 @pytest.mark.parametrize("kind", MODELS)
 @pytest.mark.parametrize("recomputes", [False, True])
-def test_scores_and_gradients_are_the_models_own(family, kind, recomputes, products, monkeypatch):
+def test_logprobs_and_gradients_are_the_models_own(family, kind, recomputes, products, monkeypatch):
     monkeypatch.setattr("grpo_lightning.policy.head.CPU_CHUNK_LOGITS", 100)
     model = MODELS[kind](family)
     expected = logprobs_and_gradient(model, fast_path=False)
     torch.testing.assert_close(logprobs_and_gradient(model, gradient_checkpointing=recomputes), expected)
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.parametrize("peft_config", [None, tiny.lora()], ids=["full", "lora"])
+def test_a_run_on_them_ends_at_the_oracles_weights(peft_config, products):
+    recorder, objective = Recorder(), Objective(beta=0.1, num_iterations=2)
+    module = grpo(tiny.model("qwen2"), [recorder], peft_config=peft_config, objective=objective)
+    start, oracle = weights(module.model), Oracle(module.model, objective, SAMPLING, LEARNING_RATE)
+    fit(module, max_steps=4)
+    for rollout in recorder.rollouts:
+        oracle.train(*rollout)
+    assert module._policy.path is FAST
+    assert update_error(start, weights(module.model), weights(oracle.policy)) < TOLERANCE
+
+
+def test_the_check_of_the_fast_path_covers_their_gradients(products, monkeypatch):
+    backward = onednn.Linear.backward
+    halved = staticmethod(lambda *args: tuple(None if one is None else one / 2 for one in backward(*args)))
+    assert choose_path(tiny.model()) is FAST
+    monkeypatch.setattr(onednn.Linear, "backward", halved)
+    assert choose_path(tiny.model()) is (PLAIN if onednn.suits(torch.zeros(1, 1)) else FAST)
 
 
 @pytest.mark.parametrize("kind", MODELS)
@@ -75,7 +100,7 @@ def test_inputs_of_any_shape_and_strides(seed, products):
         return outputs, torch.autograd.grad(outputs.sum(), [inputs, *layer.parameters()])
 
     expected = results()
-    with replaced_forwards(linears.scoring_linears(layer)):
+    with replaced_forwards(linears.training_linears(layer)):
         torch.testing.assert_close(results(), expected)
     with replaced_forwards(linears.decoding_linears(layer, 4)), torch.no_grad():
         torch.testing.assert_close(layer(inputs[..., ::2]), expected[0])

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from grpo_lightning.modes import replaced_forwards
+from grpo_lightning._common.modes import replaced_forwards
 from grpo_lightning.policy.norms import fused_norms
 
 

@@ -12,6 +12,7 @@ from grpo_lightning.policy.paths import FAST, PLAIN, UNCACHED, choose_path
 from grpo_lightning.policy.policy import Policy
 from grpo_lightning.policy.types import Group
 from tests import oracle, tiny
+from tests.ranks import on_ranks, spread
 from tests.runs import fit, grpo
 
 
@@ -56,7 +57,7 @@ def test_a_window_that_attention_is_not_told_of_is_caught_however_long(window):
 
 @pytest.mark.parametrize("family", tiny.FAST_FAMILIES)
 @pytest.mark.parametrize("seed", range(3))
-def test_packed_groups_of_any_shape_score_as_single_rows_do(family, seed):
+def test_packed_groups_of_any_shape_have_the_logprobs_of_single_rows(family, seed):
     draw, model = random.Random(seed), tiny.model(family).eval()
 
     def tokens():
@@ -65,7 +66,7 @@ def test_packed_groups_of_any_shape_score_as_single_rows_do(family, seed):
     groups = [Group(tokens(), [tokens() for _ in range(draw.randint(1, 4))]) for _ in range(draw.randint(1, 4))]
     expected = [oracle.logprobs(model, group.prompt, own, 0.7) for group in groups for own in group.completions]
     torch.testing.assert_close(
-        Policy(model).score(groups, 0.7).logprobs, torch.cat(expected).float(), atol=1e-4, rtol=0
+        Policy(model).logprobs(groups, 0.7).logprobs, torch.cat(expected).float(), atol=1e-4, rtol=0
     )
 
 
@@ -76,9 +77,22 @@ def test_a_prompt_is_computed_once_and_the_head_sees_only_completions(monkeypatc
     assert policy.path is FAST
     model.model.layers[0].register_forward_hook(lambda _, inputs, __: trunk.append(inputs[0].shape[:2].numel()))
     model.lm_head.register_forward_hook(lambda _, inputs, __: head.append(inputs[0].shape[:2].numel()))
-    policy.score([Group([7] * 20, [[8] * 2, [9] * 5]), Group([7] * 3, [[8] * 3])], 1.0)
+    policy.logprobs([Group([7] * 20, [[8] * 2, [9] * 5]), Group([7] * 3, [[8] * 3])], 1.0)
     assert trunk == [20 + 1 + 4 + 3 + 2]
     assert head == [4, 3, 3]
+
+
+@pytest.mark.parametrize("strategy", [None, "zero3", "fsdp2"])
+def test_a_shortcut_whose_values_agree_but_whose_gradient_does_not_gives_way(strategy, monkeypatch):
+    def attend(self, query, key, value, *options):
+        return self.attend_by_sequence(query, key.detach(), value.detach(), *options)
+
+    def path_taken():
+        fit(module := grpo(), max_steps=1, **spread(strategy) if strategy else {})
+        return module._policy.path
+
+    monkeypatch.setattr(packed.PackedRow, "attend", attend)
+    assert (on_ranks(path_taken)[0] if strategy else path_taken()) == PLAIN
 
 
 def test_the_model_is_left_as_it_was():
@@ -123,4 +137,4 @@ def test_every_way_to_attend_in_a_packed_row_gives_the_same_values_and_gradients
         return output, *torch.autograd.grad(output, inputs, gradient)
 
     for attend in (row.attend, row._attend_in_one_launch):
-        torch.testing.assert_close(results(attend), results(row._attend_by_sequence), atol=1e-4, rtol=0)
+        torch.testing.assert_close(results(attend), results(row.attend_by_sequence), atol=1e-4, rtol=0)

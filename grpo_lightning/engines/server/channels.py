@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from grpo_lightning.engines.server.background import in_background
 from grpo_lightning.engines.server.client import Client, ServerError, ServerUnavailable
 from grpo_lightning.engines.server.groups import TIMEOUT, GlooGroup, Group, NCCLGroup
-from grpo_lightning.transfer.buckets import Bucket
+from grpo_lightning.weight_sync.buckets import Bucket
 
 T = TypeVar("T")
 

@@ -10,12 +10,11 @@ from urllib.parse import urlsplit
 import torch
 from torch import nn
 
+from grpo_lightning._common.models import causal_lm, quantization_of
 from grpo_lightning.engines.server.placement import server_devices, visible_name
 from grpo_lightning.engines.vllm_rules import check_lora_dtype, engine_dtype
-from grpo_lightning.policy.quantization import quantization_of
-from grpo_lightning.policy.split import causal_lm
-from grpo_lightning.transfer.adapter import adapter_rank_limit
-from grpo_lightning.transfer.buckets import keeps_head_tied
+from grpo_lightning.weight_sync.adapter import adapter_rank_limit
+from grpo_lightning.weight_sync.buckets import keeps_head_tied
 
 GLOO_EXTENSION = "grpo_lightning.engines.server.gloo_backend.Extension"
 

@@ -13,7 +13,9 @@ import torch
 from torch import nn
 from typing_extensions import override
 
-from grpo_lightning.arguments import require_number
+from grpo_lightning._common.arguments import require_number
+from grpo_lightning._common.lazy import jsonargparse
+from grpo_lightning._common.models import causal_lm
 from grpo_lightning.distributed.ranks import Ranks
 from grpo_lightning.engines import vllm_rules as rules
 from grpo_lightning.engines.ending import Ending
@@ -24,11 +26,9 @@ from grpo_lightning.engines.server.client import Client, ServerError, ServerUnav
 from grpo_lightning.engines.server.command import ServeOptions
 from grpo_lightning.engines.server.placement import GPU, SharedGPUError
 from grpo_lightning.engines.server.session import Abilities, Session
-from grpo_lightning.lazy import jsonargparse
-from grpo_lightning.policy.split import causal_lm
-from grpo_lightning.transfer.adapter import Adapter
-from grpo_lightning.transfer.buckets import Bucket
-from grpo_lightning.transfer.receiver import WeightReceiver
+from grpo_lightning.weight_sync.adapter import Adapter
+from grpo_lightning.weight_sync.buckets import Bucket
+from grpo_lightning.weight_sync.receiver import WeightReceiver
 
 log = logging.getLogger(__name__)
 

@@ -17,6 +17,7 @@ from urllib.parse import urlsplit
 import torch
 from torch import nn
 
+from grpo_lightning._common.models import causal_lm, quantization_of
 from grpo_lightning.engines import vllm_rules as rules
 from grpo_lightning.engines.ending import Ending
 from grpo_lightning.engines.protocol import Completion, Request
@@ -24,10 +25,8 @@ from grpo_lightning.engines.sampling import Sampling
 from grpo_lightning.engines.server.channels import BroadcastChannel, Channel, FolderChannel
 from grpo_lightning.engines.server.client import Client, ServerError, ServerUnavailable
 from grpo_lightning.engines.server.placement import GPU, check_apart
-from grpo_lightning.policy.quantization import quantization_of
-from grpo_lightning.policy.split import causal_lm
-from grpo_lightning.transfer.adapter import Adapter, adapter_rank_limit
-from grpo_lightning.transfer.buckets import Bucket, keeps_head_tied
+from grpo_lightning.weight_sync.adapter import Adapter, adapter_rank_limit
+from grpo_lightning.weight_sync.buckets import Bucket, keeps_head_tied
 
 log = logging.getLogger(__name__)
 

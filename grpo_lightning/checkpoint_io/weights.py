@@ -1,0 +1,102 @@
+"""Which of the module's weights a checkpoint holds, and whether those of a checkpoint fit."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from peft import PeftModel
+from torch import Tensor, nn
+
+from grpo_lightning.checkpoint_io.schema import Saved
+from grpo_lightning.distributed import fsdp
+from grpo_lightning.distributed.weights import held_values, ranks_sharing
+
+# A sum in int64 first copies its input, at 8 bytes an element.
+SUMMED_AT_ONCE = 2**21
+OTHER_BASE = (
+    "The checkpoint's adapter was trained on other base weights than this model has. If the run's base was merged or"
+    " changed in memory, give that same model as `model`."
+)
+
+
+def leave_out_unchanging(module: nn.Module) -> None:
+    """Keep the reward models and the base under an adapter out of its `state_dict`. Their sources still have them.
+
+    Hooks do this, so that it also holds where the module is a part of another, as under `WeightAveraging`.
+    """
+    module.register_state_dict_post_hook(_drop_unchanging)
+    module.register_load_state_dict_post_hook(_excuse_unchanging)
+
+
+def _drop_unchanging(module: nn.Module, tensors: dict[str, Any], prefix: str, _: object) -> None:
+    base = base_weights(model) if (model := dict(module.named_children()).get("model")) else set()
+    for key in list(tensors):
+        name = key.removeprefix(prefix)
+        # A quantized weight brings its scales, as "<its name>.absmax" and the like.
+        if name in base or f"{name.partition('.weight.')[0]}.weight" in base or name.startswith("reward_models."):
+            del tensors[key]
+
+
+def _excuse_unchanging(module: Any, keys: Any) -> None:
+    base = tuple(base_weights(module.model))
+    keys.missing_keys[:] = [key for key in keys.missing_keys if not key.endswith(base) and "reward_models." not in key]
+
+
+def frozen_weights(model: nn.Module) -> set[str]:
+    """By their names in the module."""
+    named = model.named_parameters(prefix="model", remove_duplicate=False)
+    return {name for name, parameter in named if not parameter.requires_grad}
+
+
+def base_weights(model: nn.Module) -> set[str]:
+    """The frozen weights under an adapter, which no checkpoint holds."""
+    return frozen_weights(model) if isinstance(model, PeftModel) else set()
+
+
+def base_fingerprint(model: nn.Module) -> int | None:
+    """The same number for the same base under an adapter, in fp32 or bf16, however it is sharded. None if unknown."""
+    if not isinstance(model, PeftModel):
+        return None
+    if isinstance(getattr(model.active_peft_config, "init_lora_weights", True), str):
+        return None  # PiSSA and its like change the base, and not to the last bit alike on every machine.
+    fsdp.reshard(model)
+    frozen = [parameter for parameter in model.parameters() if not parameter.requires_grad]
+    if any(p.dtype not in (torch.float32, torch.bfloat16) or getattr(p, "nvme_swapper", None) for p in frozen):
+        return None
+    return sum(ranks_sharing(model).gather(sum(map(_sum_of_bits, map(held_values, frozen)))))
+
+
+def _sum_of_bits(weight: Tensor) -> int:
+    parts = weight.flatten().split(SUMMED_AT_ONCE)
+    return int(sum(part.bfloat16().view(torch.int16).sum(dtype=torch.int64) for part in parts))
+
+
+def is_other_base(saved: int | None, model: nn.Module) -> bool:
+    return saved is not None and base_fingerprint(model) not in (None, saved)
+
+
+def match_saved_model(model: nn.Module, saved: Saved, strict: bool) -> None:
+    """For a model that was built from a checkpoint's arguments: freeze what was frozen, and refuse another base."""
+    if strict and is_other_base(saved["base_fingerprint"], model):
+        raise ValueError(OTHER_BASE)
+    for name, parameter in model.named_parameters(prefix="model"):
+        parameter.requires_grad_(parameter.requires_grad and name not in saved["frozen"])
+
+
+def missing_weights(saved: Collection[str], module: nn.Module) -> list[str]:
+    """The trainable weights that `saved` lacks. One name is enough for tied weights."""
+    named = dict(module.named_parameters(remove_duplicate=False))
+    found = {id(parameter) for name, parameter in named.items() if name in saved}
+    return [name for name, parameter in named.items() if parameter.requires_grad and id(parameter) not in found]
+
+
+def check_fits(saved: Collection[str], module: nn.Module) -> None:
+    """A subclass's own weights may be left over, so that GRPOModule can open and export its checkpoints."""
+    known = dict(module.named_parameters(remove_duplicate=False)) | dict(module.named_buffers(remove_duplicate=False))
+    unknown = [name for name in saved if name.startswith("model.") and name not in known and "_extra_state" not in name]
+    for names, fault in ((missing_weights(saved, module), "lacks"), (unknown, "has no place here for")):
+        if names:
+            raise ValueError(
+                f"The checkpoint does not fit this model: it {fault} {len(names)} weights, such as `{names[0]}`. Give"
+                " the `model` and `peft_config` that it was trained with."
+            )

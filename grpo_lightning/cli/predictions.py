@@ -1,0 +1,37 @@
+"""The file that `grpo-lightning predict` writes."""
+
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+from typing_extensions import override
+
+from grpo_lightning._common.tables import json_line
+
+
+class PredictionFile(L.Callback):
+    """Rows go to a draft as they come, so an earlier file stays whole until the new one is."""
+
+    def __init__(self, path: Path) -> None:
+        if path.suffix.lower() != ".jsonl":
+            raise ValueError(f"Predictions are JSON Lines, so `--output` must end in .jsonl, not be {path}.")
+        self._path, self._draft, self._rows = path, path.with_suffix(".partial"), 0
+
+    @override
+    def on_predict_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if trainer.is_global_zero:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._draft.write_bytes(b"")
+
+    @override
+    def on_predict_batch_end(self, trainer: L.Trainer, pl_module: Any, outputs: Any, *_: Any, **__: Any) -> None:
+        self._rows += len(outputs)
+        if trainer.is_global_zero:
+            with self._draft.open("a", encoding="ascii") as file:
+                file.writelines(map(json_line, outputs))
+
+    @override
+    def on_predict_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if trainer.is_global_zero:
+            self._draft.replace(self._path)
+            print(f"\nWrote {self._rows:,} completions to {self._path}")

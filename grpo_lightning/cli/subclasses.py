@@ -1,0 +1,32 @@
+"""Tells a flat `model:` or `data:` from one with a `class_path`. The parser has to know before it is built."""
+
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
+
+import yaml
+
+
+def names_a_class(arguments: list[str], section: str) -> bool:
+    """Whether the command line, or a config that it names, gives a class for `section`."""
+    words = [word for argument in arguments for word in (argument.split("=", 1) if argument[:1] == "-" else [argument])]
+    for option, value in pairwise([*words, ""]):
+        if option.startswith(tuple(f"--{section}.{key}" for key in ("class_path", "init_args", "help"))):
+            return True
+        with suppress(OSError, yaml.YAMLError):  # The parser will say what is wrong with it.
+            if option == f"--{section}" and _is_class(yaml.safe_load(value), Path()):
+                return True
+            config = (
+                yaml.safe_load(Path(value).read_bytes())
+                if option in ("--config", "-c") and Path(value).is_file()
+                else {}
+            )
+            if isinstance(config, dict) and _is_class(config.get(section), Path(value).parent):
+                return True
+    return False
+
+
+def _is_class(value: object, folder: Path) -> bool:
+    if isinstance(value, str) and (folder / value).is_file():  # The section is in a file of its own.
+        value = yaml.safe_load((folder / value).read_bytes())
+    return isinstance(value, str) or (isinstance(value, dict) and "class_path" in value)

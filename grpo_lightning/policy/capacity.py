@@ -1,0 +1,66 @@
+"""How much can be decoded at once within a bound on memory."""
+
+import torch
+from torch import nn
+
+from grpo_lightning._common.models import causal_lm, vocabulary_size
+from grpo_lightning.policy.linears import copied_bytes
+from grpo_lightning.policy.types import Capacity
+
+# The default bound depends on nothing that varies, so that a resumed run forms the same batches and rounds alike.
+CPU_GIGABYTES = 4.0
+SHARE_OF_A_GPU = 0.25
+# A row's logits, log-probs and probabilities, and their running sum in fp64.
+BYTES_PER_LOGIT = 24
+# Enough to keep a GPU busy, and little beside a training pass.
+PREFILL_TOKENS = 4096
+# A prompt stays until its longest completion ends, which takes about twice as long as its average one.
+PROMPT_OVERSTAY = 2
+
+
+def default_gigabytes(device: torch.device) -> float:
+    if device.type != "cuda":
+        return CPU_GIGABYTES
+    return SHARE_OF_A_GPU * torch.cuda.get_device_properties(device).total_memory / 1e9
+
+
+def capacity_within(
+    gigabytes: float,
+    model: nn.Module,
+    *,
+    prompts: int,
+    group_size: int,
+    prompt_length: int,
+    completion_length: int,
+    shares_prompts: bool,
+) -> Capacity:
+    """For `prompts` groups, each at most this large. Without `shares_prompts`, each row keeps its prompt's keys."""
+    token = bytes_per_token(model)
+    row, prompt = token * completion_length + BYTES_PER_LOGIT * vocabulary_size(model), token * prompt_length
+    if not shares_prompts:
+        row, prompt = row + prompt, 0
+    budget = round(gigabytes * 1e9)
+    if budget < row + prompt:
+        raise ValueError(
+            f"Decoding one completion takes {(row + prompt) / 1e9:.2g} GB, and the bound is {gigabytes:.2g} GB. Raise"
+            " TorchEngine's `decoding_gigabytes`, or lower `max_completion_length`."
+        )
+
+    copies = copied_bytes(model) if shares_prompts else 0
+    copies_weights = copies <= (budget - row - prompt) / 2
+    budget -= copies if copies_weights else 0
+    slots = budget // (group_size * row // PROMPT_OVERSTAY + prompt)
+    slots = max(1, min(slots, prompts, (budget - row) // max(prompt, 1)))
+    return Capacity((budget - slots * prompt) // row, slots, max(1, PREFILL_TOKENS // prompt_length), copies_weights)
+
+
+def bytes_per_token(model: nn.Module) -> int:
+    """Of keys and values, in all layers."""
+    language_model = causal_lm(model)
+    config, device = language_model.config.get_text_config(), language_model.device.type
+    heads = getattr(config, "num_attention_heads", None) or 1
+    sizes = [getattr(config, name, None) for name in ("qk_head_dim", "head_dim")]
+    head_size = next(filter(None, sizes), None) or config.hidden_size // heads
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else language_model.dtype
+    key_heads = getattr(config, "num_key_value_heads", None) or heads
+    return 2 * config.num_hidden_layers * key_heads * head_size * dtype.itemsize

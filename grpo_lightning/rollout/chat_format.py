@@ -1,0 +1,166 @@
+"""How a model writes tool calls, and the tokens that carry their answers back. Both come from its tokenizer."""
+
+import inspect
+import json
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from grpo_lightning.policy.tokens import tokens_up_to
+from grpo_lightning.rollout.toolbox import Schema
+
+Message = dict[str, Any]
+
+# The format of Qwen, Hermes and SmolLM3, for a tokenizer that has no `response_template` to describe its own.
+TAGGED_CALL = re.compile(r"<tool_call>(.*?)(</tool_call>|\Z)", re.DOTALL)
+# Finds a made-up call again in its rendering.
+MARK = "4071935628"
+# Copying and pickling recurse, so deeper arguments could end the run.
+MOST_NESTING = 32
+
+
+class Call(NamedTuple):
+    """`fault` says why it cannot be made, if it is malformed."""
+
+    name: str
+    arguments: dict[str, Any]
+    fault: str | None = None
+
+    @classmethod
+    def of(cls, function: Any) -> "Call":
+        match function:
+            case {"name": str(name)} if isinstance(arguments := function.get("arguments", {}), dict):
+                fault = _fault_in([name, arguments])
+                return cls.malformed(fault) if fault else cls(name, arguments)
+        return cls.malformed('it needs a "name", and "arguments" as an object')
+
+    @classmethod
+    def malformed(cls, why: object) -> "Call":
+        return cls("unknown", {}, f"The call could not be read: {why}.")
+
+    def as_message_part(self) -> dict[str, Any]:
+        return {"type": "function", "function": {"name": self.name, "arguments": self.arguments}}
+
+
+class ChatFormat:
+    """Nothing that the model wrote is rendered or tokenized again."""
+
+    def __init__(self, tokenizer: Any, template_kwargs: Mapping[str, Any], stop_ids: frozenset[int]) -> None:
+        self._tokenizer, self._template_kwargs, self._stop_ids = tokenizer, dict(template_kwargs), stop_ids
+        self._has_response_template = bool(getattr(tokenizer, "response_template", None))
+        # Before 5.20, transformers would take this option for a variable of the template, and say nothing.
+        self._sanitizes = "sanitize_control_tokens" in inspect.signature(tokenizer.apply_chat_template).parameters
+
+    def check(self, schemas: Sequence[Schema]) -> None:
+        """Refuse a chat template through which tools would not work."""
+        if not schemas:
+            return
+        name, result = schemas[0]["function"]["name"], MARK[::-1]
+        chat = made_up_chat([{"role": "tool", "name": name, "content": result}])
+        prompt, whole = (self._render(messages, tools=list(schemas), tokenize=False) for messages in (chat[:1], chat))
+        for text, part, what in (
+            (prompt, name, "tools"),
+            (whole, MARK, "tool calls"),
+            (whole, result, "their results"),
+        ):
+            if part not in text:
+                raise ValueError(
+                    f"The chat template leaves out {what}. Use a model that calls tools, or give a template that shows"
+                    ' them, as `chat_template_kwargs={"chat_template": ...}`.'
+                )
+        tagged = (_read_tagged(*parts) for parts in TAGGED_CALL.findall(whole))
+        if not self._has_response_template and Call(name, {"mark": MARK}) not in tagged:
+            raise ValueError(
+                "This model does not write calls as JSON in <tool_call> tags, and its tokenizer does not say how else."
+                " Set `tokenizer.response_template`: see transformers' `parse_response`."
+            )
+        if result not in self._tokenizer.decode(self.answer_ids(chat[2:], schemas, after=-1)):
+            raise ValueError("The chat template does not put a tool's result after the turn that called it.")
+
+    def read(self, prompt: list[int], token_ids: list[int], schemas: Sequence[Schema]) -> tuple[Message, list[Call]]:
+        """A turn as a message, and the calls in it. It is only ever parsed, never run."""
+        plain = {"role": "assistant", "content": self._tokenizer.decode(token_ids, skip_special_tokens=True)}
+        if not schemas:
+            return plain, []
+        if not self._has_response_template:
+            return self._read_tags(plain, token_ids)
+        try:
+            message = self._tokenizer.parse_response(token_ids, prefix=prompt, tools=list(schemas))
+        except Exception as error:  # Each format's parser has errors of its own.
+            return plain, [Call.malformed(error)]
+        written = message.pop("tool_calls", None) or ()
+        calls = [Call.of(isinstance(call, dict) and call.get("function")) for call in written]
+        return _with_calls({"role": "assistant"} | message | {"content": message.get("content") or ""}, calls), calls
+
+    def answer_ids(self, results: Sequence[Message], schemas: Sequence[Schema], after: int) -> list[int]:
+        """What follows a turn that ended with the token `after`: the `results`, and the start of the next turn."""
+        if not self._sanitizes:
+            self._refuse_control_tokens(results, schemas)
+        token_ids = self._render(made_up_chat(results), tools=schemas, sanitize_control_tokens=True, return_dict=False)
+        rest = token_ids[tokens_up_to(self._tokenizer, [MARK], token_ids) or len(token_ids) :]
+        end_of_turn = next((place for place, token in enumerate(rest) if token in self._stop_ids), None)
+        if end_of_turn is None:
+            raise ValueError(
+                "The chat template ends a tool call with none of the model's stop tokens. Add that token to"
+                " `model.generation_config.eos_token_id`."
+            )
+        # After a stop string, the turn is still open.
+        return rest[end_of_turn + (after in self._stop_ids) :]
+
+    def _refuse_control_tokens(self, results: Sequence[Message], schemas: Sequence[Schema]) -> None:
+        """A result could forge a turn with a special token, or with an added one that the template writes."""
+        tokenizer = self._tokenizer
+        template = tokenizer.get_chat_template(self._template_kwargs.get("chat_template"), tools=list(schemas))
+        held = {token for result in results for token in tokenizer.encode(result["content"], add_special_tokens=False)}
+        # The unknown token stands for any text that the vocabulary lacks. Some tokenizers also stop with it.
+        held -= {tokenizer.unk_token_id} - self._stop_ids
+        for token_id, token in tokenizer.added_tokens_decoder.items():
+            if token_id in held and (token.special or (token.content in template and not token.content.isspace())):
+                message = (
+                    f"A tool's answer holds the control token {token.content}, so the model gets an error in its place."
+                    " Install transformers 5.20 or later, which passes such a token on as text."
+                )
+                warnings.warn(message, stacklevel=1)
+                raise ValueError(message)
+
+    def _read_tags(self, plain: Message, token_ids: list[int]) -> tuple[Message, list[Call]]:
+        text = self._tokenizer.decode(token_ids, clean_up_tokenization_spaces=False).rpartition("</think>")[2]
+        tagged = [(match[0], _read_tagged(*match.groups())) for match in TAGGED_CALL.finditer(text)]
+        for written, call in tagged:
+            if call.fault is None:
+                plain["content"] = plain["content"].replace(written, "", 1).strip()
+        calls = [call for _, call in tagged]
+        return _with_calls(plain, calls), calls
+
+    def _render(self, chat: Sequence[Message], **options: Any) -> Any:
+        return self._tokenizer.apply_chat_template(chat, add_generation_prompt=True, **self._template_kwargs | options)
+
+
+def _read_tagged(body: str, closing_tag: str) -> Call:
+    try:
+        return Call.of(json.loads(body)) if closing_tag else Call.malformed("its tag is never closed")
+    except (ValueError, RecursionError) as error:
+        return Call.malformed(f"it is not JSON ({error})")
+
+
+def _fault_in(value: Any, depth: int = 0) -> str | None:
+    if isinstance(value, str):
+        return "it holds half of a surrogate pair" if re.search("[\ud800-\udfff]", value) else None
+    if not isinstance(value, list | dict):
+        return None
+    if depth > MOST_NESTING:
+        return "it is nested too deeply"
+    parts = [*value, *value.values()] if isinstance(value, dict) else value
+    return next(filter(None, (_fault_in(part, depth + 1) for part in parts)), None)
+
+
+def _with_calls(message: Message, calls: Sequence[Call]) -> Message:
+    sound = [call.as_message_part() for call in calls if call.fault is None]
+    return message | {"tool_calls": sound} if sound else message
+
+
+def made_up_chat(results: Sequence[Message]) -> list[Message]:
+    """Some templates take the name over a result from the call before it."""
+    call = Call(results[0]["name"], {"mark": MARK}).as_message_part()
+    return [{"role": "user", "content": "?"}, {"role": "assistant", "content": "", "tool_calls": [call]}, *results]

@@ -1,0 +1,113 @@
+"""Which prompts and which rollout each step uses."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from grpo_lightning._common.seeds import Stream, derive_seed
+from grpo_lightning.objective.advantages import tied_groups
+from grpo_lightning.rewards.notes import Notes
+from grpo_lightning.rollout.run import Run, total_steps
+from grpo_lightning.rollout.tally import RunningTally
+from grpo_lightning.rollout.types import PromptBatch, Rollout
+
+
+class RolloutQueue:
+    """A rollout lasts several steps under `num_iterations` and `steps_per_rollout`.
+
+    Attributes:
+        current: The rollout of the latest step.
+    """
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.current: Rollout | None = None
+        self.tally = RunningTally()
+
+    def needs_rollout(self, run: Run) -> bool:
+        return self.current is None or self.current.is_new or run.data.schedule.place(run.step).is_first
+
+    def prompts(self, run: Run, ahead: int = 0) -> PromptBatch:
+        """Those of the rollout of this step, or of one that is so many steps ahead."""
+        return _training_batch(run, run.step + ahead, self.prompt_indices(run, run.step + ahead))
+
+    def prompts_to_start(self, run: Run) -> list[PromptBatch]:
+        """What an engine that overlaps should be generating by the time that this step trains."""
+        if not run.engine.overlap:
+            return []
+        follows = run.data.schedule.place(run.step + 1).is_first and run.step + 1 != total_steps(run.trainer)
+        return [self.prompts(run, ahead) for ahead, is_due in enumerate((self.needs_rollout(run), follows)) if is_due]
+
+    def prompt_indices(self, run: Run, step: int) -> list[int]:
+        """A stream can only be read on, so every replacement moves its later prompts back by one."""
+        shift = self.tally.current.groups_replaced if run.data.is_streaming else 0
+        return [index + shift for index in run.data.schedule.prompt_indices(step)]
+
+    def replace_tied_groups(self, rollout: Rollout, run: Run, collect: Callable[[PromptBatch], Rollout]) -> None:
+        """DAPO's dynamic sampling: a group whose rewards tie teaches nothing, so a fresh prompt takes its place.
+
+        Groups that still tie at the end stay, so the size never changes. All ranks have all rewards, and so agree.
+        """
+        own, rounds = self.prompt_indices(run, run.step), run.objective.dynamic_sampling_rounds
+        spares: Sequence[int] = range(own[-1] + 1, own[-1] + 1 + rounds * len(own))
+        if not run.data.is_streaming:
+            spares = run.data.schedule.spare_indices(run.step, rounds)
+        rollout.notes.log_metric("dynamic_sampling/first_reward", rollout.rewards.nanmean())
+        for _ in range(rounds):
+            tied = tied_groups(rollout.outcome, run.objective).nonzero().flatten().tolist()
+            if not (fresh := spares[rollout.replaced :][: len(tied)]):
+                break
+            prompts = _training_batch(run, run.step, fresh, first_place=len(own) + rollout.replaced)
+            _replace_groups(rollout, tied[: len(fresh)], collect(prompts))
+        rollout.notes.log_metric("dynamic_sampling/replaced_groups", rollout.replaced)
+
+    def finish_step(self, run: Run) -> None:
+        """Only now is a new rollout counted, because a run that resumes from inside this step generates it again."""
+        if (rollout := self.current) is None or not rollout.is_new:
+            return
+        if not run.data.schedule.place(run.step + 1).is_first:
+            # Each rank gets what the others recorded, so that a checkpoint can continue on any layout.
+            own = [{name: x.to("cpu", copy=True) for name, x in sample.recorded.items()} for sample in rollout.samples]
+            for index, recorded in run.ranks.join(list(enumerate(own))):
+                rollout.samples[index].recorded |= recorded
+        rollout.is_new = False
+        self.tally.current.num_tokens += sum(len(one.prompt_ids) + len(one.token_ids) for one in rollout.samples)
+        self.tally.current.groups_replaced += rollout.replaced
+
+
+def held_out_prompts(run: Run, split: str, batch_idx: int) -> PromptBatch:
+    """They have the same seeds every time, so that two validations differ by the weights alone."""
+    _, prompts, indices = run.data.held_out[split][batch_idx]
+    return _batch(run, split, prompts, indices, [(Stream.VALIDATION, index) for index in indices])
+
+
+def _training_batch(run: Run, step: int, indices: Sequence[int], first_place: int = 0) -> PromptBatch:
+    positions = [(Stream.TRAINING, step, first_place + place) for place in range(len(indices))]
+    return _batch(run, "train", run.data.train_prompts, indices, positions)
+
+
+def _batch(run: Run, split: Any, prompts: Any, indices: Sequence[int], positions: Sequence[Any]) -> PromptBatch:
+    seed, members = run.seed, range(run.sampling_for(split).num_generations)
+    # With a copy of the chat, which a subclass may edit.
+    rows = [row | {"prompt": copy.deepcopy(row["prompt"])} for row in map(prompts.__getitem__, indices)]
+    seeds = [[derive_seed(seed, *position, member) for member in members] for position in positions]
+    return PromptBatch(rows, seeds, split, list(indices))
+
+
+def _replace_groups(rollout: Rollout, groups: Sequence[int], fresh: Rollout) -> None:
+    size, notes = len(rollout.samples) // len(rollout.rows), fresh.notes
+    places = [group * size + member for group in groups for member in range(size)]
+    for group, row, index in zip(groups, fresh.rows, fresh.indices, strict=True):
+        rollout.rows[group], rollout.indices[group] = row, index
+    for place, sample in zip(places, fresh.samples, strict=True):
+        rollout.samples[place] = sample
+    for name, scores in rollout.scores.items():
+        scores[list(groups)] = fresh.scores[name]
+    for name in rollout.notes.columns | notes.columns:
+        cells = rollout.notes.columns.setdefault(name, [None] * len(rollout.samples))
+        for place, cell in zip(places, notes.columns.get(name, [None] * len(places)), strict=True):
+            cells[place] = cell
+    rollout.notes.add(Notes(notes.metrics))
+    rollout.replaced += len(groups)

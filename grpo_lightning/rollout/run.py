@@ -1,0 +1,91 @@
+"""What a piece of work needs to know about the run that it is part of."""
+
+from dataclasses import dataclass
+
+import lightning as L
+from transformers import TrainerState
+
+from grpo_lightning.data import PromptDataModule
+from grpo_lightning.data.lengths import PromptEncoder
+from grpo_lightning.distributed.ranks import Ranks
+from grpo_lightning.engines import Engine, Sampling
+from grpo_lightning.objective import Objective
+from grpo_lightning.policy.loading import ModelSource, context_length
+from grpo_lightning.policy.routing import balance_coefficient
+
+
+@dataclass(frozen=True)
+class Run:
+    """The Trainer, and the module's options as they are at this moment."""
+
+    trainer: L.Trainer
+    source: ModelSource
+    objective: Objective
+    sampling: Sampling
+    val_sampling: Sampling | None
+    engine: Engine
+    seed: int
+
+    @property
+    def step(self) -> int:
+        return self.trainer.global_step
+
+    @property
+    def data(self) -> PromptDataModule:
+        return prompt_data(self.trainer)
+
+    @property
+    def ranks(self) -> Ranks:
+        return Ranks.of(self.trainer)
+
+    @property
+    def balance_coefficient(self) -> float:
+        return balance_coefficient(self.source.config, self.objective.router_aux_loss_coef)
+
+    def sampling_for(self, split: str) -> Sampling:
+        return self.sampling if split == "train" else self.val_sampling or self.sampling
+
+    def encoder(self, split: str) -> PromptEncoder:
+        positions, longest = context_length(self.source.config), self.sampling_for(split).max_completion_length
+        return self.data.encoder(self.source.tokenizer, positions, longest)
+
+    def trainer_state(self) -> TrainerState:
+        """As TRL's reward functions expect it. Outside of `fit`, the run's length is unknown."""
+        is_fitting = self.trainer.state.fn == "fit"
+        return TrainerState(
+            global_step=self.step,
+            max_steps=(total_steps(self.trainer) or 0) if is_fitting else 0,
+            epoch=self.step / steps_per_epoch(self.trainer) if is_fitting else 0.0,
+            is_world_process_zero=self.trainer.is_global_zero,
+            is_local_process_zero=self.trainer.local_rank == 0,
+        )
+
+
+def prompt_data(trainer: L.Trainer) -> PromptDataModule:
+    data = getattr(trainer, "datamodule", None)
+    if not isinstance(data, PromptDataModule):
+        raise TypeError(
+            "GRPOModule needs a PromptDataModule, and cannot use a DataLoader: a step's prompts must not depend on"
+            " how it is cut into batches. Pass `datamodule=PromptDataModule(train=your_prompts, prompts_per_step=4)`."
+        )
+    return data
+
+
+def batches_per_epoch(trainer: L.Trainer, data: PromptDataModule) -> int:
+    batches, limit = len(data.train_dataloader()), trainer.limit_train_batches
+    return min(batches, limit) if isinstance(limit, int) else int(batches * limit)
+
+
+def steps_per_epoch(trainer: L.Trainer) -> int:
+    return batches_per_epoch(trainer, prompt_data(trainer)) // trainer.accumulate_grad_batches
+
+
+def total_steps(trainer: L.Trainer) -> int | None:
+    """Optimizer steps in the whole run, or None if it has no end.
+
+    Lightning's `estimated_stepping_batches` sets the loader up as a side effect, before a resume has restored it.
+    """
+    limits = [trainer.max_steps] if trainer.max_steps != -1 else []
+    if trainer.max_epochs is not None and trainer.max_epochs != -1:
+        limits.append(trainer.max_epochs * steps_per_epoch(trainer))
+    return min(limits, default=None)

@@ -1,0 +1,65 @@
+"""From completions to scores, and the checks on what a subclass generates and scores."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grpo_lightning._common.arguments import shape_of
+from grpo_lightning.rewards.reward_set import RewardSet
+from grpo_lightning.rollout.run import Run
+from grpo_lightning.rollout.types import PromptBatch, Rollout
+
+ENVIRONMENT_INPUTS = ("environments", "environment_rewards")
+
+
+def score(rollout: Rollout, rewards: RewardSet, run: Run) -> dict[str, Tensor]:
+    """Each reward's scores. What the rewards log goes to the rollout's `notes`."""
+    samples = rollout.samples
+    others: dict[str, list[Any]] = {"prompts": [sample.prompt for sample in samples]}
+    if rollout.environments:
+        own_rewards = [sample.environment_reward for sample in samples]
+        others |= dict(zip(ENVIRONMENT_INPUTS, (rollout.environments, own_rewards), strict=True))
+    completions, token_ids = [sample.completion for sample in samples], [sample.token_ids for sample in samples]
+    scores, notes = rewards.score(rollout.rows, completions, token_ids, run.ranks, run.trainer_state(), **others)
+    rollout.notes.add(notes)
+
+    # Unscored, a completion that hangs its environment would count as average, and so beat a wrong answer.
+    hangs = torch.tensor([sample.environment_hangs for sample in samples]).view(len(scores), -1, 1)
+    signs = scores.new_tensor([-1 if weight < 0 else 1 for weight in rewards.weights.values()])
+    worst = signs * (signs * scores).nan_to_num(torch.inf).amin(1, keepdim=True)
+    scores = torch.where(hangs & scores.isnan() & worst.isfinite(), worst, scores)
+    return dict(zip(rewards.names, scores.unbind(-1), strict=True))
+
+
+def checked_rollout(rollout: object, prompts: PromptBatch) -> Rollout:
+    """What `generate` returned for `prompts`."""
+    if not isinstance(rollout, Rollout):
+        raise TypeError(f"`generate` must return a Rollout, as `super().generate` does, not {shape_of(rollout)}.")
+    if len(rollout.rows) != len(prompts.rows) or not rollout.samples or len(rollout.samples) % len(rollout.rows):
+        raise ValueError(
+            f"`generate` must return the {len(prompts.rows)} rows that it was given, with equally many samples for"
+            f" each, not {len(rollout.rows)} rows with {len(rollout.samples)} samples."
+        )
+    if not all(0 < sample.length == len(sample.written_ids) for sample in rollout.samples):
+        raise ValueError(
+            "Each sample that `generate` returns needs a token that the model wrote, and one of `sampler_logprobs` for"
+            " each such token. List the places of any other tokens in its `observations`."
+        )
+    rollout.indices = list(prompts.indices)
+    return rollout
+
+
+def checked_scores(scores: object, rollout: Rollout) -> dict[str, Tensor]:
+    """What `compute_rewards` returned for `rollout`."""
+    shape = list(rollout.lengths.shape)
+    if not isinstance(scores, Mapping) or not scores:
+        raise TypeError(f"`compute_rewards` must return a dict of scores by reward name, not {shape_of(scores)}.")
+    for name, own in scores.items():
+        if shape_of(own) != shape or own.isinf().any():
+            raise ValueError(
+                f"`compute_rewards` must give `{name}` as a tensor of shape {shape}, with a finite number or NaN for"
+                f" each completion. It gave {shape_of(own)}."
+            )
+    return {name: own.detach().to("cpu", torch.float64, copy=True) for name, own in scores.items()}

@@ -1,0 +1,163 @@
+"""The functions that a model may call: the user's `tools`, and the public methods of an environment."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from transformers.utils import get_json_schema
+
+from grpo_lightning._common.arguments import accepted_by, require_integer, require_number
+from grpo_lightning.rewards import Reward
+from grpo_lightning.rewards.background import run_in_background
+
+Factory = Callable[[], Any]
+Named = tuple[str, Callable[..., Any]]
+Schema = dict[str, Any]
+NOT_TOOLS = ("reset", "get_reward", "close")
+
+
+@dataclass(frozen=True)
+class CallLimits:
+    timeout: float = 60.0
+    concurrency: int = 64
+
+    def __post_init__(self) -> None:
+        require_number("tool_timeout", self.timeout, above=0)
+        require_integer("tool_concurrency", self.concurrency, minimum=1)
+
+
+DEFAULT_LIMITS = CallLimits()
+
+
+class Toolbox:
+    """With several environments, a row's `environment` column names its own."""
+
+    def __init__(
+        self,
+        tools: Sequence[Callable[..., Any]] | None,
+        environment_factory: Factory | Mapping[str, Factory] | None,
+        limits: CallLimits,
+    ) -> None:
+        if not isinstance(tools or [], list | tuple):
+            raise TypeError(f"`tools` must be a list of functions, not {tools!r}.")
+        self._tools = [(_name_of(tool), tool) for tool in tools or ()]
+        self._is_named = isinstance(environment_factory, Mapping) and bool(environment_factory)
+        factories: Any = environment_factory if self._is_named else {"": environment_factory}
+        self._factories: dict[str, Factory] = dict(factories)
+        self._kinds = {name: _kind_made_by(factory) for name, factory in factories.items() if environment_factory}
+        self._schemas = {name: _schemas([*self._tools, *_methods(self._kinds.get(name))]) for name in factories}
+        self.limits = limits
+        if not self and limits != DEFAULT_LIMITS:
+            raise ValueError("`tool_timeout` and `tool_concurrency` would have no effect without `tools`.")
+
+    def __bool__(self) -> bool:
+        return bool(self._tools or self._kinds)
+
+    @property
+    def has_environments(self) -> bool:
+        return bool(self._kinds)
+
+    @property
+    def all_schemas(self) -> list[Schema]:
+        return list({name: one for own in self._schemas.values() for name, one in own.items()}.values())
+
+    def rewards(self) -> list[Reward]:
+        """One for each kind of environment that scores its own rollouts."""
+        kinds = dict.fromkeys(kind for kind in self._kinds.values() if hasattr(kind, "get_reward"))
+        return [Reward(partial(_rewards_from, kind), name=kind.__name__) for kind in kinds]
+
+    def check_rows(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        for row in rows:
+            if isinstance(row["prompt"], str):
+                raise ValueError("Tools reach the model through its chat template. Give PromptDataModule `chat=True`.")
+            if (kind := self._kinds.get(self._name(row))) is not None:
+                try:
+                    inspect.signature(kind.reset).bind(None, **self._reset_arguments(kind.reset, row, seed=0))
+                except TypeError as error:
+                    raise ValueError(f"{kind.__name__}.reset gets the columns {list(row)} by name: {error}.") from None
+            if not self._is_named:
+                return
+
+    def schemas(self, row: Mapping[str, Any]) -> dict[str, Schema]:
+        """By the name of the tool."""
+        return self._schemas[self._name(row)]
+
+    def new_environment(self, row: Mapping[str, Any]) -> Any:
+        return self._factories[self._name(row)]()
+
+    def reset(self, environment: Any, row: Mapping[str, Any], seed: int) -> Any:
+        return environment.reset(**self._reset_arguments(environment.reset, row, seed))
+
+    def function(self, name: str, environment: Any) -> Callable[..., Any]:
+        """`name` must be among the `schemas`."""
+        return dict(self._tools).get(name) or getattr(environment, name)
+
+    def is_plain_tool(self, name: str) -> bool:
+        return name in dict(self._tools)
+
+    def _name(self, row: Mapping[str, Any]) -> str:
+        name: Any = row.get("environment") if self._is_named else ""
+        if name not in list(self._factories):
+            raise ValueError(f"A row's `environment` is {name!r}, and must be one of {list(self._factories)}.")
+        return name
+
+    def _reset_arguments(self, reset: Callable[..., Any], row: Mapping[str, Any], seed: int) -> dict[str, Any]:
+        columns = {name: value for name, value in row.items() if name != "environment" or not self._is_named}
+        if "seed" in inspect.signature(reset).parameters:
+            columns.setdefault("seed", seed % 2**32)  # `numpy.random.seed` takes no more.
+        return accepted_by(reset, columns)
+
+
+def _kind_made_by(factory: Factory) -> Any:
+    if not callable(factory):
+        raise TypeError(
+            f"`environment_factory` must make a new environment each time, as a class does, not {factory!r}."
+        )
+    kind = factory if isinstance(factory, type) else _kind_of_a_trial(factory)
+    if not callable(getattr(kind, "reset", None)):
+        raise TypeError(f"The environment {kind.__name__} needs a method `reset(self, **columns)`.")
+    return kind
+
+
+def _kind_of_a_trial(factory: Factory) -> type:
+    environment = factory()
+    with suppress(Exception):  # It was never reset, so it may have nothing to close.
+        if inspect.isawaitable(closing := environment.close()):
+            run_in_background(closing).result(DEFAULT_LIMITS.timeout)
+    return type(environment)
+
+
+def _name_of(tool: Callable[..., Any]) -> str:
+    if not hasattr(tool, "__name__") or not callable(tool):
+        raise TypeError(f"A tool must be a function or a method, not {tool!r}.")
+    return tool.__name__
+
+
+def _methods(kind: type | None) -> list[Named]:
+    methods = inspect.getmembers(kind, inspect.isfunction) if kind else []
+    return [(name, method) for name, method in methods if name not in NOT_TOOLS and not name.startswith("_")]
+
+
+def _schemas(functions: Sequence[Named]) -> dict[str, Schema]:
+    schemas = {}
+    for name, function in functions:
+        if name in schemas:
+            raise ValueError(f"Two tools are called `{name}`. Rename one.")
+        try:
+            schemas[name] = get_json_schema(function)
+        except Exception as error:
+            raise ValueError(
+                f"The tool `{name}` cannot be described to the model: {error}. It needs type hints, and a docstring"
+                " with `Args:`. To keep an environment's method from the model, start its name with `_`."
+            ) from None
+        schemas[name]["function"]["name"] = name  # A method may be an alias of another.
+    return schemas
+
+
+def _rewards_from(kind: type, environments: list[Any], environment_rewards: list[Any]) -> list[Any]:
+    return [
+        reward if type(one) is kind else None for one, reward in zip(environments, environment_rewards, strict=True)
+    ]

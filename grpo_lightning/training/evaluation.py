@@ -1,0 +1,100 @@
+"""The figures of a validation or a test, over all held-out prompts and for each named set of them."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+from typing_extensions import override
+
+from grpo_lightning._common.arguments import require_integer
+from grpo_lightning.objective.advantages import advantages
+from grpo_lightning.rollout.run import Run
+from grpo_lightning.rollout.types import Rollout, Row, columns_of
+from grpo_lightning.training.metrics import RolloutMetrics
+
+
+class PassAtK(Metric):
+    """The chance that at least one of `k` completions of a prompt is right, estimated without bias from `k` or more.
+
+    It is the share of all ways to choose `k` of a prompt's completions that include a right one.
+    """
+
+    full_state_update = False
+    higher_is_better = True
+    total: Tensor
+    prompts: Tensor
+
+    def __init__(self, k: int, sync_on_compute: bool = True) -> None:
+        require_integer("k", k, minimum=1)
+        super().__init__(sync_on_compute=sync_on_compute)
+        self.k = k
+        self.add_state("total", torch.zeros((), dtype=torch.float64), dist_reduce_fx="sum")
+        self.add_state("prompts", torch.zeros((), dtype=torch.long), dist_reduce_fx="sum")
+
+    @override
+    def update(self, is_right: Tensor) -> None:
+        """`is_right` is [prompts, completions]."""
+        if is_right.ndim != 2 or is_right.shape[1] < self.k:
+            raise ValueError(
+                f"pass@{self.k} needs [prompts, at least {self.k} completions], not {list(is_right.shape)}."
+            )
+        chosen = torch.arange(self.k, device=is_right.device, dtype=torch.float64)
+        wrong = is_right.logical_not().sum(1, keepdim=True)
+        self.total += (1 - ((wrong - chosen).clamp(min=0) / (is_right.shape[1] - chosen)).prod(1)).sum()
+        self.prompts += len(is_right)
+
+    @override
+    def compute(self) -> Tensor:
+        return self.total / self.prompts
+
+
+class Evaluation:
+    """Every rank has every rollout, so nothing is exchanged."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._tables: dict[str, RolloutMetrics] = defaultdict(RolloutMetrics)
+        self._scores: dict[str, list[Tensor]] = defaultdict(list)
+
+    def update(self, rollout: Rollout, run: Run, split: str, batch_idx: int) -> list[Row]:
+        """Count the rollout of that batch, and return its completions as a table."""
+        name = run.data.held_out[split][batch_idx].name
+        for prefix in [split, f"{split}/{name}"] if name else [split]:
+            self._tables[prefix].update(rollout)
+            for reward, scores in rollout.scores.items():
+                self._scores[f"{prefix}/rewards/{reward}"].append(scores)
+        # Only for show. A user's estimator need not expect the group size of a validation.
+        rollout.advantages = advantages(rollout.outcome, replace(run.objective, advantage_fn=None))
+        return [row | ({"set": name} if name else {}) for row in rollout.table()]
+
+    def drain(self) -> dict[str, float]:
+        """The figures since the last call."""
+        tables = self._tables.items()
+        values = {f"{prefix}/{name}": value for prefix, table in tables for name, value in table.drain().items()}
+        for prefix, scores in self._scores.items():
+            values |= {f"{prefix}/pass@{k}": value for k, value in _passes(torch.cat(scores)).items()}
+        self.reset()
+        return values
+
+
+def predictions(rollout: Rollout, run: Run, batch_idx: int) -> list[Row]:
+    """The rollout's table with the data's columns. One whose name is taken becomes "data/<its name>"."""
+    name, size = run.data.held_out["test"][batch_idx].name, len(rollout.groups[0])
+    table = [row | ({"set": name} if name else {}) for row in rollout.table()]
+    for column, values in columns_of(rollout.rows).items():
+        for place, row in enumerate(table):
+            row[f"data/{column}" if column in row else column] = values[place // size]
+    return table
+
+
+def _passes(scores: Tensor) -> dict[int, float]:
+    """For a reward of 0 or 1, at each power of 2 and at all of the completions."""
+    scores, size = scores[~scores.isnan().all(1)].nan_to_num(0.0), scores.shape[1]
+    if not len(scores) or not ((scores == 0) | (scores == 1)).all():
+        return {}
+    sizes = sorted({size, *(2**power for power in range(size.bit_length()))})
+    return {k: float(PassAtK(k, sync_on_compute=False)(scores == 1)) for k in sizes}

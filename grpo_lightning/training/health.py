@@ -1,0 +1,143 @@
+"""Watches a run for the faults that would otherwise waste it without a crash."""
+
+import math
+from collections import deque
+from collections.abc import Iterable, Mapping
+from statistics import fmean
+
+import torch
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from grpo_lightning.objective.advantages import tied
+from grpo_lightning.rollout.types import Rollout
+from grpo_lightning.training.metrics import LOGPROB_GAP
+
+# A few tied rollouts happen by chance.
+TIED_ROLLOUTS_BEFORE_WARNING = 5
+# A trend is judged on the mean of so many steps.
+WATCHED_STEPS = 10
+MOST = 0.75
+# Entropy has collapsed once it is this share of what it was at first.
+COLLAPSED_SHARE = 0.1
+NON_FINITE_STEPS_BEFORE_STOPPING = 5
+# A loss scale overflows on purpose until it has shrunk enough. By this many steps it has shrunk to nothing.
+OVERFLOWS_BEFORE_STOPPING = 40
+
+
+class SamplerMismatchError(RuntimeError):
+    """The completions did not come from the policy that is being trained."""
+
+
+def check_logprob_gap(metrics: Mapping[str, float], limit: float | None) -> None:
+    gap = metrics.get(f"{LOGPROB_GAP}/mean", 0.0)
+    if limit is not None and not gap <= limit:
+        raise SamplerMismatchError(
+            f"The sampler's log-probs differ from the trainer's by {gap:.3g} a token, and `max_logprob_gap` is {limit}."
+            " This step was not applied. The likely cause is an engine with stale or other weights, another"
+            " temperature, or a precision too coarse for this model. With TorchEngine, try fp32 or `fast_path=False`."
+            " With vLLM, check that it serves this model; with `overlap`, lower the learning rate or raise the limit."
+        )
+
+
+class Health:
+    """Watches the rollouts, and warns once of each thing."""
+
+    def __init__(self) -> None:
+        self._rollouts = 0
+        self._has_varied: dict[str, bool] = {}
+        self._warned: set[str] = set()
+        self._recent: deque[Mapping[str, float]] = deque(maxlen=WATCHED_STEPS)
+        self._first_entropy: float | None = None
+
+    def observe(self, rollout: Rollout, mask_truncated: bool) -> None:
+        self._rollouts += 1
+        for name, scores in rollout.scores.items():
+            self._has_varied[name] = self._has_varied.get(name, False) or not tied(scores).all()
+        if self._rollouts == TIED_ROLLOUTS_BEFORE_WARNING:
+            self.warn_of_constant_rewards()
+        if rollout.rewards.isnan().any():
+            self._warn_once("Every reward returned None for some completion. Such completions get an advantage of 0.")
+        if mask_truncated and all(sample.truncated for sample in rollout.samples):
+            self._warn_once(
+                "Every completion of a step was cut off, and `mask_truncated_completions` left nothing to learn from."
+                " Raise `max_completion_length`."
+            )
+
+    def observe_step(self, metrics: Mapping[str, float]) -> None:
+        self._recent.append(metrics)
+        if self._first_entropy is None:
+            self._first_entropy = metrics.get("entropy")
+        if len(self._recent) < WATCHED_STEPS:
+            return
+        if self._mean("frac_reward_zero_std") > MOST and any(self._has_varied.values()):
+            self._warn_once(
+                "For most prompts, all completions get the same reward, and those teach nothing. The task is too easy"
+                " or too hard by now: change the prompts, give partial credit, or raise `num_generations`."
+            )
+        if self._mean("completions/clipped_ratio") > MOST:
+            self._warn_once(
+                "Most completions are cut off, so the rewards see unfinished answers. Unless that is meant, raise"
+                " `max_completion_length`, or ask for shorter answers."
+            )
+        if self._mean("tools/raised_frequency") + self._mean("tools/timeout_frequency") > MOST:
+            self._warn_once(
+                "Most tool calls raise or take too long, so the model learns not to make them. The logged completions"
+                " show the errors. If calls wait for each other, lower `tool_concurrency` or raise `tool_timeout`."
+            )
+        if self._mean("entropy") < COLLAPSED_SHARE * (self._first_entropy or 0):
+            self._warn_once(
+                "Entropy has fallen to a tenth of where it started: the model writes nearly the same every time, and"
+                " has stopped exploring. If the reward is not yet high, lower the learning rate or raise `beta`."
+            )
+
+    def warn_of_constant_rewards(self) -> None:
+        for name, has_varied in self._has_varied.items():
+            if not has_varied:
+                self._warn_once(
+                    f"The reward `{name}` never varies between the completions of a prompt, so nothing has been"
+                    " learned from it so far. Check the function, and that the task is neither too hard nor too easy."
+                )
+
+    def _mean(self, name: str) -> float:
+        return fmean(step.get(name, math.nan) for step in self._recent)
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            rank_zero_warn(message)
+
+
+class GradientGuard:
+    """Reports steps that were skipped because their gradient was not finite, and ends a run of them."""
+
+    def __init__(self) -> None:
+        self._skipped_in_a_row = 0
+
+    def observe(self, norm: float, step: int, loss_is_scaled: bool) -> None:
+        self._skipped_in_a_row = 0 if math.isfinite(norm) else self._skipped_in_a_row + 1
+        if self._skipped_in_a_row >= (
+            OVERFLOWS_BEFORE_STOPPING if loss_is_scaled else NON_FINITE_STEPS_BEFORE_STOPPING
+        ):
+            raise FloatingPointError(
+                f"The gradient was not finite for {self._skipped_in_a_row} steps in a row. None was applied. Lower"
+                " the learning rate or the size of the rewards, or train in a wider precision."
+            )
+        if self._skipped_in_a_row and not loss_is_scaled:
+            rank_zero_warn(f"The gradient of step {step} is not finite, so the step is skipped.")
+
+
+def gradient_norm(model: nn.Module) -> float:
+    norm = nn.utils.get_total_norm([parameter.grad for parameter in model.parameters() if parameter.grad is not None])
+    return float(norm.full_tensor() if isinstance(norm, DTensor) else norm)
+
+
+def warn_of_coarse_weights(parameters: Iterable[nn.Parameter]) -> None:
+    dtypes = {parameter.dtype for parameter in parameters if parameter.requires_grad}
+    if coarse := dtypes & {torch.bfloat16, torch.float16}:
+        rank_zero_warn(
+            f"Trainable weights are {coarse.pop()} with no fp32 master copy, so small updates round away: at a"
+            ' learning rate of 1e-6, most never move. Use `precision="bf16-mixed"` with fp32 weights, or with LoRA,'
+            " whose adapters then stay in fp32.",
+        )

@@ -1,0 +1,182 @@
+"""Cuts one optimizer step into micro-batches. The cut changes time and memory, never the update."""
+
+import heapq
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from grpo_lightning.objective.loss import token_weights
+from grpo_lightning.policy.types import Group
+from grpo_lightning.rollout.run import Run
+from grpo_lightning.rollout.types import Rollout, Row, Sample, token_group
+
+# Splitting a group computes its prompt again, which is worth it only if the largest micro-batch shrinks to this share.
+WORTHWHILE_SHRINKAGE = 0.9
+ONE_TOKEN = Sample("", [0, 0], "", [0], [0.0])
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """Some samples, in the order of `groups`, with the row of each and the advantage and loss weight of each token."""
+
+    groups: list[Group]
+    samples: list[Sample]
+    rows: list[Row]
+    advantages: Tensor
+    weights: Tensor
+    is_filler: bool = False
+
+    @classmethod
+    def filler(cls, sample: Sample, row: Row) -> "MicroBatch":
+        """A pass of weight zero, so that a micro-batch with nothing to train still runs forward and backward."""
+        zeros = torch.zeros(sample.length, dtype=torch.float32)
+        sample = replace(sample, recorded=dict.fromkeys(("old", "reference", "mismatch"), zeros))
+        return cls([token_group([sample])], [sample], [row], zeros, zeros, is_filler=True)
+
+    @property
+    def lengths(self) -> list[int]:
+        return [sample.length for sample in self.samples]
+
+    def record(self, **values: Tensor) -> None:
+        """Keep per-token values with the samples, for every step on them."""
+        for name, per_token in values.items():
+            for sample, own in zip(self.samples, per_token.detach().split(self.lengths), strict=True):
+                sample.recorded[name] = own
+
+    def recorded(self, name: str, device: torch.device) -> Tensor:
+        return torch.cat([sample.recorded[name].to(device) for sample in self.samples])
+
+
+class Plan(NamedTuple):
+    """One rank's part of a step.
+
+    Attributes:
+        micro_batches: Their losses, over all ranks, add up to the step's. Any fillers come last.
+        skipped: Samples that count in the step but need no pass.
+        tokens: All ranks' tokens in the loss.
+        written: The same with those of masked completions.
+    """
+
+    micro_batches: list[MicroBatch]
+    skipped: list[Sample]
+    tokens: int
+    written: int
+
+
+def plan_steps(rollout: Rollout, run: Run, has_own_loss: bool) -> list[Plan]:
+    """A plan for each `prompts_per_step` prompts of `rollout`, which gives every rank equally many micro-batches."""
+    objective, ranks, passes = run.objective, run.ranks, run.trainer.accumulate_grad_batches
+    samples, groups, size = rollout.samples, list(map(token_group, rollout.groups)), len(rollout.groups[0])
+    # One for each completion or one for each token, and then always one for each token.
+    padded = rollout.advantages.float().reshape(len(samples), -1).expand(-1, int(rollout.lengths.max()))
+    advantages = [own[: sample.length] for own, sample in zip(padded, samples, strict=True)]
+    lengths = [0 if objective.mask_truncated_completions and one.truncated else one.length for one in samples]
+    needs_all = has_own_loss or objective.needs_every_completion or run.balance_coefficient > 0
+
+    def micro_batch(indices: list[int], weights: Mapping[int, Tensor]) -> MicroBatch:
+        by_group = groupby(indices, key=lambda index: index // size)
+        return MicroBatch(
+            [groups[group].select([index % size for index in members]) for group, members in by_group],
+            [samples[index] for index in indices],
+            [rollout.rows[index // size] for index in indices],
+            torch.cat([advantages[index] for index in indices]),
+            torch.cat([weights[index].expand(samples[index].length) for index in indices]),
+        )
+
+    def plan(own: range) -> Plan:
+        in_loss, usual_tokens = lengths[own.start : own.stop], sum(lengths) * len(own) / len(lengths)
+        weights = token_weights(torch.tensor(in_loss), objective, run.sampling.max_completion_length, usual_tokens)
+        trained = in_loss if needs_all else without_zero_advantages(in_loss, advantages[own.start : own.stop])
+        shares = _shares(groups[own.start // size : own.stop // size], in_loss, trained, passes, ranks.size)
+        by_index = dict(zip(own, weights.float(), strict=True))
+        batches = [micro_batch([own[at] for at in share], by_index) for share in shares if share]
+        # A subclass's loss may read the text and the columns, so it gets a real sample. One made-up token is cheaper.
+        real = min(own, key=lambda index: len(samples[index].prompt_ids) + len(samples[index].token_ids))
+        filling = (samples[real], rollout.rows[real // size]) if has_own_loss else (ONE_TOKEN, {})
+        batches += [MicroBatch.filler(*filling) for _ in range(ranks.size * passes - len(batches))]
+        skipped = [samples[index] for index, kept in zip(own, trained, strict=True) if lengths[index] and not kept]
+        mine = slice(ranks.rank, None, ranks.size)
+        return Plan(batches[mine], skipped[mine], sum(in_loss), sum(samples[index].length for index in own))
+
+    everything, per_step = range(len(samples)), run.data.prompts_per_step * size
+    return [plan(everything[start : start + per_step]) for start in everything[::per_step]]
+
+
+def without_zero_advantages(lengths: list[int], advantages: list[Tensor]) -> list[int]:
+    """`lengths`, with 0 for the completions whose gradient is 0 when there is no KL term.
+
+    One always stays. An engine with the wrong weights tends to tie every group, and only a pass can expose it.
+    """
+    kept = [length if own.any() else 0 for length, own in zip(lengths, advantages, strict=True)]
+    if not any(kept):
+        longest = lengths.index(max(lengths))
+        kept[longest] = lengths[longest]
+    return kept
+
+
+def _shares(groups: list[Group], in_loss: list[int], trained: list[int], passes: int, ranks: int) -> list[list[int]]:
+    """What skipping leaves takes fewer passes of the usual size. Smaller ones would compute their prompts again."""
+    prompt_lengths = [len(group.prompt) for group in groups]
+    numbers = [number for number, group in enumerate(groups) for _ in group.completions]
+    sizes = [len(completion) for group in groups for completion in group.completions]
+    left, whole = ([size * bool(kept) for size, kept in zip(sizes, own, strict=True)] for own in (trained, in_loss))
+    left_tokens, all_tokens = (_tokens(prompt_lengths, numbers, own, range(len(own))) for own in (left, whole))
+    return cut(prompt_lengths, numbers, left, ranks * max(1, math.ceil(passes * left_tokens / max(all_tokens, 1))))
+
+
+def _tokens(
+    prompt_lengths: Sequence[int], groups: Sequence[int], lengths: Sequence[int], indices: Sequence[int]
+) -> int:
+    prompts = {groups[index] for index in indices if lengths[index]}
+    return sum(prompt_lengths[group] for group in prompts) + sum(lengths[index] for index in indices)
+
+
+def cut(prompt_lengths: Sequence[int], groups: Sequence[int], lengths: Sequence[int], parts: int) -> list[list[int]]:
+    """Share out the completions that have a length, as sorted indices, so that the parts have about equal tokens.
+
+    A part pays for a prompt once, however many of its completions it has. So groups stay whole unless a part would
+    be empty or much larger than it need be.
+    """
+    members: dict[int, list[int]] = {}
+    for index, group in enumerate(groups):
+        if lengths[index]:
+            members.setdefault(group, []).append(index)
+
+    tokens = partial(_tokens, prompt_lengths, groups, lengths)
+
+    def pieces_of(group: int, count: int) -> list[list[int]]:
+        return _balance([([index], lengths[index]) for index in members[group]], count)
+
+    def share(pieces: dict[int, list[list[int]]]) -> list[list[int]]:
+        return _balance([(piece, tokens(piece)) for split in pieces.values() for piece in split], parts)
+
+    pieces = {group: [indices] for group, indices in members.items()}
+    best = share(pieces)
+    # Equal groups shrink the largest part only once several are split, so one split that does not help is no end.
+    for _ in range(2 * parts):
+        splittable = [group for group in pieces if len(pieces[group]) < len(members[group])]
+        if not splittable:
+            break
+        heaviest = max(splittable, key=lambda group: max(map(tokens, pieces[group])))
+        pieces[heaviest] = pieces_of(heaviest, len(pieces[heaviest]) + 1)
+        candidate = share(pieces)
+        if not all(best) or max(map(tokens, candidate)) < WORTHWHILE_SHRINKAGE * max(map(tokens, best)):
+            best = candidate
+    return best
+
+
+def _balance(items: list[tuple[list[int], int]], count: int) -> list[list[int]]:
+    """Deal (indices, size) items into `count` bins: the largest first, each into the lightest bin."""
+    bins: list[list[int]] = [[] for _ in range(count)]
+    loads = [(0, place) for place in range(count)]
+    for indices, size in sorted(items, key=lambda item: -item[1]):
+        load, place = loads[0]
+        bins[place] += indices
+        heapq.heapreplace(loads, (load + size, place))
+    return [sorted(indices) for indices in bins]

@@ -1,0 +1,54 @@
+"""Loads the policy and the reward models as late as possible, when the Trainer's precision and strategy are known."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, Self
+
+import lightning as L
+from peft import PeftConfig
+from torch import nn
+from typing_extensions import override
+
+from grpo_lightning._common.arguments import require_instance
+from grpo_lightning._common.seeds import Stream, derive_seed
+from grpo_lightning._compat.lightning import trainer_of
+from grpo_lightning.distributed import zero
+from grpo_lightning.policy.loading import ModelSource, load_policy
+from grpo_lightning.policy.policy import Policy
+from grpo_lightning.rewards import RewardModel
+
+
+class Models:
+    """`policy_options` are those of `Policy`."""
+
+    def __init__(self, source: ModelSource, peft_config: PeftConfig | None, **policy_options: bool) -> None:
+        if peft_config is not None:
+            require_instance("peft_config", peft_config, PeftConfig)
+        self.source, self.peft_config, self._policy_options = source, peft_config, policy_options
+        self._policy: Policy | None = None
+
+    def policy_of(self, module: Any) -> Policy:
+        """Loads the module's `model` if it has none yet. A user may assign another at any time."""
+        if "model" not in dict(module.named_children()):
+            with zero.loading_partitioned(trainer_of(module)):
+                model = load_policy(self.source, self.peft_config, derive_seed(module.seed, Stream.ADAPTER))
+            module.model = model
+        if self._policy is None or self._policy.model is not module.model:
+            self._policy = Policy(module.model, **self._policy_options)
+        return self._policy
+
+
+def add_reward_models(module: L.LightningModule, rewards: Sequence[RewardModel]) -> list[nn.Module]:
+    """As the module's `reward_models`, so that every strategy places and shards them."""
+    with zero.loading_partitioned(module.trainer):
+        classifiers = [reward.load() for reward in rewards]
+    if classifiers:
+        module.reward_models = _AlwaysEvaluating(classifiers).eval()
+        warnings.filterwarnings("ignore", message=r"Found \d+ module\(s\) in eval mode")
+    return classifiers
+
+
+class _AlwaysEvaluating(nn.ModuleList):
+    @override
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)

@@ -1,0 +1,149 @@
+"""Looks after the optimizer while Lightning runs it: its gradients, its schedulers and its resumed settings."""
+
+import math
+import warnings
+from typing import Any
+
+import lightning as L
+import torch
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from grpo_lightning._compat.lightning import window_is_open
+from grpo_lightning.checkpoint_io.schema import Saved
+from grpo_lightning.distributed import fsdp, zero
+from grpo_lightning.training.health import GradientGuard, gradient_norm, warn_of_coarse_weights
+
+# A fused optimizer keeps its state on other devices, so a resumed one has to stay as it was saved.
+NOT_SETTINGS = {"params", "fused"}
+
+
+class Optimization:
+    """The methods that are named after a hook of Lightning's are called in it. Two of them return metrics to log."""
+
+    def __init__(self) -> None:
+        self._guard = GradientGuard()
+        self._saved: Saved | None = None
+
+    def reset(self) -> None:
+        self._saved = None
+
+    def on_fit_start(self, trainer: L.Trainer) -> None:
+        engine = zero.engine_of(trainer)
+        if engine is None:  # ZeRO keeps an fp32 master copy.
+            warn_of_coarse_weights(trainer.lightning_module.parameters())
+        optimizer = trainer.optimizers[0] if engine is None else engine.basic_optimizer
+        scheduler = next((config.scheduler for config in trainer.lr_scheduler_configs), None)
+        self._settings = OptimizerSettings(optimizer, scheduler)
+        if self._saved and (settings := self._saved["optimizer_settings"]):
+            self._settings.check_can_restore(settings)
+
+    def on_train_start(self, trainer: L.Trainer) -> None:
+        if _is_fsdp_before_first_step(trainer):
+            trainer.optimizers[0].state.clear()
+        if self._saved and (settings := self._saved["optimizer_settings"]):
+            self._settings.restore(settings, self._saved_schedules, trainer.global_step)
+            _step_plateau_schedulers(trainer, self._saved["plateau_readings"])
+
+    def on_before_optimizer_step(self, trainer: L.Trainer, optimizer: torch.optim.Optimizer) -> dict[str, float]:
+        if window_is_open(trainer):  # Under DeepSpeed this hook runs after every batch.
+            return {}
+        rate = optimizer.param_groups[0].get("lr")  # Adafactor finds its own.
+        metrics = {} if rate is None else {"learning_rate": rate}
+        if zero.engine_of(trainer) is None:
+            norm = metrics["grad_norm"] = gradient_norm(trainer.lightning_module)
+            loss_is_scaled = getattr(trainer.precision_plugin, "scaler", None) is not None
+            if not math.isfinite(norm) and not loss_is_scaled:
+                trainer.lightning_module.zero_grad()  # The step then does nothing. A scaler skips it by itself.
+            self._guard.observe(norm, trainer.global_step, loss_is_scaled)
+        return metrics
+
+    def on_train_batch_end(self, trainer: L.Trainer) -> dict[str, float]:
+        """ZeRO measures the gradient inside its step, and skips one that is not finite."""
+        if (engine := zero.engine_of(trainer)) is None:
+            return {}
+        norm = float(engine.get_global_grad_norm() or 0) if engine.was_step_applied() else math.inf
+        self._guard.observe(norm, trainer.global_step - 1, engine.fp16_enabled())
+        return {"grad_norm": norm}
+
+    def on_validation_epoch_end(self, trainer: L.Trainer) -> None:
+        """Not `on_validation_end`, in which a checkpoint is saved first."""
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            monitored = [config.monitor or "" for config in trainer.lr_scheduler_configs]
+            readings = {name: trainer.callback_metrics[name] for name in monitored if name.startswith("val/")}
+            _step_plateau_schedulers(trainer, readings)
+
+    def save(self, checkpoint: dict[str, Any], trainer: Any) -> tuple[dict[str, Any] | None, dict[str, float]]:
+        """The settings, and the metrics that a plateau scheduler is about to get: Lightning saves before it does."""
+        if _is_fsdp_before_first_step(trainer) and "optimizer_states" in checkpoint:
+            blank = [fsdp.blank_optimizer_state(trainer.strategy, optimizer) for optimizer in trainer.optimizers]
+            checkpoint["optimizer_states"] = blank
+        metrics = trainer.callback_metrics
+        readings = {
+            config.monitor: float(metrics[config.monitor])
+            for config in trainer.lr_scheduler_configs
+            if config.monitor in metrics and config.frequency == 1 and config.scheduler.last_epoch < trainer.global_step
+        }
+        return self._settings.describe() if trainer.optimizers else None, readings
+
+    def restore(self, checkpoint: dict[str, Any], saved: Saved) -> None:
+        """The schedulers' states wait for `on_train_start`, when they are known to be of the same kind."""
+        self._saved = saved
+        self._saved_schedules, checkpoint["lr_schedulers"] = checkpoint.get("lr_schedulers", []), []
+
+
+def _step_plateau_schedulers(trainer: Any, readings: dict[str, Any]) -> None:
+    for config in trainer.lr_scheduler_configs:
+        if config.monitor in readings:
+            trainer.lightning_module.lr_scheduler_step(config.scheduler, readings[config.monitor])
+
+
+def _is_fsdp_before_first_step(trainer: L.Trainer) -> bool:
+    return trainer.global_step == 0 and isinstance(trainer.strategy, ModelParallelStrategy)
+
+
+class OptimizerSettings:
+    """What a new optimizer and scheduler were configured with.
+
+    Restoring a checkpoint overwrites those settings along with the state. This puts back the ones that the user has
+    changed since, such as a lower learning rate or a longer schedule.
+    """
+
+    def __init__(self, optimizer: torch.optim.Optimizer, scheduler: Any) -> None:
+        self._optimizer, self._scheduler = optimizer, scheduler
+        self._groups = [{key: group[key] for key in group.keys() - NOT_SETTINGS} for group in optimizer.param_groups]
+        self._schedule = scheduler.state_dict() if scheduler else None
+
+    def describe(self) -> dict[str, Any]:
+        """Primitives only, for the checkpoint."""
+        return {
+            "class": type(self._optimizer).__name__,
+            "groups": [{key: repr(value) for key, value in group.items()} for group in self._groups],
+            "schedule": repr((type(self._scheduler).__name__, self._schedule)),
+        }
+
+    def check_can_restore(self, saved: dict[str, Any]) -> None:
+        current = self.describe()
+        if (saved["class"], len(saved["groups"])) != (current["class"], len(current["groups"])):
+            raise ValueError(
+                f"The checkpoint holds the state of {saved['class']} with {len(saved['groups'])} parameter groups,"
+                f" which {current['class']} with {len(current['groups'])} cannot continue. Resume with the same"
+                " optimizer, or start a new run from the exported model."
+            )
+
+    def restore(self, saved: dict[str, Any], schedules: list[dict[str, Any]], step: int) -> None:
+        self.check_can_restore(saved)
+        groups = [{key: group[key] for key in group.keys() - NOT_SETTINGS} for group in saved["groups"]]
+        if self.describe() == saved | {"groups": groups}:
+            for schedule in schedules:
+                self._scheduler.load_state_dict(schedule)
+            return
+        for group, fresh, before in zip(self._optimizer.param_groups, self._groups, saved["groups"], strict=True):
+            group.update({key: value for key, value in fresh.items() if key == "lr" or repr(value) != before.get(key)})
+        if isinstance(self._scheduler, ReduceLROnPlateau):
+            self._scheduler.last_epoch = step
+        elif self._scheduler:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", message="Detected call of `lr_scheduler.step")
+                for _ in range(step):
+                    self._scheduler.step()

@@ -1,0 +1,145 @@
+"""Refuses, before the weights are loaded, a run that would crash later or train on the wrong thing."""
+
+from typing import Any
+
+from lightning.pytorch import callbacks
+from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from grpo_lightning import strategies
+from grpo_lightning._common.arguments import require_instance, require_integer, require_number
+from grpo_lightning.callbacks import AlignedCheckpoint
+from grpo_lightning.data import PromptDataModule
+from grpo_lightning.data.schedule import Tickets
+from grpo_lightning.engines import Engine, Sampling
+from grpo_lightning.objective import Objective
+from grpo_lightning.rewards.reward_set import RewardSet
+from grpo_lightning.rollout.chat_format import made_up_chat
+from grpo_lightning.rollout.run import Run, batches_per_epoch
+from grpo_lightning.rollout.scoring import ENVIRONMENT_INPUTS
+from grpo_lightning.rollout.toolbox import Toolbox
+from grpo_lightning.training.optimizer import OptimizerOptions
+from grpo_lightning.training.progress_bar import with_step_progress_bar
+
+SPLITS = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("test",)}
+
+
+def check_options(module: Any, has_tools: bool) -> None:
+    """Those of `GRPOModule`, alone and together."""
+    objective, sampling, val_sampling, engine = module.objective, module.sampling, module.val_sampling, module.engine
+    require_instance("objective", objective, Objective)
+    require_instance("sampling", sampling, Sampling)
+    require_instance("val_sampling", val_sampling or sampling, Sampling)
+    require_integer("num_generations", sampling.num_generations, 2, "GRPO learns by comparing a prompt's completions.")
+    require_instance("engine", engine, Engine)
+    require_integer("seed", module.seed, minimum=0)
+    if module.val_every_n_steps is not None:
+        require_integer("val_every_n_steps", module.val_every_n_steps, minimum=1)
+    if module.max_logprob_gap is not None:
+        require_number("max_logprob_gap", module.max_logprob_gap, above=0)
+
+    corrects = objective.vllm_importance_sampling_correction and not engine.is_the_policy
+    if engine.overlap and not objective.vllm_importance_sampling_correction:
+        raise ValueError("`overlap` trains on stale samples, so it needs `vllm_importance_sampling_correction`.")
+    if engine.overlap and (has_tools or objective.dynamic_sampling_rounds):
+        raise ValueError(
+            "`overlap` generates a rollout in one go while the trainer is busy, but with tools or dynamic sampling what"
+            " to generate depends on what came before. Switch one of them off."
+        )
+    if corrects and objective.loss_type == "vespo" and "sequence" in objective.vllm_importance_sampling_mode:
+        raise ValueError(
+            "VESPO multiplies the tokens' corrections up itself. Set `vllm_importance_sampling_mode` to"
+            ' "token_truncate" or "token_mask".'
+        )
+    if not has_tools and any(one and one.max_tool_calling_iterations is not None for one in (sampling, val_sampling)):
+        raise ValueError("`max_tool_calling_iterations` would have no effect without `tools` or an environment.")
+
+
+def prepare_trainer(trainer: Any, val_every_n_steps: int | None, optimizer: OptimizerOptions) -> None:
+    """What has to be settled before the ranks connect and the callbacks are set up."""
+    is_fitting, finders = trainer.state.fn == "fit", callbacks.LearningRateFinder | callbacks.BatchSizeFinder
+    if any(isinstance(callback, finders) for callback in trainer.callbacks):
+        trainer.callbacks = [callback for callback in trainer.callbacks if not isinstance(callback, finders)]
+        raise ValueError(
+            "Lightning's Tuner cannot tune GRPO. The loss stays near 0 at any learning rate, so compare short runs by"
+            " their reward. To fit a step into memory, raise `accumulate_grad_batches`, which never changes the update."
+        )
+    if is_fitting and optimizer.has_built_in_schedule and trainer.max_steps == -1 and trainer.max_epochs in (None, -1):
+        raise ValueError("A warm-up or decay needs the run's length. Set `max_steps` or `max_epochs`.")
+    strategies.prepare_strategy(trainer)
+    if is_fitting and val_every_n_steps is not None and not trainer.fast_dev_run:
+        interval = val_every_n_steps * trainer.accumulate_grad_batches
+        if trainer.val_check_interval not in (1.0, interval):
+            raise ValueError("Give either `val_every_n_steps` or the Trainer's `val_check_interval`, not both.")
+        trainer.val_check_interval, trainer.check_val_every_n_epoch = interval, None
+    trainer.callbacks = with_step_progress_bar(trainer.callbacks)
+    for callback in trainer.callbacks:
+        if type(callback) is callbacks.ModelCheckpoint and vars(callback) == vars(callbacks.ModelCheckpoint()):
+            callback.__class__ = AlignedCheckpoint  # The same object, in case the user holds on to it.
+
+
+def admit_data(run: Run, stage: str, rewards: RewardSet, toolbox: Toolbox, val_every_n_steps: int | None) -> None:
+    """Read and check the prompts that `stage` needs, and tell the engine what to expect."""
+    data, longest = run.data, 0
+    for split in SPLITS[stage] if stage != "fit" or data.has_val else ["train"]:
+        encoder = run.encoder(split).with_tools(toolbox.all_schemas)
+        length, sets = data.admit(split, encoder, run.seed)
+        # An environment may add to a prompt, up to the limit.
+        length = max(length, (encoder.limit or 0) if toolbox.has_environments else 0)
+        longest = max(longest, length + run.sampling_for(split).max_completion_length)
+        for prompts in sets:
+            rewards.check_columns([*prompts.columns, *(ENVIRONMENT_INPUTS if toolbox.has_environments else ())])
+            if toolbox:
+                toolbox.check_rows([prompts[0]] if split == "train" and data.is_streaming else prompts)
+    for model in rewards.models if toolbox else ():
+        chat = made_up_chat([{"role": "tool", "name": "tool", "content": "result"}])
+        model.check_can_read([*chat, {"role": "assistant", "content": "answer"}])
+    _check_loaders(run, stage)
+    strategies.check_can_shard(run.trainer, run.source.config)
+    _ = run.balance_coefficient  # It refuses a coefficient for a model that has no experts.
+
+    if run.sampling.stop_strings or run.sampling_for("val").stop_strings:
+        run.engine.tokenizer = run.source.tokenizer
+    run.engine.expect(run.sampling, longest)
+    run.engine.locate_base(run.source.base_options)
+    if stage == "fit":
+        _align_trainer(run.trainer, data, val_every_n_steps)
+        schedule, is_dynamic = data.schedule, run.objective.dynamic_sampling_rounds > 0
+        if is_dynamic and schedule.num_prompts <= schedule.prompts_per_step * schedule.steps_per_rollout:
+            rank_zero_warn(
+                f"A rollout takes all {schedule.num_prompts} prompts, so dynamic sampling has no others to try. Add"
+                " prompts, or lower `prompts_per_step` or `steps_per_rollout`."
+            )
+
+
+def _check_loaders(run: Run, stage: str) -> None:
+    for name in [f"{split}_dataloader" for split in (SPLITS[stage] if stage != "predict" else ["predict"])]:
+        loaders = getattr(run.data, name)()
+        are_ours = all(isinstance(one, Tickets) for one in (loaders if isinstance(loaders, list) else [loaders]))
+        if is_overridden(name, run.trainer.lightning_module) or not are_ours:
+            raise TypeError(
+                f"Your `{name}` would be ignored: a step's prompts follow from its number, so that they do not depend"
+                " on accumulation, ranks or resuming. Give the rows to `PromptDataModule`, as a list, a data set or a"
+                " stream. To change them at each step, override the module's `generate`."
+            )
+
+
+def _align_trainer(trainer: Any, data: PromptDataModule, val_every_n_steps: int | None) -> None:
+    """Make the Trainer's limits, which count micro-batches, fall on whole optimizer steps."""
+    accumulation = trainer.accumulate_grad_batches
+    if any(isinstance(callback, callbacks.GradientAccumulationScheduler) for callback in trainer.callbacks):
+        raise ValueError("Remove GradientAccumulationScheduler: accumulation cuts a step, and does not set its size.")
+    if trainer.overfit_batches:
+        raise ValueError("`overfit_batches` does not apply. Give PromptDataModule only a few prompts instead.")
+    if trainer.fast_dev_run:
+        trainer.limit_train_batches = int(trainer.fast_dev_run) * accumulation
+        return
+    if data.is_streaming and trainer.max_steps == -1 and trainer.limit_train_batches == 1.0:
+        raise ValueError("A stream starts again when it ends, so it has no epochs. Set `max_steps`.")
+    if (batches := batches_per_epoch(trainer, data)) % accumulation:
+        raise ValueError(
+            f"`limit_train_batches` ends the epoch after {batches} micro-batches, inside an optimizer step. Make it a"
+            f" multiple of `accumulate_grad_batches` ({accumulation}), or use `max_steps`."
+        )
+    if val_every_n_steps is not None and not data.has_val:
+        raise ValueError("`val_every_n_steps` needs held-out prompts. Give PromptDataModule `val`, or unset it.")

@@ -1,0 +1,97 @@
+"""One rank's part of one optimizer step: the passes over its micro-batches, and the weighting of their losses."""
+
+import torch
+from torch import Tensor
+
+from grpo_lightning import strategies
+from grpo_lightning._common.modes import without_gradients
+from grpo_lightning.engines.sampler import candidates_log_mass
+from grpo_lightning.objective import LossInputs
+from grpo_lightning.objective.correction import importance_correction
+from grpo_lightning.objective.entropy import AdaptiveEntropy
+from grpo_lightning.policy.policy import Policy
+from grpo_lightning.policy.tokens import readable
+from grpo_lightning.policy.types import TokenLogprobs
+from grpo_lightning.rollout.run import Run
+from grpo_lightning.rollout.types import Rollout, columns_of
+from grpo_lightning.training.metrics import StepMetrics
+from grpo_lightning.training.micro_batches import MicroBatch, Plan
+from grpo_lightning.training.step_terms import StepTerms
+
+
+class Step:
+    """`plans` are those of all steps on `rollout`. A method's `place` is that of a micro-batch in this step's."""
+
+    def __init__(
+        self,
+        run: Run,
+        policy: Policy,
+        rollout: Rollout,
+        plans: list[Plan],
+        adaptive: AdaptiveEntropy,
+        metrics: StepMetrics,
+    ) -> None:
+        self._run, self._policy, self._metrics = run, policy, metrics
+        self.rollout, self.plan = rollout, plans[run.data.schedule.place(run.step).part]
+        # Later steps compare with the policy as it is now. This step's own passes will give its old log-probs.
+        with without_gradients():
+            for batch in [batch for plan in plans if plan is not self.plan for batch in plan.micro_batches]:
+                if rollout.is_new:
+                    self._forward(batch, as_old=True)
+        self._terms = StepTerms(run, adaptive, self.plan, self._forward)
+
+    def loss_inputs(self, place: int) -> LossInputs:
+        """Runs the forward pass."""
+        batch, objective = self.plan.micro_batches[place], self._run.objective
+        result = self._forward(batch, as_old=self.rollout.is_new)
+        self._own_terms, device = self._terms.loss(place, result), result.logprobs.device
+        old, mismatch = batch.recorded("old", device), batch.recorded("mismatch", device)
+        corrections, is_exact = torch.ones_like(old), self._run.engine.is_the_policy
+        if objective.vllm_importance_sampling_correction and not is_exact:
+            correction = importance_correction(mismatch, batch.lengths, objective)
+            self._metrics.corrections.update(batch, correction, "sequence" in objective.vllm_importance_sampling_mode)
+            corrections = correction.weights
+        return LossInputs(
+            logprobs=result.logprobs,
+            entropy=result.entropy,
+            old_logprobs=old,
+            sampler_logprobs=old if is_exact else old - mismatch,
+            reference_logprobs=batch.recorded("reference", device) if objective.beta else None,
+            advantages=batch.advantages.to(device),
+            corrections=corrections,
+            lengths=batch.lengths,
+            token_ids=torch.tensor([token for sample in batch.samples for token in sample.written_ids], device=device),
+            hidden_states=result.hidden_states,
+            entropy_mask=self._terms.entropy_masks[place],
+            completions=[sample.text for sample in batch.samples],
+            prompts=[readable(sample.prompt) for sample in batch.samples],
+            columns=columns_of(batch.rows),
+        )
+
+    def reduce(self, place: int, inputs: LossInputs, token_losses: Tensor) -> Tensor:
+        """The micro-batch's share of the step's loss, scaled so that no strategy's averaging changes it."""
+        batch, device = self.plan.micro_batches[place], token_losses.device
+        loss = (token_losses * batch.weights.to(device)).sum()
+        sampler_gap = batch.recorded("mismatch", device).abs() if self.rollout.is_new else None
+        self._metrics.losses.update(batch, loss, inputs.metrics, inputs.entropy, sampler_gap)
+        if not batch.rows[0]:  # A made-up token. Its weight is 0, but a user's loss of it may be NaN.
+            loss = 0 * inputs.logprobs.sum()
+        total, self._own_terms = loss + self._own_terms, 0.0
+        return total * strategies.loss_scale(self._run.trainer)
+
+    def metrics(self) -> dict[str, float]:
+        """After the last micro-batch. Every rank must ask."""
+        metrics = self._metrics.drain(self.rollout, self.plan.skipped, across_ranks=self._run.ranks.size > 1)
+        return metrics | self._terms.finish(metrics.get("loss"))
+
+    def _forward(self, batch: MicroBatch, as_old: bool = False) -> TokenLogprobs:
+        sampling = self._run.sampling
+        # vLLM's log-probs are over the tokens that top-k and the like left, so ours are compared over those too.
+        log_mass = candidates_log_mass(sampling) if as_old and self._run.engine.renormalises else None
+        result = self._policy.logprobs(batch.groups, sampling.temperature, log_mass, self._run.balance_coefficient > 0)
+        if as_old:
+            sampled = result.logprobs.new_tensor(
+                [value for sample in batch.samples for value in sample.sampler_logprobs]
+            )
+            batch.record(old=result.logprobs, mismatch=result.logprobs.detach() - result.summary - sampled)
+        return result

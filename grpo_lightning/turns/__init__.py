@@ -1,1 +1,0 @@
-"""Rollouts of several turns, in which the model calls tools."""

@@ -1,0 +1,127 @@
+"""Streams a model's whole weights in bounded buckets, named as in its checkpoint. The model itself never changes."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import groupby
+from typing import Any
+
+import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import AuxiliaryTrainingWrapper
+from torch import Tensor, nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, revert_weight_conversion
+
+from grpo_lightning._common.models import causal_lm
+from grpo_lightning._common.modes import without_gradients
+from grpo_lightning._compat.torch import saved_buffers
+from grpo_lightning._compat.transformers import conversions_at_loading
+from grpo_lightning.distributed import fsdp
+from grpo_lightning.distributed.ranks import Ranks
+from grpo_lightning.distributed.weights import gather, held_values, is_sharded, unsharded_copy
+
+Bucket = list[tuple[str, Tensor]]
+
+LAYER = re.compile(r"^.*?\.\d+\.")
+
+
+def adapted_modules(model: nn.Module) -> dict[str, Any]:
+    """The outermost modules that PEFT has wrapped, by their names in the plain model."""
+    found: dict[str, Any] = {}
+    inside = None
+    for name, module in causal_lm(model).named_modules():
+        if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper) and not (inside and name.startswith(inside)):
+            found[name], inside = module, f"{name}."
+    return found
+
+
+def keeps_head_tied(model: nn.Module) -> bool:
+    """An adapter on either of two tied weights parts them."""
+    base = causal_lm(model)
+    ends = (base.get_input_embeddings(), base.get_output_embeddings())
+    is_adapted = any(module in ends for module in adapted_modules(model).values())
+    return not is_adapted and ends[1] is not None and ends[0].weight is ends[1].weight
+
+
+def check_finite(trained: Mapping[str, nn.Parameter], dtype: torch.dtype, ranks: Ranks) -> None:
+    """Before anything is sent, so that the engine keeps its last good weights. Every rank must ask."""
+    extremes = {name: shard.aminmax() for name, weight in trained.items() if (shard := held_values(weight)).numel()}
+    ends = [end for pair in extremes.values() for end in pair]
+    # Read back together, because a GPU is waited for at each read.
+    fits = (torch.stack(ends).view(-1, 2).float().abs() <= torch.finfo(dtype).max).all(1).tolist() if ends else []
+    broken = [name for name, does_fit in zip(extremes, fits, strict=True) if not does_fit]
+    if broken := ranks.join(broken):
+        raise FloatingPointError(
+            f"`{broken[0]}` is not finite in {dtype}, so no weights were sent to vLLM. Resume an earlier checkpoint"
+            " with a lower learning rate."
+        )
+
+
+def stream(model: nn.Module, *, merge: bool, with_head: bool, dtype: torch.dtype, limit: int) -> Iterator[Bucket]:
+    """Buckets of at most `limit` bytes, or of one larger tensor. Each is emptied when the next is asked for.
+
+    Args:
+        model: A transformers model or a PeftModel, sharded or not.
+        merge: Merge the adapter in. Otherwise leave it out.
+        with_head: Send the head even if it is the embedding matrix.
+        dtype: What to cast the weights to.
+        limit: The size of a bucket.
+    """
+    fsdp.reshard(model)
+    base = causal_lm(model)
+    skipped = None if with_head or not keeps_head_tied(model) else base.get_output_embeddings()
+    bucket: Bucket = []
+    size = 0
+    for name, weight in _in_checkpoint_format(base, _weights(base, "", merge, skipped, dtype, is_sharded(model))):
+        if bucket and size + weight.nbytes > limit:
+            yield bucket
+            bucket.clear()
+            size = 0
+        bucket.append((name, weight))
+        size += weight.nbytes
+    yield bucket
+
+
+def _weights(
+    module: Any, prefix: str, merge: bool, skipped: nn.Module | None, dtype: torch.dtype, sharded: bool
+) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper):
+        module, sharded = (_merged(module), False) if merge else (_unadapted(module), sharded)
+    for name, parameter in module.named_parameters(recurse=False):
+        if module is not skipped or name != "weight":
+            whole = gather(parameter) if sharded else parameter.detach()
+            yield prefix + name, whole.to(dtype) if whole.is_floating_point() else whole
+    for name, buffer in saved_buffers(module):
+        yield prefix + name, buffer
+    for name, child in module.named_children():
+        yield from _weights(child, f"{prefix}{name}.", merge, skipped, dtype, sharded)
+
+
+def _unadapted(module: Any) -> nn.Module:
+    return module.get_base_layer() if isinstance(module, BaseTunerLayer) else module.original_module
+
+
+def _merged(module: Any) -> nn.Module:
+    """PEFT's own merge, in a copy of this one layer."""
+    layer = unsharded_copy(module)
+    with without_gradients(), torch.autocast(next(layer.parameters()).device.type, enabled=False):
+        if hasattr(layer, "unload_and_optionally_merge_module"):
+            return layer.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
+        layer.merge()
+    return layer.get_base_layer()
+
+
+def _in_checkpoint_format(base: Any, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """transformers renames and fuses some weights as it loads them, experts for one, and vLLM expects the originals."""
+    conversions = conversions_at_loading(base)
+    if conversions is None:
+        conversions = get_model_conversion_mapping(base, add_legacy=False)
+    if not conversions:
+        yield from weights
+        return
+    # One stored tensor can come from several of a layer's.
+    joins = any(isinstance(entry, WeightConverter) and len(entry.target_patterns) > 1 for entry in conversions)
+    for _, related in groupby(
+        weights, key=lambda item: layer[0] if joins and (layer := LAYER.match(item[0])) else item[0]
+    ):
+        yield from revert_weight_conversion(base, dict(related)).items()
