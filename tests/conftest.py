@@ -20,8 +20,9 @@ os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1")
 def pytest_configure(config):
     """Only `pytest -m gpu` sees the machine's GPUs: a process that has used one cannot fork ranks."""
     if config.option.markexpr != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"  # vLLM would take an empty one for a GPU that comes later.
         # Even with `enforce_eager`, each of vLLM's processes would compile its sampler.
-        os.environ.update(CUDA_VISIBLE_DEVICES="", VLLM_TARGET_DEVICE="cpu", TORCHDYNAMO_DISABLE="1")
+        os.environ.update(VLLM_TARGET_DEVICE="cpu", TORCHDYNAMO_DISABLE="1")
 
 
 def pytest_collection_finish():
