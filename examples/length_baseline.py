@@ -1,4 +1,4 @@
-"""Another advantage estimator: the baseline of OPO (Hao et al., 2025), in which longer completions count for more.
+"""Another advantage estimator: a baseline in which longer completions count for more.
 
 grpo-lightning fit --config quickstart --model examples.length_baseline.LengthBaseline
 """
