@@ -57,9 +57,11 @@ class GRPOModule(L.LightningModule):
 
     To change the algorithm, override `generate`, `compute_rewards`, `compute_advantages` or `compute_loss`:
 
-        class Ranked(GRPOModule):
+        class Signed(GRPOModule):
             def compute_advantages(self, inputs):
                 return super().compute_advantages(inputs).sign()
+
+    Every rank calls the first three on all prompts. The first two also run in validation, `test` and `predict`.
 
     Args:
         model: A hub id, a folder or a built model. Any of them may be a trained adapter.
@@ -91,6 +93,7 @@ class GRPOModule(L.LightningModule):
     """
 
     model: nn.Module
+    _this_step: Step
 
     def __init__(
         self,
@@ -137,10 +140,10 @@ class GRPOModule(L.LightningModule):
         source = ModelSource(model, tokenizer, init_kwargs, trust_remote_code)
         self._models = Models(source, peft_config, fast_path=fast_path, gradient_checkpointing=gradient_checkpointing)
         self._rewards, self._reference = RewardSet(rewards, self._toolbox.rewards()), ReferencePolicy()
-        self._stopwatch, self._metrics, self._health = Stopwatch(), StepMetrics(), Health()
-        self._generator, self._queue = Generator(self._toolbox, self._stopwatch), RolloutQueue()
+        self._stopwatch, self._step_metrics, self._health = Stopwatch(), StepMetrics(), Health()
+        self._rollout_generator, self._queue = Generator(self._toolbox, self._stopwatch), RolloutQueue()
         self._optimization, self._evaluation = Optimization(), Evaluation()
-        self._state = RunState(self._rewards, self._toolbox, self._queue, self._optimization)
+        self._run_state = RunState(self._rewards, self._toolbox, self._queue, self._optimization)
         self._hyperparameters = hyperparameters.Hyperparameters(self, source)
         self.save_hyperparameters(self._hyperparameters.describe(self))
         weights.leave_out_unchanging(self)
@@ -150,31 +153,43 @@ class GRPOModule(L.LightningModule):
     # The algorithm.
 
     def training_step(self, batch: Tensor, batch_idx: int) -> dict[str, Any]:
-        """One rank's micro-batch of an optimizer step. The batch is empty: prompts follow from the step's number."""
-        run, place = self._run, batch_idx % self.trainer.accumulate_grad_batches
+        """One rank's micro-batch of an optimizer step. `batch` is a placeholder: prompts follow from the step."""
+        run, micro_batch = self._run, batch_idx % self.trainer.accumulate_grad_batches
         with replicas_as_tensors(self):
-            if place == 0:
+            if micro_batch == 0:
                 self._begin_step(run)
                 if self._queue.needs_rollout(run):
                     rollout = self._generate_and_score(self._queue.prompts(run))
                     if self.objective.dynamic_sampling_rounds:
                         self._queue.replace_tied_groups(rollout, run, self._generate_and_score)
-                    rollout.advantages = checked_advantages(self.compute_advantages(rollout.outcome), rollout.outcome)
+                    result = checked_advantages(self.compute_advantages(rollout.outcome), rollout.outcome)
+                    rollout.advantages = run.ranks.of_first(result)
                     self.compute_reference_logprobs(rollout)
                     self._health.observe(rollout, self.objective.mask_truncated_completions)
                     self._queue.current = rollout
-                self._step = self._plan_step(run)
+                self._this_step = self._plan_step(run)
 
-            inputs = self._step.loss_inputs(place)
-            loss = self._step.reduce(place, inputs, checked_losses(self.compute_loss(inputs), inputs))
+            inputs = self._this_step.loss_inputs(micro_batch)  # The policy's forward pass.
+            loss = self._this_step.reduce(micro_batch, inputs, checked_losses(self.compute_loss(inputs), inputs))
 
-        is_last = place + 1 == self.trainer.accumulate_grad_batches
+        is_last = micro_batch + 1 == self.trainer.accumulate_grad_batches
         return {"loss": loss} | ({"completions": self._finish_step(run)} if is_last else {})
+
+    def _generate_and_score(self, prompts: PromptBatch) -> Rollout:
+        """The ranks plan a step alike only from the same scores, so all take the first rank's."""
+        ranks = self._run.ranks
+        with self._rollout_generator.environments, replicas_as_tensors(self):
+            rollout = checked_rollout(self.generate(prompts), prompts, ranks)
+            with self._stopwatch.phase("reward"):
+                rollout.scores = ranks.of_first(checked_scores(self.compute_rewards(rollout), rollout))
+        rollout.weights = {name: self._rewards.weights.get(name, 1.0) for name in rollout.scores}
+        rollout.environments = []
+        return rollout
 
     def generate(self, prompts: PromptBatch) -> Rollout:
         """Sample a group of completions for each prompt. The ranks share the work, and each gets all of the result."""
         require_instance("prompts", prompts, PromptBatch, "To sample from a trained model, use `Trainer.predict`.")
-        return self._generator.generate(prompts, self._run, self.model)
+        return self._rollout_generator.generate(prompts, self._run, self.model)
 
     def compute_rewards(self, rollout: Rollout) -> dict[str, Tensor]:
         """Each reward's scores by its name, [prompts, completions], with NaN for "not scored".
@@ -186,8 +201,8 @@ class GRPOModule(L.LightningModule):
     def compute_advantages(self, inputs: AdvantageInputs) -> Tensor:
         """How much better each completion is than the others of its prompt, [prompts, completions].
 
-        By default that is (reward - the group's mean) / the group's standard deviation. A subclass may instead return
-        one for each token that the model wrote, as [prompts, completions, the longest of `inputs.lengths`].
+        By default that is (reward - the group's mean) / the group's standard deviation, as objective/advantages.py
+        computes it. A subclass may instead return one for each token: [prompts, completions, the longest completion].
         """
         return advantages(inputs, self.objective)
 
@@ -204,7 +219,8 @@ class GRPOModule(L.LightningModule):
 
             -min(ratio * advantage, clip(ratio) * advantage) + beta * KL(policy, reference)
 
-        Never average here. `loss_type` gives each token a weight over the whole step, however that is cut up.
+        as objective/loss.py computes it. Add any term of your own here, and never average: `loss_type` gives each token
+        a weight over the whole step. Under an override, completions whose advantage is 0 get a pass too.
         """
         return token_losses(inputs, self.objective)
 
@@ -221,23 +237,14 @@ class GRPOModule(L.LightningModule):
         rollout = self._generate_and_score(held_out_prompts(self._run, "test", batch_idx))
         return predictions(rollout, self._run, batch_idx)
 
-    def _generate_and_score(self, prompts: PromptBatch) -> Rollout:
-        with self._generator.environments, replicas_as_tensors(self):
-            rollout = checked_rollout(self.generate(prompts), prompts)
-            with self._stopwatch.phase("reward"):
-                rollout.scores = checked_scores(self.compute_rewards(rollout), rollout)
-        rollout.weights = {name: self._rewards.weights.get(name, 1.0) for name in rollout.scores}
-        rollout.environments = []
-        return rollout
-
     # Around each step.
 
     def _begin_step(self, run: Run) -> None:
         self._stopwatch.restart(self.device)
-        self._metrics.forget_logged(self.trainer)
+        self._step_metrics.forget_logged(self.trainer)
         self._queue.tally.begin(run.step)
-        for prompts in self._queue.prompts_to_start(run):
-            self._generator.start(prompts, run, self.model)
+        for prompts in self._queue.prompts_to_start(run) if self.engine.overlap else ():
+            self._rollout_generator.start(prompts, run, self.model)
 
     def _plans(self, rollout: Rollout) -> list[Plan]:
         has_own_loss = getattr(self.compute_loss, "__func__", None) is not GRPOModule.compute_loss
@@ -246,19 +253,19 @@ class GRPOModule(L.LightningModule):
     def _plan_step(self, run: Run) -> Step:
         rollout, adaptive = self._queue.current, self._queue.tally.current.adaptive_entropy
         assert rollout is not None
-        return Step(run, self._policy, rollout, self._plans(rollout), adaptive, self._metrics)
+        return Step(run, self._policy, rollout, self._plans(rollout), adaptive, self._step_metrics)
 
     def _finish_step(self, run: Run) -> list[dict[str, Any]]:
         """Logs the step, and returns the completions that no earlier step has shown."""
-        rollout, metrics = self._step.rollout, self._step.metrics()
+        rollout, metrics = self._this_step.rollout, self._this_step.metrics()
         check_logprob_gap(metrics, self.max_logprob_gap)
         self._health.observe_step(metrics)
         completions = rollout.table() if rollout.is_new else []
         self._queue.finish_step(run)
-        self._metrics.log(self, metrics | {"num_tokens": self._queue.tally.current.num_tokens})
+        self._step_metrics.log(self, metrics | {"num_tokens": self._queue.tally.current.num_tokens})
         return completions
 
-    # Lightning's hooks. A subclass may override those that always run without calling `super()`.
+    # Lightning's hooks. If an override does not call one that always runs, it runs after the override.
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -275,12 +282,11 @@ class GRPOModule(L.LightningModule):
     def setup(self, stage: str) -> None:
         preflight.check_options(self, has_tools=bool(self._toolbox))
         preflight.admit_data(self._run, stage, self._rewards, self._toolbox, self.val_every_n_steps)
-        self._reference = wiring.add_callbacks(self._run, stage, self._reference)
+        self._reference = wiring.add_callbacks(self._run, stage, self._reference, self._evaluation)
         # An interrupted run can have left half a step behind.
-        for part in (self._optimization, self._metrics, self._evaluation, self._generator):
+        for part in (self._optimization, self._step_metrics, self._rollout_generator):
             part.reset()
-        if stage == "fit" and self.global_step == 0:  # Otherwise the same Trainer is going on.
-            self._queue.reset()
+        self._queue.reset(is_new_run=stage == "fit" and self.global_step == 0)
 
     @always_runs
     def configure_model(self) -> None:
@@ -299,16 +305,18 @@ class GRPOModule(L.LightningModule):
     @always_runs
     def on_train_start(self) -> None:
         self._optimization.on_train_start(self.trainer)
+        self.model.train()
 
     @always_runs
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        self._metrics.log(self, self._optimization.on_before_optimizer_step(self.trainer, optimizer))
+        self._step_metrics.log(self, self._optimization.on_before_optimizer_step(self.trainer, optimizer))
 
     @always_runs
     def on_train_batch_end(self, outputs: Any, batch: Tensor, batch_idx: int) -> None:
         if not window_is_open(self.trainer):
-            self._metrics.log(self, self._optimization.on_train_batch_end(self.trainer))
-            self._metrics.log(self, self._stopwatch.metrics(self._step.plan.written))
+            self._step_metrics.log(self, self._optimization.on_train_batch_end(self.trainer))
+            if hasattr(self, "_this_step"):  # A subclass may have a `training_step` that is all its own.
+                self._step_metrics.log(self, self._stopwatch.metrics(self._this_step.plan.written))
 
     @always_runs
     def on_train_end(self) -> None:
@@ -316,7 +324,6 @@ class GRPOModule(L.LightningModule):
 
     @always_runs
     def on_validation_epoch_end(self) -> None:
-        self._metrics.log(self, self._evaluation.drain(), sync_dist=True)
         self._optimization.on_validation_epoch_end(self.trainer)
 
     @always_runs
@@ -325,9 +332,10 @@ class GRPOModule(L.LightningModule):
         # and Lightning restores the mode without calling it.
         self.model.train()
 
-    @always_runs
-    def on_test_epoch_end(self) -> None:
-        self._metrics.log(self, self._evaluation.drain(), sync_dist=True)
+    def log(self, *args: Any, **kwargs: Any) -> None:
+        """Lightning forbids logging in `predict`, where an overridden `generate` or `compute_rewards` runs too."""
+        if trainer_of(self) is None or not self.trainer.predicting:
+            super().log(*args, **kwargs)
 
     # Checkpoints.
 
@@ -339,17 +347,22 @@ class GRPOModule(L.LightningModule):
     @always_runs
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._hyperparameters.save(checkpoint, self)
-        self._state.save(checkpoint, self._run, self.model, self._hyperparameters.fixed)
+        self._run_state.save(checkpoint, self._run, self.model, self._hyperparameters.fixed)
 
     @always_runs
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if trainer_of(self) is not None:
-            self._state.restore(checkpoint, self._run, self.model)
+            self._run_state.restore(checkpoint, self._run, self.model)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         self._models.policy_of(self)
+        if weights.leftover_weights(state_dict, self):
+            self.configure_model()  # A subclass may make its layers there.
         if strict:
-            weights.check_fits(state_dict.keys(), self)
+            # GRPOModule itself passes over a subclass's own weights, so that it can export any checkpoint.
+            prefix = "model." if type(self) is GRPOModule else ""
+            leftover = [name for name in weights.leftover_weights(state_dict, self) if name.startswith(prefix)]
+            weights.check_fits(state_dict, self, leftover)
         result = super().load_state_dict(state_dict, strict=False, assign=assign)
         return result._replace(missing_keys=weights.missing_weights(state_dict.keys(), self))
 
@@ -380,9 +393,10 @@ class GRPOModule(L.LightningModule):
 
     def __getstate__(self) -> dict[str, Any]:
         """A step refers to the Trainer, which must not follow the module into a copy."""
-        return {name: value for name, value in super().__getstate__().items() if name != "_step"}
+        return {name: value for name, value in super().__getstate__().items() if name != "_this_step"}
 
     def __getattr__(self, name: str) -> Any:
+        """A model that was given by name is loaded when it is first read."""
         if name == "model" and name not in dict(self.named_children()):
             self._models.policy_of(self)
         return super().__getattr__(name)
@@ -402,6 +416,6 @@ class GRPOModule(L.LightningModule):
         return OptimizerOptions(self._build_optimizer, self._build_scheduler, *rates)
 
     def _cast(self, inherited: Callable[..., Self], *args: Any, **kwargs: Any) -> Self:
-        """Every move or cast of the module goes through here."""
+        """`module_casts` sends every move or cast of the module through here."""
         with keeping_rotary_precision(self):
             return inherited(*args, **kwargs)

@@ -10,9 +10,10 @@ import lightning as L
 import pytest
 import pytorch_lightning
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, WeightAveraging
+from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.tuner import Tuner
+from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
 from grpo_lightning import GRPOModule, Objective, PromptDataModule, RewardModel, Sampling
@@ -120,6 +121,81 @@ def test_any_hook_may_be_overridden_with_or_without_super(model_folder, calls_su
     assert expected[1] == actual[1]
     assert_identical(expected[0], run(kind, ckpt_path="saved/3.ckpt")[0])
     assert called == set(HOOKS)
+
+
+def test_hooks_follow_pythons_order_under_multiple_inheritance():
+    def noting(name, *bases):
+        def on_train_start(self):
+            order.append(name)
+            super(kind, self).on_train_start()
+
+        kind = type(name, bases, {"on_train_start": on_train_start})
+        return kind
+
+    order, base = [], noting("Base", GRPOModule)
+    fit(grpo(kind=type("Both", (type("Left", (base,), {}), noting("Right", base)), {})), max_steps=1)
+    assert order == ["Right", "Base"]
+
+
+def test_a_hook_reads_the_validation_that_has_just_ended_and_steps_may_log_in_predict():
+    class Reading(GRPOModule):
+        def compute_rewards(self, rollout):
+            self.log("prompts", len(rollout.rows))
+            return super().compute_rewards(rollout)
+
+        def on_validation_epoch_end(self):
+            read.append(float(self.trainer.callback_metrics["val/reward"]))
+
+    read, module, data = [], grpo(kind=Reading, val_every_n_steps=1), prompts(val=tiny.PROMPTS[:4], test=["1"])
+    log = fit(module, data).logger
+    assert read == log["val/reward"]
+    assert log["prompts"].count(2.5) == 2  # Batches of 3 and 1 prompts, each weighed by its size.
+    assert len(trainer().predict(module, datamodule=data)) == 1
+
+
+def scheduled(schedulers, rate=0.1):
+    class Scheduled(GRPOModule):
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.parameters(), rate)
+            return [optimizer], schedulers(optimizer)
+
+    return grpo(kind=Scheduled)
+
+
+class TestSchedulersOfOnesOwn:
+    def test_a_plateau_scheduler_hears_of_each_validation_once(self):
+        def plateau(optimizer):
+            return [{"scheduler": lr_scheduler.ReduceLROnPlateau(optimizer), "monitor": "val/reward"}]
+
+        fitted = fit(scheduled(plateau), prompts(val=["1"]), max_epochs=2)
+        assert fitted.lr_scheduler_configs[0].scheduler.last_epoch == 2
+
+    @pytest.mark.parametrize("factor", [1, 2])
+    def test_several_resume_by_step_and_by_epoch_also_with_another_rate(self, factor):
+        def both(optimizer):
+            by_step = {"scheduler": lr_scheduler.StepLR(optimizer, 2, 0.9), "interval": "step"}
+            return [by_step, lr_scheduler.ExponentialLR(optimizer, 0.5)]
+
+        rates = fit(scheduled(both), max_steps=7, **saving(every_n_train_steps=1)).logger["learning_rate"]
+        for step in (3, 4):
+            resumed = fit(scheduled(both, 0.1 * factor), max_steps=7, ckpt_path=f"saved/{step}.ckpt").logger
+            assert resumed["learning_rate"] == pytest.approx([factor * rate for rate in rates[step:]])
+
+
+def test_a_data_module_may_assign_its_prompts_in_setup():
+    class Late(PromptDataModule):
+        def setup(self, stage):
+            self.train, self.val = [next(digits)], ["9"]
+
+    digits, data, module = iter("12"), Late(), grpo()
+    for digit in "12":
+        assert fit(module, data, max_steps=1).logger["val/reward"]
+        assert module._queue.current.rows == [{"prompt": digit}]
+
+
+def test_stochastic_weight_averaging_of_a_model_that_is_not_loaded_is_refused(model_folder):
+    with pytest.raises(ValueError, match="Use Lightning's `WeightAveraging`"):
+        fit(grpo(model_folder), callbacks=[StochasticWeightAveraging(0.1)])
 
 
 def test_configure_callbacks_may_return_a_reference_and_others():

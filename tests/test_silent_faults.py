@@ -107,7 +107,7 @@ class TestModelMode:
     @pytest.mark.parametrize("checkpointing", [True, False])
     def test_checkpointing_recomputes_only_when_asked_and_after_validation_too(self, checkpointing, fast_path):
         module = grpo(tiny.shallow().eval(), gradient_checkpointing=checkpointing, fast_path=fast_path)
-        passes = []
+        passes, _ = [], module._policy.path  # The check of the fast path has passes of its own.
         module.model.model.layers[0].self_attn.register_forward_hook(lambda *_: passes.append(torch.is_grad_enabled()))
         fit(module, prompts(val=["1"]), val_check_interval=2, num_sanity_val_steps=1)
         assert sum(passes) == 2 * 2 * (2 if checkpointing else 1)

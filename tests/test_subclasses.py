@@ -15,7 +15,7 @@ from grpo_lightning.engines import TorchEngine
 from tests import tiny
 from tests.gpu.devices import ON_ONE_GPU, Pretend
 from tests.oracle import Oracle, advantages
-from tests.ranks import on_ranks, spread, stored_share, whole_weights
+from tests.ranks import RankFailure, on_ranks, spread, stored_share, whole_weights
 from tests.rollout import talking
 from tests.runs import (
     LEARNING_RATE,
@@ -343,3 +343,56 @@ def test_a_subclass_that_fixes_some_arguments_loads_from_its_checkpoint(model_fo
     assert (loaded.hparams.bonus, loaded.seed) == (3, 5)
     assert_identical(weights(module), weights(loaded))
     trainer().validate(loaded, datamodule=prompts(val=["1"]), verbose=False)
+
+
+class Disagreeing(GRPOModule):
+    def compute_rewards(self, rollout):
+        return {name: scores * (self.global_rank == 0) for name, scores in super().compute_rewards(rollout).items()}
+
+    def compute_advantages(self, inputs):
+        return super().compute_advantages(inputs) * (self.global_rank == 0)
+
+
+def test_all_ranks_use_the_first_ranks_scores_and_advantages():
+    def train(**layout):
+        fit(module := grpo(None, [coarse], Disagreeing, objective=Objective(dynamic_sampling_rounds=2)), **layout)
+        return weights(module.model)
+
+    assert update_error(weights(tiny.shallow()), anywhere("ddp", train), train()) < TOLERANCE
+
+
+def test_ranks_that_generate_from_different_prompts_are_refused():
+    class Hinting(GRPOModule):
+        def generate(self, prompts):
+            prompts.rows[0]["prompt"] += str(self.global_rank)
+            return super().generate(prompts)
+
+    with pytest.raises(RankFailure, match="other tokens on one rank than on another"):
+        anywhere("ddp", lambda **layout: fit(grpo(kind=Hinting), **layout))
+
+
+def test_a_loss_that_needs_real_values_does_not_depend_on_the_fillers():
+    class Relative(GRPOModule):
+        def compute_loss(self, inputs):
+            self.fillers += inputs.is_filler
+            return super().compute_loss(inputs) + 0.01 * inputs.logprobs / inputs.reference_logprobs / inputs.advantages
+
+    whole, cut = modules = [grpo(kind=Relative, objective=REUSED) for _ in range(2)]
+    for module, accumulation in zip(modules, (1, 4), strict=True):
+        module.fillers = 0
+        fit(module, prompts(["1+2"]), accumulate_grad_batches=accumulation)
+    assert (whole.fillers, cut.fillers) == (0, 2)
+    assert update_error(weights(tiny.shallow()), weights(cut.model), weights(whole.model)) < TOLERANCE
+
+
+def test_layers_that_configure_model_makes_get_a_state_dicts_weights(model_folder):
+    class Late(GRPOModule):
+        def setup(self, stage):
+            self.value_head = nn.Linear(32, 1)
+
+    trained, fresh = (grpo(model_folder, kind=Headed) for _ in range(2))
+    fit(trained)
+    fresh.load_state_dict(trained.state_dict(), strict=False)  # As `ddp_notebook` brings them back.
+    assert_identical(weights(trained), weights(fresh))
+    with pytest.raises(ValueError, match="make its own layers in `configure_model`"):
+        grpo(model_folder, kind=Late).load_state_dict(trained.state_dict())

@@ -12,8 +12,12 @@ def keep_process_groups(llm: object) -> None:
     vllm.get(llm, "llm_engine.engine_core._finalizer").detach()
 
 
-def forget_adapter_addresses() -> None:
-    """The kernels for adapters keep tables of addresses, which outlive an engine."""
-    if kernels := sys.modules.get("vllm.lora.ops.triton_ops.utils"):
-        for table in ("_LORA_A_PTR_DICT", "_LORA_B_PTR_DICT"):
-            vllm.get(kernels, table).clear()
+def forget_model() -> None:
+    """Global tables outlive an engine: one that keeps every reloaded layer alive, and the addresses of adapters."""
+    tables = {
+        "vllm.model_executor.model_loader.reload.layerwise": ["LAYERWISE_INFO"],
+        "vllm.lora.ops.triton_ops.utils": ["_LORA_A_PTR_DICT", "_LORA_B_PTR_DICT"],
+    }
+    for module, names in tables.items():
+        for name in names if module in sys.modules else ():
+            vllm.get(sys.modules[module], name).clear()

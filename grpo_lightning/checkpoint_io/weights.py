@@ -90,13 +90,16 @@ def missing_weights(saved: Collection[str], module: nn.Module) -> list[str]:
     return [name for name, parameter in named.items() if parameter.requires_grad and id(parameter) not in found]
 
 
-def check_fits(saved: Collection[str], module: nn.Module) -> None:
-    """A subclass's own weights may be left over, so that GRPOModule can open and export its checkpoints."""
-    known = dict(module.named_parameters(remove_duplicate=False)) | dict(module.named_buffers(remove_duplicate=False))
-    unknown = [name for name in saved if name.startswith("model.") and name not in known and "_extra_state" not in name]
-    for names, fault in ((missing_weights(saved, module), "lacks"), (unknown, "has no place here for")):
+def leftover_weights(saved: Collection[str], module: nn.Module) -> list[str]:
+    known = module.state_dict().keys() | dict(module.named_parameters(remove_duplicate=False)).keys()
+    return [name for name in saved if name not in known]
+
+
+def check_fits(saved: Collection[str], module: nn.Module, leftover: list[str]) -> None:
+    for names, fault in ((missing_weights(saved, module), "lacks"), (leftover, "has no place here for")):
         if names:
             raise ValueError(
                 f"The checkpoint does not fit this model: it {fault} {len(names)} weights, such as `{names[0]}`. Give"
-                " the `model` and `peft_config` that it was trained with."
+                " the `model` and `peft_config` that it was trained with. A subclass has to make its own layers in"
+                " `configure_model` or `__init__`."
             )

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import yaml
 
+SUBCOMMANDS = ("fit", "validate", "test", "predict")
+
 
 def names_a_class(arguments: list[str], section: str) -> bool:
     """Whether the command line, or a config that it names, gives a class for `section`."""
@@ -21,7 +23,9 @@ def names_a_class(arguments: list[str], section: str) -> bool:
                 if option in ("--config", "-c") and Path(value).is_file()
                 else {}
             )
-            if isinstance(config, dict) and _is_class(config.get(section), Path(value).parent):
+            # A config that comes before the subcommand has a section for each.
+            parts = [config, *map(config.get, SUBCOMMANDS)] if isinstance(config, dict) else []
+            if any(_is_class(part.get(section), Path(value).parent) for part in parts if isinstance(part, dict)):
                 return True
     return False
 

@@ -20,6 +20,7 @@ from grpo_lightning.data.stream import ENDLESS, PromptStream
 
 # The command line reads this type. Its quoted names are looked up in this file, where the constructor is.
 Source: TypeAlias = Union[PlainSource, "datasets.Dataset", "datasets.IterableDataset"]
+CACHED = ("_train_and_held_out", "_opened", "train_prompts")
 PURPOSES = {"train": "train", "val": "validate", "test": "test or predict"}
 
 
@@ -86,17 +87,23 @@ class PromptDataModule(L.LightningDataModule):
         if encoding is not None:
             codecs.lookup(encoding)
         self.prompts_per_step, self.shuffle = prompts_per_step, shuffle
-        self._train, self._held_out = train, {"val": val, "test": test}
+        self.train, self.val, self.test = train, val, test
         self._val_fraction, self._encoding = val_fraction, encoding
         self._form = PromptFormat(prompt_column, prompt_template, system_prompt, chat)
         self._chat_template_kwargs = dict(chat_template_kwargs or {})
         self._max_prompt_length, self._long_prompts = max_prompt_length, long_prompts
         self.held_out: dict[str, list[HeldOutBatch]] = {"val": [], "test": []}
-        self._opened: dict[str, dict[str, Prompts]] = {}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A subclass may assign `train`, `val` and `test` later, as in `setup`. They are then read anew."""
+        if name in PURPOSES:
+            for read in CACHED:
+                vars(self).pop(read, None)
+        super().__setattr__(name, value)
 
     @property
     def has_val(self) -> bool:
-        return self._val_fraction is not None or self._held_out["val"] not in (None, {})
+        return self._val_fraction is not None or self.val not in (None, {})
 
     def encoder(self, tokenizer: Any, positions: int | None, max_completion_length: int) -> PromptEncoder:
         limit, why = self._max_prompt_length, f"`max_prompt_length` is {self._max_prompt_length}"
@@ -113,7 +120,7 @@ class PromptDataModule(L.LightningDataModule):
         Returns a length that no prompt exceeds, or 0 if that is not known, and the split's sets of prompts.
         """
         if split == "train" and self.is_streaming:
-            rows, name = self._train_and_held_out[0], name_of(self._train, "train")
+            rows, name = self._train_and_held_out[0], name_of(self.train, "train")
             self.train_prompts = PromptStream(rows, name, self._form, encoder, seed if self.shuffle else None)
             return encoder.limit or 0, [self.train_prompts]
         sets = {name: _admitted(prompts, encoder) for name, prompts in self._sets(split).items()}
@@ -131,12 +138,12 @@ class PromptDataModule(L.LightningDataModule):
 
     @property
     def is_streaming(self) -> bool:
-        return self._train is not None and not isinstance(self._train_and_held_out[0], Prompts)
+        return self.train is not None and not isinstance(self._train_and_held_out[0], Prompts)
 
     @cached_property
     def train_prompts(self) -> Any:
         """What `admit` left. Outside of `fit`, where DeepSpeed and checkpoints ask how many there are, all."""
-        return range(ENDLESS) if self._train is None or self.is_streaming else self._train_and_held_out[0]
+        return range(ENDLESS) if self.train is None or self.is_streaming else self._train_and_held_out[0]
 
     @property
     def schedule(self) -> Schedule:
@@ -171,17 +178,20 @@ class PromptDataModule(L.LightningDataModule):
 
     def __getstate__(self) -> dict[str, Any]:
         """A spawned process reads the files for itself."""
-        state = {name: x for name, x in vars(self).items() if name not in ("_train_and_held_out", "train_prompts")}
-        return state | {"held_out": {"val": [], "test": []}, "_opened": {}}
+        return {name: x for name, x in vars(self).items() if name not in CACHED} | {"held_out": {"val": [], "test": []}}
+
+    @cached_property
+    def _opened(self) -> dict[str, dict[str, Prompts]]:
+        return {}
 
     @cached_property
     def _train_and_held_out(self) -> tuple[Any, Any]:
-        rows = open_source(self._train, "train", self._form, self._encoding)
+        rows = open_source(self.train, "train", self._form, self._encoding)
         if is_datasets_instance(rows, "IterableDataset"):
             if self._val_fraction is not None:
                 raise ValueError("A stream has no length to take `val_fraction` of. Give `val` instead.")
             return rows, None
-        prompts = Prompts(rows, name_of(self._train, "train"), self._form)
+        prompts = Prompts(rows, name_of(self.train, "train"), self._form)
         if self._val_fraction is None:
             return prompts, None
         count = max(1, round(self._val_fraction * len(prompts)))
@@ -193,10 +203,10 @@ class PromptDataModule(L.LightningDataModule):
     def _sets(self, split: str) -> dict[str, Prompts]:
         """By name, which is "" if there is only one."""
         if split == "train":
-            return {} if self._train is None else {"": self._train_and_held_out[0]}
+            return {} if self.train is None else {"": self._train_and_held_out[0]}
         if split == "val" and self._val_fraction:
             return {"": self._train_and_held_out[1]}
-        if split not in self._opened and (sources := self._held_out[split]) is not None:
+        if split not in self._opened and (sources := getattr(self, split)) is not None:
             named = sources.items() if isinstance(sources, dict) else [("", sources)]
             self._opened[split] = {str(name): self._open(source, split, name) for name, source in named}
         return self._opened.get(split, {})

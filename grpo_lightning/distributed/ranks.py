@@ -37,6 +37,13 @@ class Ranks:
             dist.all_gather_object(values, value)
         return values
 
+    def of_first(self, value: T) -> T:
+        """The first rank's `value`."""
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values)
+        return values[0]
+
     def join(self, items: list[T]) -> list[T]:
         return [item for part in self.gather(items) for item in part]
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 
-from grpo_lightning._compat.vllm import forget_adapter_addresses, keep_process_groups
+from grpo_lightning._compat.vllm import forget_model, keep_process_groups
 
 # Warnings that are normal when only token ids go in, and neither rotary tables nor a tied head are sent.
 HARMLESS = {
@@ -51,8 +51,8 @@ def _end(llm: Any) -> None:
         llm.wake_up()
     # vLLM's own shutdown forgets its adapters, which hold the model.
     llm.collective_rpc(lambda worker: vars(worker.model_runner).update(lora_manager=None))
-    forget_adapter_addresses()
     executor.shutdown()
+    forget_model()
 
 
 def _free_unused_memory() -> None:

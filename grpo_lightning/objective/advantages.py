@@ -57,8 +57,8 @@ def checked_advantages(result: Any, inputs: AdvantageInputs, source: str = "comp
     shape, longest = list(inputs.rewards.shape), int(inputs.lengths.max())
     if shape_of(result) not in (shape, [*shape, longest]):
         raise ValueError(
-            f"`{source}` must return a tensor of the rewards' shape {shape}, or of {[*shape, longest]} with an"
-            f" advantage for each token, not {shape_of(result)}."
+            f"`{source}` must return a tensor of the rewards' shape {shape}, not {shape_of(result)}. With an advantage"
+            f" for each token, the shape is {[*shape, longest]}."
         )
     is_void = inputs.rewards.isnan()
     if result.ndim == 3:

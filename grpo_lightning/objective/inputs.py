@@ -51,6 +51,7 @@ class LossInputs:
         completions: The text of each completion.
         prompts: The text of each completion's prompt.
         columns: The data's other columns by name, each with a value for each completion.
+        is_filler: Whether the rank had nothing left to train, so that this loss gets the weight 0.
         metrics: Put a value for each token in here, and its mean over the step is logged under that name.
     """
 
@@ -68,6 +69,7 @@ class LossInputs:
     completions: list[str] = field(default_factory=list)
     prompts: list[str] = field(default_factory=list)
     columns: dict[str, list[Any]] = field(default_factory=dict)
+    is_filler: bool = False
     metrics: dict[str, Tensor] = field(default_factory=dict)
 
     def completion_sum(self, values: Tensor) -> Tensor:

@@ -32,9 +32,8 @@ class Generator:
         self.environments = ExitStack()
 
     def start(self, prompts: PromptBatch, run: Run, model: nn.Module) -> None:
-        """Let an engine that overlaps begin on `prompts`, unless it has. `generate` will wait for their completions."""
-        if _identity(prompts) not in map(itemgetter(0), self._started):
-            self._started.append((_identity(prompts), self._submit(prompts, run, model)))
+        """Let an engine that overlaps begin on `prompts`. `generate` will wait for their completions."""
+        self._started.append((_identity(prompts), self._submit(prompts, run, model)))
 
     def reset(self) -> None:
         self._started.clear()

@@ -1,7 +1,7 @@
 """Which prompts and which rollout each step uses."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from grpo_lightning._common.seeds import Stream, derive_seed
@@ -20,25 +20,28 @@ class RolloutQueue:
     """
 
     def __init__(self) -> None:
-        self.reset()
+        self.reset(is_new_run=True)
 
-    def reset(self) -> None:
-        self.current: Rollout | None = None
-        self.tally = RunningTally()
+    def reset(self, is_new_run: bool) -> None:
+        self._started: dict[int, PromptBatch] = {}
+        if is_new_run:
+            self.current: Rollout | None = None
+            self.tally = RunningTally()
 
     def needs_rollout(self, run: Run) -> bool:
         return self.current is None or self.current.is_new or run.data.schedule.place(run.step).is_first
 
-    def prompts(self, run: Run, ahead: int = 0) -> PromptBatch:
-        """Those of the rollout of this step, or of one that is so many steps ahead."""
-        return _training_batch(run, run.step + ahead, self.prompt_indices(run, run.step + ahead))
+    def prompts(self, run: Run) -> PromptBatch:
+        """Those of this step's rollout."""
+        return self._started.pop(run.step, None) or _training_batch(run, run.step, self.prompt_indices(run, run.step))
 
-    def prompts_to_start(self, run: Run) -> list[PromptBatch]:
-        """What an engine that overlaps should be generating by the time that this step trains."""
-        if not run.engine.overlap:
-            return []
+    def prompts_to_start(self, run: Run) -> Iterator[PromptBatch]:
+        """What an engine that overlaps has yet to begin on: the next step's rollout, and at first this step's too."""
         follows = run.data.schedule.place(run.step + 1).is_first and run.step + 1 != total_steps(run.trainer)
-        return [self.prompts(run, ahead) for ahead, is_due in enumerate((self.needs_rollout(run), follows)) if is_due]
+        for step, is_due in {run.step: self.needs_rollout(run), run.step + 1: follows}.items():
+            if is_due and step not in self._started:
+                self._started[step] = _training_batch(run, step, self.prompt_indices(run, step))
+                yield self._started[step]
 
     def prompt_indices(self, run: Run, step: int) -> list[int]:
         """A stream can only be read on, so every replacement moves its later prompts back by one."""

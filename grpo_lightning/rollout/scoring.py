@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from grpo_lightning._common.arguments import shape_of
+from grpo_lightning.distributed.ranks import Ranks
 from grpo_lightning.rewards.reward_set import RewardSet
 from grpo_lightning.rollout.run import Run
 from grpo_lightning.rollout.types import PromptBatch, Rollout
@@ -33,7 +34,7 @@ def score(rollout: Rollout, rewards: RewardSet, run: Run) -> dict[str, Tensor]:
     return dict(zip(rewards.names, scores.unbind(-1), strict=True))
 
 
-def checked_rollout(rollout: object, prompts: PromptBatch) -> Rollout:
+def checked_rollout(rollout: object, prompts: PromptBatch, ranks: Ranks) -> Rollout:
     """What `generate` returned for `prompts`."""
     if not isinstance(rollout, Rollout):
         raise TypeError(f"`generate` must return a Rollout, as `super().generate` does, not {shape_of(rollout)}.")
@@ -46,6 +47,11 @@ def checked_rollout(rollout: object, prompts: PromptBatch) -> Rollout:
         raise ValueError(
             "Each sample that `generate` returns needs a token that the model wrote, and one of `sampler_logprobs` for"
             " each such token. List the places of any other tokens in its `observations`."
+        )
+    if len(set(ranks.gather(hash(tuple((*one.prompt_ids, *one.token_ids) for one in rollout.samples))))) > 1:
+        raise ValueError(
+            "`generate` returned other tokens on one rank than on another. Every rank has to pass the same prompts to"
+            " `super().generate`, and edit the result alike. Seed any random choice from `prompts.seeds`."
         )
     rollout.indices = list(prompts.indices)
     return rollout

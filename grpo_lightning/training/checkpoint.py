@@ -151,8 +151,10 @@ def _restored_rollout(saved: schema.SavedRollout, run: Run, indices: list[int] |
     ]
     # In order, because a stream can only be read on.
     from_data = {index: run.data.train_prompts[index] for index in sorted(indices or ())}
+    texts = [{"prompt": sample.prompt} for sample in samples[:: len(samples) // len(saved["rows"])]]
+    rows = [from_data[index] for index in indices] if indices else texts
     return Rollout(
-        rows=[(from_data[indices[at]] if indices else {}) | row for at, row in enumerate(saved["rows"])],
+        rows=[row | own for row, own in zip(rows, saved["rows"], strict=True)],
         samples=samples,
         scores=saved["scores"],
         weights=saved["weights"],

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import replace
 
+import lightning as L
 import torch
 from torch import Tensor
 from torchmetrics import Metric
@@ -12,7 +13,7 @@ from grpo_lightning._common.arguments import require_integer
 from grpo_lightning.objective.advantages import advantages
 from grpo_lightning.rollout.run import Run
 from grpo_lightning.rollout.types import Rollout, Row, columns_of
-from grpo_lightning.training.metrics import RolloutMetrics
+from grpo_lightning.training.metrics import RolloutMetrics, log_all
 
 
 class PassAtK(Metric):
@@ -50,13 +51,11 @@ class PassAtK(Metric):
         return self.total / self.prompts
 
 
-class Evaluation:
-    """Every rank has every rollout, so nothing is exchanged."""
+class Evaluation(L.Callback):
+    """Logs before the module's own hooks run, which can then read the figures. Every rank has every rollout."""
 
-    def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
+    @override
+    def on_validation_epoch_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._tables: dict[str, RolloutMetrics] = defaultdict(RolloutMetrics)
         self._scores: dict[str, list[Tensor]] = defaultdict(list)
 
@@ -71,14 +70,15 @@ class Evaluation:
         rollout.advantages = advantages(rollout.outcome, replace(run.objective, advantage_fn=None))
         return [row | ({"set": name} if name else {}) for row in rollout.table()]
 
-    def drain(self) -> dict[str, float]:
-        """The figures since the last call."""
+    @override
+    def on_validation_epoch_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         tables = self._tables.items()
         values = {f"{prefix}/{name}": value for prefix, table in tables for name, value in table.drain().items()}
         for prefix, scores in self._scores.items():
             values |= {f"{prefix}/pass@{k}": value for k, value in _passes(torch.cat(scores)).items()}
-        self.reset()
-        return values
+        log_all(pl_module, values, sync_dist=True)
+
+    on_test_epoch_start, on_test_epoch_end = on_validation_epoch_start, on_validation_epoch_end
 
 
 def predictions(rollout: Rollout, run: Run, batch_idx: int) -> list[Row]:

@@ -25,8 +25,15 @@ def always_runs(hook: HookT) -> HookT:
 def complete_overrides(subclass: type, base: type) -> None:
     """Make each override of such a hook end by calling it, if it has not."""
     for name, hook in vars(base).items():
-        if getattr(hook, "always_runs", False) and (override := getattr(subclass, name)) is not hook:
-            setattr(subclass, name, _completed(override, hook))
+        owner = next(kind for kind in subclass.__mro__ if name in vars(kind))
+        # An override in an earlier subclass of `base` is complete already.
+        if getattr(hook, "always_runs", False) and (owner is subclass or not issubclass(owner, base)):
+            setattr(subclass, name, _completed(vars(subclass).get(name) or _inherited(subclass, name), hook))
+
+
+def _inherited(subclass: Any, name: str) -> Callable[..., Any]:
+    """Looked up at each call, because a later subclass may put other classes in between."""
+    return lambda self, *args, **kwargs: getattr(super(subclass, self), name)(*args, **kwargs)
 
 
 def _completed(override: Callable[..., Any], hook: Callable[..., None]) -> Callable[..., Any]:

@@ -24,6 +24,8 @@ OTHER_OPTIONS = ("fast_path", "gradient_checkpointing", "tool_timeout", "tool_co
 CODE = ("tools", "environment_factory")
 # A secret, and a permission that whoever loads the checkpoint must give for themselves.
 NEVER_SAVED = ("token", "trust_remote_code")
+# LightningCLI adds these, and no constructor takes them.
+CLI_NOTES = ("_instantiator", "_class_path")
 # Stands for an object that has no plain form.
 UNSAVED = "<not saved>"
 
@@ -56,7 +58,7 @@ class Hyperparameters:
 
     def describe(self, module: Any) -> dict[str, Any]:
         """GRPOModule's own as they are now, and any that a subclass has saved."""
-        of_subclass = {name: value for name, value in module.hparams.items() if name not in self._names}
+        of_subclass = {name: x for name, x in module.hparams.items() if name not in {*self._names, *CLI_NOTES}}
         return _plain(of_subclass) | self._described | _as_json({name: getattr(module, name) for name in ATTRIBUTES})
 
     def save(self, checkpoint: dict[str, Any], module: Any) -> None:

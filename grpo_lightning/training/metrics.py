@@ -26,6 +26,12 @@ STATISTICS = ("mean", "min", "max")
 TOOL_FAILURES = ("malformed", "unknown", "raised", "timeout")
 
 
+def log_all(module: L.LightningModule, metrics: Mapping[str, float], sync_dist: bool = False) -> None:
+    """Every rank has the same values. Where Lightning wants them reduced, the maximum leaves them exact."""
+    for name, value in metrics.items():
+        module.log(name, float(value), name in SHOWN_METRICS, batch_size=1, sync_dist=sync_dist, reduce_fx="max")
+
+
 class StepMetrics(nn.Module):
     """The tables that a step fills. As a module, it follows the LightningModule to its device."""
 
@@ -43,11 +49,9 @@ class StepMetrics(nn.Module):
         self.losses.count_skipped(skipped)
         return self.rollouts.drain() | self.losses.drain(across_ranks) | self.corrections.drain(across_ranks)
 
-    def log(self, module: L.LightningModule, metrics: Mapping[str, float], sync_dist: bool = False) -> None:
-        """Every rank has the same values. Where Lightning wants them reduced, the maximum leaves them exact."""
+    def log(self, module: L.LightningModule, metrics: Mapping[str, float]) -> None:
         self._logged |= metrics.keys()
-        for name, value in metrics.items():
-            module.log(name, float(value), name in SHOWN_METRICS, batch_size=1, sync_dist=sync_dist, reduce_fx="max")
+        log_all(module, metrics)
 
     def forget_logged(self, trainer: L.Trainer) -> None:
         forget_logged_values(trainer, self._logged)

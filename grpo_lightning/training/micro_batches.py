@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,11 +33,12 @@ class MicroBatch:
     is_filler: bool = False
 
     @classmethod
-    def filler(cls, sample: Sample, row: Row) -> "MicroBatch":
+    def filler(cls, sample: Sample, row: Row, advantages: Tensor) -> "MicroBatch":
         """A pass of weight zero, so that a micro-batch with nothing to train still runs forward and backward."""
-        zeros = torch.zeros(sample.length, dtype=torch.float32)
-        sample = replace(sample, recorded=dict.fromkeys(("old", "reference", "mismatch"), zeros))
-        return cls([token_group([sample])], [sample], [row], zeros, zeros, is_filler=True)
+        logprobs = torch.tensor(sample.sampler_logprobs, dtype=torch.float32)
+        zeros = torch.zeros_like(logprobs)
+        sample = replace(sample, recorded={"old": logprobs, "reference": logprobs, "mismatch": zeros})
+        return cls([token_group([sample])], [sample], [row], advantages, zeros, is_filler=True)
 
     @property
     def lengths(self) -> list[int]:
@@ -98,7 +99,8 @@ def plan_steps(rollout: Rollout, run: Run, has_own_loss: bool) -> list[Plan]:
         batches = [micro_batch([own[at] for at in share], by_index) for share in shares if share]
         # A subclass's loss may read the text and the columns, so it gets a real sample. One made-up token is cheaper.
         real = min(own, key=lambda index: len(samples[index].prompt_ids) + len(samples[index].token_ids))
-        filling = (samples[real], rollout.rows[real // size]) if has_own_loss else (ONE_TOKEN, {})
+        made_up: Any = ONE_TOKEN, {}, torch.zeros(1, dtype=torch.float32)
+        filling = (samples[real], rollout.rows[real // size], advantages[real]) if has_own_loss else made_up
         batches += [MicroBatch.filler(*filling) for _ in range(ranks.size * passes - len(batches))]
         skipped = [samples[index] for index, kept in zip(own, trained, strict=True) if lengths[index] and not kept]
         mine = slice(ranks.rank, None, ranks.size)

@@ -13,6 +13,7 @@ from grpo_lightning._compat.lightning import window_is_open
 from grpo_lightning.checkpoint_io.schema import Saved
 from grpo_lightning.distributed import fsdp, zero
 from grpo_lightning.training.health import GradientGuard, gradient_norm, warn_of_coarse_weights
+from grpo_lightning.training.optimizer import AFTER_VALIDATION
 
 # A fused optimizer keeps its state on other devices, so a resumed one has to stay as it was saved.
 NOT_SETTINGS = {"params", "fused"}
@@ -33,8 +34,7 @@ class Optimization:
         if engine is None:  # ZeRO keeps an fp32 master copy.
             warn_of_coarse_weights(trainer.lightning_module.parameters())
         optimizer = trainer.optimizers[0] if engine is None else engine.basic_optimizer
-        scheduler = next((config.scheduler for config in trainer.lr_scheduler_configs), None)
-        self._settings = OptimizerSettings(optimizer, scheduler)
+        self._settings = OptimizerSettings(optimizer, trainer.lr_scheduler_configs)
         if self._saved and (settings := self._saved["optimizer_settings"]):
             self._settings.check_can_restore(settings)
 
@@ -42,7 +42,7 @@ class Optimization:
         if _is_fsdp_before_first_step(trainer):
             trainer.optimizers[0].state.clear()
         if self._saved and (settings := self._saved["optimizer_settings"]):
-            self._settings.restore(settings, self._saved_schedules, trainer.global_step)
+            self._settings.restore(settings, self._saved_schedules, trainer)
             _step_plateau_schedulers(trainer, self._saved["plateau_readings"])
 
     def on_before_optimizer_step(self, trainer: L.Trainer, optimizer: torch.optim.Optimizer) -> dict[str, float]:
@@ -69,9 +69,8 @@ class Optimization:
     def on_validation_epoch_end(self, trainer: L.Trainer) -> None:
         """Not `on_validation_end`, in which a checkpoint is saved first."""
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
-            monitored = [config.monitor or "" for config in trainer.lr_scheduler_configs]
-            readings = {name: trainer.callback_metrics[name] for name in monitored if name.startswith("val/")}
-            _step_plateau_schedulers(trainer, readings)
+            ours = [str(one.monitor) for one in trainer.lr_scheduler_configs if one.frequency == AFTER_VALIDATION]
+            _step_plateau_schedulers(trainer, {name: trainer.callback_metrics[name] for name in ours})
 
     def save(self, checkpoint: dict[str, Any], trainer: Any) -> tuple[dict[str, Any] | None, dict[str, float]]:
         """The settings, and the metrics that a plateau scheduler is about to get: Lightning saves before it does."""
@@ -82,7 +81,9 @@ class Optimization:
         readings = {
             config.monitor: float(metrics[config.monitor])
             for config in trainer.lr_scheduler_configs
-            if config.monitor in metrics and config.frequency == 1 and config.scheduler.last_epoch < trainer.global_step
+            if config.monitor in metrics
+            and (config.interval, config.frequency) == ("step", 1)
+            and config.scheduler.last_epoch < trainer.global_step
         }
         return self._settings.describe() if trainer.optimizers else None, readings
 
@@ -109,17 +110,18 @@ class OptimizerSettings:
     changed since, such as a lower learning rate or a longer schedule.
     """
 
-    def __init__(self, optimizer: torch.optim.Optimizer, scheduler: Any) -> None:
-        self._optimizer, self._scheduler = optimizer, scheduler
+    def __init__(self, optimizer: torch.optim.Optimizer, scheduler_configs: list[Any]) -> None:
+        self._optimizer, self._configs = optimizer, scheduler_configs
+        scheduler = next((config.scheduler for config in scheduler_configs), None)
         self._groups = [{key: group[key] for key in group.keys() - NOT_SETTINGS} for group in optimizer.param_groups]
-        self._schedule = scheduler.state_dict() if scheduler else None
+        self._schedule = repr((type(scheduler).__name__, scheduler.state_dict() if scheduler else None))
 
     def describe(self) -> dict[str, Any]:
         """Primitives only, for the checkpoint."""
         return {
             "class": type(self._optimizer).__name__,
             "groups": [{key: repr(value) for key, value in group.items()} for group in self._groups],
-            "schedule": repr((type(self._scheduler).__name__, self._schedule)),
+            "schedule": self._schedule,
         }
 
     def check_can_restore(self, saved: dict[str, Any]) -> None:
@@ -131,19 +133,21 @@ class OptimizerSettings:
                 " optimizer, or start a new run from the exported model."
             )
 
-    def restore(self, saved: dict[str, Any], schedules: list[dict[str, Any]], step: int) -> None:
+    def restore(self, saved: dict[str, Any], schedules: list[dict[str, Any]], trainer: L.Trainer) -> None:
         self.check_can_restore(saved)
         groups = [{key: group[key] for key in group.keys() - NOT_SETTINGS} for group in saved["groups"]]
         if self.describe() == saved | {"groups": groups}:
-            for schedule in schedules:
-                self._scheduler.load_state_dict(schedule)
+            for config, schedule in zip(self._configs, schedules, strict=False):
+                config.scheduler.load_state_dict(schedule)
             return
         for group, fresh, before in zip(self._optimizer.param_groups, self._groups, saved["groups"], strict=True):
             group.update({key: value for key, value in fresh.items() if key == "lr" or repr(value) != before.get(key)})
-        if isinstance(self._scheduler, ReduceLROnPlateau):
-            self._scheduler.last_epoch = step
-        elif self._scheduler:
+        for config in self._configs:
+            done = trainer.global_step if config.interval == "step" else trainer.current_epoch
+            if isinstance(config.scheduler, ReduceLROnPlateau):
+                config.scheduler.last_epoch = done
+                continue
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", message="Detected call of `lr_scheduler.step")
-                for _ in range(step):
-                    self._scheduler.step()
+                for _ in range(done // config.frequency):
+                    config.scheduler.step()

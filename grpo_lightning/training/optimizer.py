@@ -16,6 +16,8 @@ from grpo_lightning.distributed.weights import whole_shape
 
 Decay = Literal["constant", "linear", "cosine"]
 DEFAULT_LEARNING_RATE = 1e-6
+# Lightning can only count steps or epochs. It never steps a scheduler of this frequency, so the module can.
+AFTER_VALIDATION = sys.maxsize
 
 
 @dataclass(frozen=True)
@@ -86,8 +88,7 @@ class OptimizerOptions:
                     "This scheduler needs a metric. Use `lightning.pytorch.cli.ReduceLROnPlateau(optimizer,"
                     ' monitor="reward", mode="max")`.'
                 )
-            # After a validation the module steps it, because Lightning can only count steps or epochs.
-            config |= {"monitor": monitor, "frequency": sys.maxsize if monitor.startswith("val/") else 1}
+            config |= {"monitor": monitor, "frequency": AFTER_VALIDATION if monitor.startswith("val/") else 1}
         return {"optimizer": optimizer, "lr_scheduler": config}
 
     def _build_optimizer(self, module: nn.Module) -> torch.optim.Optimizer:

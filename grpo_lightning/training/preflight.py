@@ -66,6 +66,12 @@ def prepare_trainer(trainer: Any, val_every_n_steps: int | None, optimizer: Opti
         )
     if is_fitting and optimizer.has_built_in_schedule and trainer.max_steps == -1 and trainer.max_epochs in (None, -1):
         raise ValueError("A warm-up or decay needs the run's length. Set `max_steps` or `max_epochs`.")
+    is_loaded = "model" in dict(trainer.lightning_module.named_children())
+    if not is_loaded and any(isinstance(one, callbacks.StochasticWeightAveraging) for one in trainer.callbacks):
+        raise ValueError(
+            "StochasticWeightAveraging copies the module before its model is loaded, and so would average nothing. Use"
+            " Lightning's `WeightAveraging` instead."
+        )
     strategies.prepare_strategy(trainer)
     if is_fitting and val_every_n_steps is not None and not trainer.fast_dev_run:
         interval = val_every_n_steps * trainer.accumulate_grad_batches
@@ -107,7 +113,7 @@ def admit_data(run: Run, stage: str, rewards: RewardSet, toolbox: Toolbox, val_e
         schedule, is_dynamic = data.schedule, run.objective.dynamic_sampling_rounds > 0
         if is_dynamic and schedule.num_prompts <= schedule.prompts_per_step * schedule.steps_per_rollout:
             rank_zero_warn(
-                f"A rollout takes all {schedule.num_prompts} prompts, so dynamic sampling has no others to try. Add"
+                f"A rollout takes all {schedule.num_prompts} prompts, so dynamic sampling has none to draw. Add"
                 " prompts, or lower `prompts_per_step` or `steps_per_rollout`."
             )
 

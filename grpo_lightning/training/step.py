@@ -15,7 +15,7 @@ from grpo_lightning.policy.types import TokenLogprobs
 from grpo_lightning.rollout.run import Run
 from grpo_lightning.rollout.types import Rollout, columns_of
 from grpo_lightning.training.metrics import StepMetrics
-from grpo_lightning.training.micro_batches import MicroBatch, Plan
+from grpo_lightning.training.micro_batches import ONE_TOKEN, MicroBatch, Plan
 from grpo_lightning.training.step_terms import StepTerms
 
 
@@ -66,6 +66,7 @@ class Step:
             completions=[sample.text for sample in batch.samples],
             prompts=[readable(sample.prompt) for sample in batch.samples],
             columns=columns_of(batch.rows),
+            is_filler=batch.is_filler,
         )
 
     def reduce(self, place: int, inputs: LossInputs, token_losses: Tensor) -> Tensor:
@@ -74,7 +75,8 @@ class Step:
         loss = (token_losses * batch.weights.to(device)).sum()
         sampler_gap = batch.recorded("mismatch", device).abs() if self.rollout.is_new else None
         self._metrics.losses.update(batch, loss, inputs.metrics, inputs.entropy, sampler_gap)
-        if not batch.rows[0]:  # A made-up token. Its weight is 0, but a user's loss of it may be NaN.
+        if batch.is_filler and batch.samples[0].prompt_ids is ONE_TOKEN.prompt_ids:
+            # Its weight is 0, but a user's loss of a made-up token may be NaN.
             loss = 0 * inputs.logprobs.sum()
         total, self._own_terms = loss + self._own_terms, 0.0
         return total * strategies.loss_scale(self._run.trainer)

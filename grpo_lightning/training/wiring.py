@@ -10,11 +10,12 @@ from grpo_lightning.callbacks._graceful_exit import add_graceful_exit
 from grpo_lightning.callbacks._wandb_run import SameWandbRun
 from grpo_lightning.distributed import zero
 from grpo_lightning.rollout.run import Run
+from grpo_lightning.training.evaluation import Evaluation
 from grpo_lightning.training.owed_validation import OwedValidation
 from grpo_lightning.weight_sync.receiver import WeightReceiver
 
 
-def add_callbacks(run: Run, stage: str, reference: ReferencePolicy) -> ReferencePolicy:
+def add_callbacks(run: Run, stage: str, reference: ReferencePolicy, evaluation: Evaluation) -> ReferencePolicy:
     """Return the ReferencePolicy to use: the user's own, or else `reference`.
 
     It runs after the other callbacks have been set up, so it also sees those of a subclass's `configure_callbacks`.
@@ -37,6 +38,8 @@ def add_callbacks(run: Run, stage: str, reference: ReferencePolicy) -> Reference
         add(reference)
     if isinstance(run.engine, WeightReceiver) and run.engine not in [sync.engine for sync in present(VLLMWeightSync)]:
         add(VLLMWeightSync(run.engine))
+    if evaluation not in trainer.callbacks:
+        add(evaluation)
     uses_wandb = any(isinstance(logger, WandbLogger) for logger in trainer.loggers)
     needs = {Zero3Cleanup: zero.is_deepspeed(trainer), SameWandbRun: uses_wandb, OwedValidation: True}
     for kind, is_needed in needs.items():

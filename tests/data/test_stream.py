@@ -1,7 +1,10 @@
+from pathlib import Path
+
 import datasets
 import pytest
 
 from grpo_lightning import Objective
+from grpo_lightning.engines import TorchEngine
 from tests import tiny
 from tests.data.reading import admitted
 from tests.ranks import on_ranks, spread
@@ -53,3 +56,16 @@ def test_what_a_stream_cannot_do():
         admitted(["1"], stream())
     with pytest.raises(ValueError, match=r"row 5 .* has the prompt ''"):
         admitted(stream(["1"] * 5 + [""])).train_prompts[5]
+
+
+def test_an_engine_that_overlaps_reads_a_stream_once(monkeypatch):
+    def rows():
+        starts.write_text(starts.read_text() + "x")
+        yield from ({"prompt": str(number)} for number in range(99))
+
+    monkeypatch.setattr("grpo_lightning.data.stream.BLOCK_ROWS", 4)
+    starts, engine = Path("starts").resolve(), TorchEngine()
+    starts.touch()
+    engine.overlap = True
+    fit(grpo(engine=engine, max_logprob_gap=None), prompts(datasets.IterableDataset.from_generator(rows)), max_steps=8)
+    assert starts.read_text() == "x"

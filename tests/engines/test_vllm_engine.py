@@ -106,11 +106,11 @@ def test_a_new_engine_ends_an_old_one_in_the_same_process(options):
     def as_in_a_notebook():
         engine = VLLMEngine(**SMALL, **options)
         train(real_vllm.model(), engine, {"peft_config": tiny.lora()}, max_steps=1)
-        [old_parts] = engine.llm.apply_model(lambda model: list(map(weakref.ref, model.modules())))
+        [old_weights] = engine.llm.apply_model(lambda model: list(map(weakref.ref, model.parameters())))
         del engine
         gc.collect()
         outcome = train(real_vllm.model(seed=1), VLLMEngine(**SMALL), callbacks=[Collect()])
-        return [type(part()).__name__ for part in old_parts if part() is not None], outcome
+        return [tuple(weight().shape) for weight in old_weights if weight() is not None], outcome
 
     class Collect(L.Callback):
         def on_train_batch_end(self, *_):

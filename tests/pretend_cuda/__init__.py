@@ -68,6 +68,7 @@ def build():
 
 def switch_on(devices=1, gigabytes=80, capability=(9, 0)):
     """Give this process `devices` GPUs. As a rank, it owns the one that LOCAL_RANK names."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Still no real GPU, and no name that ours could be taken for.
     torch.ops.load_library(build())
     generator = torch.Generator()
     with warnings.catch_warnings():
@@ -75,4 +76,6 @@ def switch_on(devices=1, gigabytes=80, capability=(9, 0)):
         kernels.register()
     torch.ops.pretend.switch_on(devices, int(os.environ.get("LOCAL_RANK", 0)), generator)
     python_api.replace(devices, gigabytes, capability, generator)
-    torch.autograd.set_multithreading_enabled(False)  # Autograd may have counted the GPUs already, and found none.
+    # Autograd may have counted the GPUs already, and found none. Leaving inference mode switches its threads on again.
+    torch.autograd.grad = torch.autograd.set_multithreading_enabled(False)(torch.autograd.grad)
+    torch.autograd.set_multithreading_enabled(False)

@@ -11,6 +11,7 @@ def register():
     LIBRARY.impl("_flash_attention_backward", _flash_attention_backward, "CPU")
     LIBRARY.impl("_fused_rms_norm_backward", _rms_norm_backward, "CPU")
     LIBRARY.impl("bmm.dtype", _widening_product, "CPU")
+    LIBRARY.impl("histc", _histogram, "AutogradCUDA")
     LIBRARY.impl("record_stream", lambda *_: None, "CPU")
     # A CUDA build would ask the real device which of its fused kernels to take.
     for key in ("AutogradCUDA", "CUDA"):
@@ -21,6 +22,11 @@ def _attention(query, key, value, mask=None, dropout=0.0, is_causal=False, **opt
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill(~mask, -torch.inf)
     return aten._scaled_dot_product_attention_math(query, key, value, mask, dropout, is_causal, **options)[0]
+
+
+def _histogram(values, bins=100, low=0, high=0):
+    """Unlike the CPU's, it takes integers."""
+    return values.cpu().float().histc(bins, low, high).to(values)
 
 
 def _widening_product(left, right, dtype):

@@ -9,6 +9,14 @@ import torch
 
 pretend = torch.ops.pretend
 
+# vLLM's CPU worker replaces these as it is imported, which an earlier test in the same process may have done.
+REPLACED_BY_VLLM = {
+    torch: ("Event", "Stream"),
+    torch.accelerator: ("set_stream", "current_stream", "synchronize"),
+    torch.Tensor: ("pin_memory", "record_stream"),
+}
+ORIGINALS = [(owner, name, getattr(owner, name)) for owner, names in REPLACED_BY_VLLM.items() for name in names]
+
 
 class Stream(torch.Stream):
     def __new__(cls, device=None, priority=0, **known):
@@ -60,6 +68,9 @@ def _giving(value):
 
 
 def replace(devices, gigabytes, capability, generator):
+    for owner, name, original in ORIGINALS:
+        setattr(owner, name, original)
+
     def properties(device=None):
         card = {"name": "Pretend GPU", "total_memory": gigabytes * 10**9, "multi_processor_count": 132}
         card |= {"memory_clock_rate": 2_619_000, "memory_bus_width": 5120}

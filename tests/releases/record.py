@@ -27,6 +27,7 @@ from tests.runs import hashed, trainer
 PACKAGES = ("", ".callbacks", ".cli", ".data", ".engines", ".objective", ".rewards", ".strategies")
 # Each run is saved after its first step, inside a rollout that the second step trains on again.
 RUNS = {"full": (False, None), "lora": (True, None), "zero3": (True, "zero3"), "fsdp2": (False, "fsdp2")}
+RUNS["dynamic"] = True, None
 ROWS = [{"prompt": prompt, "topic": f"topic {number}"} for number, prompt in enumerate(tiny.PROMPTS)]
 CONFIG = {
     "model": {
@@ -71,24 +72,29 @@ def _arguments(function):
     return list(map(described, inspect.signature(function).parameters.values()))
 
 
-def module_of(name, kind=GRPOModule):
-    return kind(
+def coarse(completion_ids):
+    return [float(score > 0.7) for score in hashed(completion_ids)]
+
+
+def module_of(name):
+    rounds = {"dynamic_sampling_rounds": 2} if name == "dynamic" else {}
+    return GRPOModule(
         "model",
-        [Reward(hashed, weight=2)],
+        [Reward(coarse if rounds else hashed, weight=2)],
         peft_config=tiny.narrow_lora() if RUNS[name][0] else None,
-        objective=Objective(beta=0.1, num_iterations=2, use_adaptive_entropy=True, entropy_target=9),
+        objective=Objective(beta=0.1, num_iterations=2, use_adaptive_entropy=True, entropy_target=9, **rounds),
         sampling=Sampling(num_generations=3, max_completion_length=8),
         learning_rate=0.01,
         lr_scheduler_type="cosine",
     )
 
 
-def train(name, ckpt_path=None, kind=GRPOModule, **options):
+def train(name, ckpt_path=None, **options):
     """The weights after the run's four steps."""
     strategy = RUNS[name][1]
 
     def work():
-        module, layout = module_of(name, kind), spread(strategy) if strategy else {}
+        module, layout = module_of(name), spread(strategy) if strategy else {}
         fitting = trainer(max_steps=4, accumulate_grad_batches=2, **layout, **options)
         fitting.fit(module, datamodule=PromptDataModule(ROWS, prompts_per_step=3), ckpt_path=ckpt_path)
         return whole_weights(module.model)
