@@ -48,29 +48,4 @@ def _agrees_with_the_formula(norm: Any) -> bool:
 def _forward(norm: Any, own_forward: Callable[..., Tensor], inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if inputs.dtype != torch.float32 or args or kwargs:
         return own_forward(inputs, *args, **kwargs)
-    if inputs.is_cpu and torch.is_grad_enabled():
-        return _CPUNorm.apply(inputs, norm.weight, norm.variance_epsilon)
     return torch.rms_norm(inputs, norm.weight.shape, norm.weight, norm.variance_epsilon)
-
-
-class _CPUNorm(torch.autograd.Function):
-    """PyTorch has no fused RMS norm for a CPU, but its layer norm's backward is one but for a single term."""
-
-    @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        outputs = inputs.square()
-        scale = outputs.mean(-1, keepdim=True).add_(epsilon).rsqrt_()
-        ctx.save_for_backward(inputs, weight, scale)
-        return torch.mul(inputs, scale, out=outputs).mul_(weight)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, weight, scale = ctx.saved_tensors
-        gradient, no_mean, wanted = gradient.contiguous(), torch.zeros_like(scale), ctx.needs_input_grad
-        for_inputs, for_weight, _ = torch.ops.aten.native_layer_norm_backward(
-            gradient, inputs, weight.shape, no_mean, scale, weight, None, [True, wanted[1], False]
-        )
-        # The kernel subtracts what reaches the inputs through their mean, which this norm does not take.
-        with torch.autocast("cpu", enabled=False):
-            through_mean = (gradient @ weight)[..., None] * scale / len(weight)
-        return for_inputs.add_(through_mean), for_weight, None
