@@ -16,20 +16,18 @@ from benchmarks.workloads import QUICK_START, WORKLOADS, Rows, Workload, gsm8k, 
 SHARED_PROMPTS = "The fast path"
 DECODING = "Decoding from merged, joined, laid-out copies"
 DROPPING = "Dropping finished rows"
-SCORING = "oneDNN and in-place adapters in training"
-NORMS = "Fused norms"
+PRODUCTS = "oneDNN and in-place adapters in training"
 ATTENTION = "Attention in blocks"
 SKIPPING = "Skipping zero advantages"
 # Where each one is, and what stands in for it.
 SWITCHES: dict[str, tuple[list[str], Callable[..., Any]]] = {
     DECODING: (["policy.decoding.decoding_linears"], lambda *_: {}),
     DROPPING: (["engines.sampler.Sampler.finished"], lambda _, rows: torch.zeros_like(rows).bool()),
-    SCORING: (["policy.packed.training_linears"], lambda _: {}),
-    NORMS: (["policy.packed.fused_norms", "policy.decoding.fused_norms"], lambda _: {}),
+    PRODUCTS: (["policy.packed.training_linears"], lambda _: {}),
     ATTENTION: (["policy.packed.has_cpu_kernel"], lambda *_: False),
     SKIPPING: (["training.micro_batches.without_zero_advantages"], lambda lengths, _: lengths),
 }
-TRIED = {"few-shot": (SHARED_PROMPTS, DECODING, SCORING, NORMS, ATTENTION), "zero-shot": (DECODING, DROPPING, SCORING)}
+TRIED = {"few-shot": (SHARED_PROMPTS, DECODING, PRODUCTS, ATTENTION), "zero-shot": (DECODING, DROPPING, PRODUCTS)}
 QUICK_START_STEPS = 15
 
 
