@@ -135,7 +135,7 @@ class GRPOModule(L.LightningModule):
 
         self._toolbox = Toolbox(tools, environment_factory, CallLimits(tool_timeout, tool_concurrency))
         preflight.check_options(self, has_tools=bool(self._toolbox))
-        _ = self._optimizer_options  # They are checked as they are made.
+        self._optimizer_options.check_one_rate()
         init_kwargs = quantization.loading_options(model_init_kwargs or {}, quantization_config)
         source = ModelSource(model, tokenizer, init_kwargs, trust_remote_code)
         self._models = Models(source, peft_config, fast_path=fast_path, gradient_checkpointing=gradient_checkpointing)

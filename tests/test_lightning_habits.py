@@ -260,6 +260,12 @@ def test_options_that_are_assigned_between_fits_are_used_checked_and_saved(model
         fit(module)
 
 
+def test_an_assigned_learning_rate_also_applies_to_an_optimizer_of_ones_own():
+    module = grpo()
+    module.learning_rate = 0.05
+    assert fit(module).logger["learning_rate"] == pytest.approx([0.05, 0.05])
+
+
 @pytest.mark.filterwarnings("ignore:You're using the WeightAveraging callback")
 @pytest.mark.parametrize("peft_config", [None, tiny.lora()], ids=["full", "lora"])
 def test_weight_averaging_resumes(model_folder, classifier_folder, peft_config):

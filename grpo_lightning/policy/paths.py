@@ -142,9 +142,9 @@ def _attention_gradient_error(model: nn.Module, groups: list[Group]) -> float:
     with torch.no_grad():
         SplitModel(model).states(row.token_ids, row.positions, row)
     *tensors, scale, window = row.first_call
-    inputs = [tensor.detach().requires_grad_() for tensor in tensors]
+    query, key, value = inputs = [tensor.detach().requires_grad_() for tensor in tensors]
     with torch.autocast(row.token_ids.device.type, enabled=False):
-        outputs = [attend(*inputs, scale, window) for attend in (row.attend, row.attend_by_sequence)]
+        outputs = [attend(query, key, value, scale, window) for attend in (row.attend, row.attend_by_sequence)]
     return _relative_error(*(torch.autograd.grad(output.square().sum(), inputs) for output in outputs))
 
 

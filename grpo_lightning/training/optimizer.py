@@ -55,13 +55,16 @@ class OptimizerOptions:
         for name, example in (("optimizer", "params: SGD(params, lr=0.1)"), ("lr_scheduler", "opt: StepLR(opt, 10)")):
             if getattr(self, name) is not None and not callable(getattr(self, name)):
                 raise TypeError(f"`{name}` must be a function that builds one, such as `lambda {example}`.")
+        if self.lr_scheduler is not None and self.has_built_in_schedule:
+            raise ValueError("Give either `lr_scheduler`, or `lr_scheduler_type` and `warmup_ratio`, not both.")
+
+    def check_one_rate(self) -> None:
+        """For the constructor. A `learning_rate` that is assigned later applies to any optimizer."""
         if self.optimizer is not None and self.learning_rate is not None:
             raise ValueError(
                 "`learning_rate` is for the default optimizer. Give your `optimizer` its own `lr`, and leave"
                 " `learning_rate` unset (on the command line: --model.learning_rate null)."
             )
-        if self.lr_scheduler is not None and self.has_built_in_schedule:
-            raise ValueError("Give either `lr_scheduler`, or `lr_scheduler_type` and `warmup_ratio`, not both.")
 
     @property
     def has_built_in_schedule(self) -> bool:
@@ -96,9 +99,12 @@ class OptimizerOptions:
             rate = DEFAULT_LEARNING_RATE if self.learning_rate is None else self.learning_rate
             fused = all(parameter.device.type in ("cpu", "cuda") for parameter in module.parameters())
             return torch.optim.AdamW(decay_groups(module, self.weight_decay or 0.0), lr=rate, fused=fused)
-        if self.weight_decay is None:
-            return self.optimizer([parameter for _, parameter in _trainable(module)])
-        return self.optimizer(decay_groups(module, self.weight_decay))
+        parameters = [parameter for _, parameter in _trainable(module)]
+        optimizer = self.optimizer(parameters if self.weight_decay is None else decay_groups(module, self.weight_decay))
+        if self.learning_rate not in (None, first := optimizer.param_groups[0].get("lr")):
+            for group in optimizer.param_groups:  # They keep their proportions.
+                group["lr"] = self.learning_rate * (group["lr"] / first if first else 1)
+        return optimizer
 
 
 def _trainable(module: nn.Module) -> list[tuple[str, nn.Parameter]]:
