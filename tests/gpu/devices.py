@@ -26,8 +26,8 @@ class Pretend:
             pytest.skip(pretend_cuda.OBSTACLE)
         pretend_cuda.build()
 
-    def run(self, work, **card):
-        [result] = Job(work, 1, None, partial(_alone_on_pretend_gpus, card)).results(timeout=200)
+    def run(self, work, timeout=200, **card):
+        [result] = Job(work, 1, None, partial(_alone_on_pretend_gpus, card)).results(timeout)
         return result
 
     def on_ranks(self, work, **card):

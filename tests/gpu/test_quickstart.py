@@ -30,6 +30,7 @@ def _downloaded():
         pytest.skip(f"The quick start's model could not be downloaded: {error}")
 
 
+@pytest.mark.timeout(900)  # A CPU without instructions for bf16 takes minutes.
 @pytest.mark.usefixtures("_downloaded")
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 def test_it_trains_on_the_fast_path_with_no_warning(pretend, precision, caplog):
@@ -48,7 +49,7 @@ def test_it_trains_on_the_fast_path_with_no_warning(pretend, precision, caplog):
         logged = [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
         return is_fast, [str(warning.message) for warning in raised] + logged
 
-    assert pretend.run(train) == (True, [])
+    assert pretend.run(train, timeout=850) == (True, [])
     with Path("runs/quickstart/metrics.csv").open() as file:
         norms = [float(row["grad_norm"]) for row in csv.DictReader(file) if row["grad_norm"]]
     assert len(norms) == 2

@@ -76,6 +76,7 @@ def switch_on(devices=1, gigabytes=80, capability=(9, 0)):
         kernels.register()
     torch.ops.pretend.switch_on(devices, int(os.environ.get("LOCAL_RANK", 0)), generator)
     python_api.replace(devices, gigabytes, capability, generator)
+    torch.compiler.set_stance("force_eager")  # bitsandbytes would compile its stand-ins for CUDA kernels.
     # Autograd may have counted the GPUs already, and found none. Leaving inference mode switches its threads on again.
     torch.autograd.grad = torch.autograd.set_multithreading_enabled(False)(torch.autograd.grad)
     torch.autograd.set_multithreading_enabled(False)
