@@ -102,8 +102,9 @@ def test_the_model_is_left_as_it_was():
     assert all(module.training and "forward" not in vars(module) for module in model.modules())
 
 
-def flash_varlen(query, key, value, query_starts, key_starts, max_queries, max_keys, *, scale, window_size, enable_gqa):
-    """What torch documents for its GPU kernel, spelled out."""
+def flash_varlen(query, key, value, query_starts, key_starts, max_queries, max_keys, *, scale, window_size, **options):
+    """What torch documents for its GPU kernel, spelled out. Before torch 2.12, it shared key heads unasked."""
+    enable_gqa = options.get("enable_gqa", torch.__version__ < "2.12")
     outputs = []
     for (first, last), (start, end) in zip(pairwise(query_starts), pairwise(key_starts), strict=True):
         assert last - first <= max_queries
