@@ -24,7 +24,7 @@ from grpo_lightning.checkpoint_io import files
 Inherited = Callable[..., Any]
 
 
-@model_checkpoint_steps()
+@model_checkpoint_steps
 class AlignedCheckpoint(ModelCheckpoint):
     """A `ModelCheckpoint`, with the same arguments, that never saves inside an accumulation window.
 

@@ -51,7 +51,7 @@ from grpo_lightning.training.optimizer import Decay, OptimizerOptions
 from grpo_lightning.training.step import Step
 
 
-@module_casts()
+@module_casts
 class GRPOModule(L.LightningModule):
     """Trains a causal language model with GRPO.
 

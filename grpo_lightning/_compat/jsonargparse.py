@@ -1,6 +1,5 @@
 """The private names of the command line: jsonargparse's, and those of the LightningCLI that is built on it."""
 
-from functools import partial
 from typing import Any
 
 from grpo_lightning._compat.library import Library
@@ -8,7 +7,7 @@ from grpo_lightning._compat.lightning import lightning
 
 jsonargparse = Library("jsonargparse")
 
-cli_steps = partial(lightning.overriding, _read_hyperparameters="_parse_ckpt_path")
+cli_steps = lightning.overriding(_read_hyperparameters="_parse_ckpt_path")
 
 
 def subcommand_parser(cli: object, name: str) -> Any:

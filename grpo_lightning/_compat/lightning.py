@@ -10,8 +10,7 @@ from grpo_lightning._compat.library import Library
 
 lightning = Library("lightning")
 
-model_checkpoint_steps = partial(
-    lightning.overriding,
+model_checkpoint_steps = lightning.overriding(
     _is_skipped="_should_skip_saving_checkpoint",
     _save_best="_save_topk_checkpoint",
     _save_last="_save_last_checkpoint",

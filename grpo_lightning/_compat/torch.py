@@ -3,7 +3,7 @@
 import copy
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,7 +18,7 @@ _load = cache(torch.load)
 SHARDING_LIBRARIES = ("deepspeed.", "torch.distributed.")
 SHARDING_NOTES = ("__composable_api", "ds_", "_is_fsdp_managed", "_original_param")
 
-module_casts = partial(torch.overriding, _cast="_apply")
+module_casts = torch.overriding(_cast="_apply")
 
 
 def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:

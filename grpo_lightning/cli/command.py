@@ -71,7 +71,7 @@ def main() -> None:
     )
 
 
-@cli_steps()
+@cli_steps
 class GRPOCommand(LightningCLI):
     """Adds a stable run folder, and the held-out reward before and after training."""
 

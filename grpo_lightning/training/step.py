@@ -33,10 +33,10 @@ class Step:
     ) -> None:
         self._run, self._policy, self._metrics = run, policy, metrics
         self.rollout, self.plan = rollout, plans[run.data.schedule.place(run.step).part]
-        # Later steps compare with the policy as it is now. This step's own passes will give its old log-probs.
-        with without_gradients():
-            for batch in [batch for plan in plans if plan is not self.plan for batch in plan.micro_batches]:
-                if rollout.is_new:
+        if rollout.is_new:
+            # Later steps compare with the policy as it is now. This step's own passes will give its old log-probs.
+            with without_gradients():
+                for batch in [batch for plan in plans if plan is not self.plan for batch in plan.micro_batches]:
                     self._forward(batch, as_old=True)
         self._terms = StepTerms(run, adaptive, self.plan, self._forward)
 
