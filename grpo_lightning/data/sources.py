@@ -89,7 +89,8 @@ def _from_file(path: Path, form: PromptFormat, encoding: str | None) -> Any:
             raise ValueError(f"{path} cannot be read as {suffix[1:]}: {error.__cause__ or error}") from error
     try:
         with open_text(path, encoding) as file:
-            return Spool(read_csv(file, path, form.fits) if suffix in CSV_SUFFIXES else read_json(file, path))
+            rows = read_csv(file, path, form.fits) if suffix in CSV_SUFFIXES else read_json(file, path)
+            return Spool(rows, str(path))
     except (EOFError, BadGzipFile, zlib.error) as error:
         raise ValueError(f"{path} is not a whole gzip file: {error}. Copy or compress it again.") from None
 

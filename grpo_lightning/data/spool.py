@@ -15,7 +15,8 @@ class Spool:
         lines: The line on which each row starts.
     """
 
-    def __init__(self, rows: Iterable[tuple[int, Any]]) -> None:
+    def __init__(self, rows: Iterable[tuple[int, Any]], name: str, unit: str = "line") -> None:
+        self._name, self._unit = name, unit
         self.lines, self._offsets = array("q"), array("q", [0])
         with tempfile.TemporaryFile() as file:
             for line, row in rows:
@@ -32,3 +33,7 @@ class Spool:
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))
+
+    def place(self, index: int) -> str:
+        """Where the user finds this row, such as "b.csv, line 7"."""
+        return f"{self._name}, {self._unit} {self.lines[index]}"
