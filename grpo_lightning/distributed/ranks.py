@@ -1,13 +1,17 @@
 """The processes of a run, and what they tell each other."""
 
+import atexit
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeVar
 
 import lightning as L
 import torch.distributed as dist
 
 T = TypeVar("T")
+PAUSE_AT_EXIT_SECONDS = 0.5
 
 
 class OtherRankError(RuntimeError):
@@ -24,6 +28,8 @@ class Ranks:
     @classmethod
     def of(cls, trainer: L.Trainer) -> "Ranks":
         """Not read from the process group, which can outlive its Trainer and meet a single-process one."""
+        if trainer.world_size > 1:
+            _pause_at_exit()
         return cls(trainer.global_rank, trainer.world_size)
 
     def share(self, count: int) -> range:
@@ -74,3 +80,12 @@ class Ranks:
     def all_raised(self, error: BaseException) -> bool:
         """Whether every rank is known to be handling this failure, so that they can still act together."""
         return self.size == 1 or "raised_on_every_rank" in vars(error)
+
+
+@cache
+def _pause_at_exit() -> None:
+    """Gloo's threads free a collective's tensors after it has returned, and abort the process if Python is exiting.
+
+    Nothing can wait for them: destroying the group does not end them while FSDP2 or DDP still refers to it.
+    """
+    atexit.register(time.sleep, PAUSE_AT_EXIT_SECONDS)
