@@ -1,6 +1,7 @@
 """Ready-made reward functions. `Reward(fn, kwargs={...})` gives them their options."""
 
 import json
+import math
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from typing import Any, NoReturn
@@ -10,67 +11,140 @@ import regex
 from grpo_lightning._common.arguments import require_integer
 from grpo_lightning._common.lazy import jsonschema, referencing
 from grpo_lightning.policy.tokens import thought_in
-from grpo_lightning.rewards.text import NUMBER, is_blank, text_of
+from grpo_lightning.rewards.text import (
+    ARITHMETIC,
+    NUMBER,
+    OR,
+    answer_in,
+    column_checks,
+    is_blank,
+    is_plain,
+    refuse_decimal_comma,
+    respelled,
+    start_in_thinking,
+    text_of,
+    value_of,
+    without_thinking,
+)
 
 REGEX_SECONDS = 1.0
 TAG = regex.compile(r"(</?(?:think|answer)>)")
+POWER_OF_A_UNIT = regex.compile(r"(?<=\b(?:[cmk]?m|in|ft|units) ?\}?)\^\{?[23]\b")
+# What, before or after a number, makes it a piece of something else: a formula, or a number with a decimal comma.
+PIECE = regex.compile(r"(?<=(?:[\^√]|sqrt|\}(?=\{))[{(]?|(?<![\d,.])[\d.]{1,30},)")
+PIECE_BEFORE = regex.compile(r" ?(?:\\pi|\\sqrt|[π√]|\^(?!\{?\\circ))")
+OR_ELSE = regex.compile(rf"[,*}} ]*+(?:{OR} )++(?:\*\*|\\boxed\{{)?")
+VERSION = regex.compile(r"\d++\.0*+[1-9]\d*+(?<=0)")
+# With its digits replaced by 0: a number with marks around it, or with a unit of one letter.
+LONE_NUMBER = regex.compile(r"[^0a-z<>+]*+(?:\\boxed\{)?0(?: [a-z]|[mgsh])?(?:[^0a-z<>+]|\\[a-z]++|/[a-z])*+")
 
 
-def last_number(completions: Sequence[Any], answer: Sequence[Any]) -> list[float | None]:
-    """1 where a completion's last number equals that of the `answer` column, else 0. None where the answer has none."""
-    scores: list[float | None] = []
-    for completion, expected in zip(completions, answer, strict=True):
-        target = Decimal(str(expected)) if isinstance(expected, float) else _last_number(str(expected))
-        scores.append(None if target is None else float(_last_number(text_of(completion)) == target))
-    return scores
+def _check_number(cell: Any) -> None:
+    if not is_plain(cell) and _expected_number(cell) is None and not is_blank(cell):
+        raise ValueError(
+            "It has no number. Write one, or use `math_answer` or `exact_match`, which also compare words."
+        )
 
 
-def exact_match(completions: Sequence[Any], answer: Sequence[Any], ignore_case: bool = False) -> list[float | None]:
-    """1 where a completion is the `answer`, apart from space around it, else 0. None where there is no answer."""
+def _check_text(cell: Any) -> None:
+    if not is_plain(cell):
+        answer_in(cell)
 
-    def plain(text: str) -> str:
-        return text.strip().casefold() if ignore_case else text.strip()
 
+def _check_regex(cell: Any) -> None:
+    try:
+        regex.compile(_pattern_in(cell))
+    except (regex.error, TypeError) as error:
+        raise ValueError(
+            f"It is no regular expression: {error}. Write it as text, with a backslash before each special character"
+            " that stands for itself."
+        ) from None
+
+
+def _check_schema(cell: Any) -> None:
+    try:
+        _validator(cell)
+    except (ValueError, TypeError, jsonschema.SchemaError) as error:
+        reason = str(error).partition("\n")[0]
+        raise ValueError(f"It is no JSON Schema: {reason}. Write a valid one, as a dict or as JSON text.") from None
+
+
+@column_checks(answer=_check_number)
+def last_number(
+    completions: Sequence[Any], answer: Sequence[Any], *, prompts: Sequence[Any] | None = None
+) -> list[float | None]:
+    """1 where the last number after the thinking equals the `answer` column's, else 0. None where that has none."""
     return [
-        None if is_blank(expected) else float(plain(text_of(completion)) == plain(str(expected)))
-        for completion, expected in zip(completions, answer, strict=True)
+        None if expected is None else float(_last_number(respelled(text)) == expected)
+        for text, expected in zip(without_thinking(completions, prompts), map(_expected_number, answer), strict=True)
     ]
 
 
+@column_checks(answer=_check_text)
+def exact_match(
+    completions: Sequence[Any],
+    answer: Sequence[Any],
+    ignore_case: bool = False,
+    *,
+    prompts: Sequence[Any] | None = None,
+) -> list[float | None]:
+    """1 where what follows the thinking is the `answer`, or is the same number, else 0. None with no answer."""
+
+    def is_same(text: str, expected: str, is_text: bool) -> bool:
+        if ignore_case:
+            text, expected = text.casefold(), expected.casefold()
+        number = _written_number(expected, is_text)
+        return text == expected or (number is not None and number == _written_number(text, is_text))
+
+    return [
+        float(is_same(text.strip(), expected, isinstance(cell, str))) if (expected := answer_in(cell)) else None
+        for text, cell in zip(without_thinking(completions, prompts), answer, strict=True)
+    ]
+
+
+@column_checks(pattern=_check_regex)
 def regex_match(completions: Sequence[Any], pattern: str | Sequence[str | None]) -> list[float | None]:
-    """1 where `pattern`, which may be a column, is found in a completion within a second, else 0."""
+    """1 where `pattern`, which may be a column, is found in a completion within a second, else 0. It sees thinking."""
     patterns = [pattern] * len(completions) if isinstance(pattern, str) else pattern
     return [
         float(_is_found(own, text_of(completion))) if own else None
-        for own, completion in zip(patterns, completions, strict=True)
+        for own, completion in zip(map(_pattern_in, patterns), completions, strict=True)
     ]
 
 
-def think_answer_format(completions: Sequence[Any], prompt_opens_think: bool = False) -> list[float]:
+def think_answer_format(
+    completions: Sequence[Any], prompt_opens_think: bool = False, *, prompts: Sequence[Any] | None = None
+) -> list[float]:
     """1 for `<think>...</think><answer>...</answer>`, with an answer and only space outside the tags, else 0."""
 
-    def is_well_formed(completion: Any) -> bool:
+    def is_well_formed(completion: Any, opened: bool) -> bool:
         thought = "" if isinstance(completion, str) else thought_in(completion[-1])
-        parts = TAG.split((thought or "<think>" * prompt_opens_think) + text_of(completion))
+        parts = TAG.split((thought or "<think>" * (opened or prompt_opens_think)) + text_of(completion))
         if parts[1::2] != ["<think>", "</think>", "<answer>", "</answer>"]:
             return False
         before, _, between, answer, after = (part.strip() for part in parts[::2])
         return bool(answer) and not (before or between or after)
 
-    return [float(is_well_formed(completion)) for completion in completions]
+    return list(map(float, map(is_well_formed, completions, start_in_thinking(completions, prompts))))
 
 
-def valid_json(completions: Sequence[Any], schema: Any = None) -> list[float]:
-    """1 where a whole completion is JSON that fits the JSON Schema, else 0. `schema` may be a column, or JSON text."""
+@column_checks(schema=_check_schema)
+def valid_json(completions: Sequence[Any], schema: Any = None, *, prompts: Sequence[Any] | None = None) -> list[float]:
+    """1 where all that follows the thinking is JSON that fits the schema, else 0. `schema` may be a column, or text."""
 
-    def is_valid(text: str, validator: Any) -> bool:
+    def is_valid(completion: Any, opened: bool, validator: Any) -> bool:
+        text = text_of(completion)
+        # A tag in one of the JSON's strings is no thinking.
+        if opened or ("</think>" in text and not text.lstrip().startswith(("{", "[", '"'))):
+            text = text.partition("</think>")[2]
         try:
             return validator.is_valid(json.loads(text, parse_constant=_refuse))
         except (ValueError, RecursionError, OverflowError):
             return False
 
     validators = map(_validator, schema) if isinstance(schema, list) else [_validator(schema)] * len(completions)
-    return [float(is_valid(text_of(completion), own)) for completion, own in zip(completions, validators, strict=True)]
+    rows = zip(completions, start_in_thinking(completions, prompts), validators, strict=True)
+    return [float(is_valid(*row)) for row in rows]
 
 
 def length_penalty(completion_ids: Sequence[Sequence[int]], free_tokens: int, max_tokens: int) -> list[float]:
@@ -92,9 +166,49 @@ def repetition_penalty(completion_ids: Sequence[Sequence[int]], ngram_size: int 
     return list(map(penalty, completion_ids))
 
 
+def _expected_number(cell: Any) -> Decimal | None:
+    text = respelled(answer_in(cell))
+    if not regex.search("[0-9]", text):
+        return None
+    result = text.rpartition("####")[2].strip()
+    refuse_decimal_comma(result)
+    value = _last_number(text)
+    # Without words or an equals sign, it is no worked solution, and so all of it is the answer.
+    is_bare = not regex.search(r"=|\n|(?<![\\\p{L}])\p{L}{2}", result)
+    is_formula = is_bare and not LONE_NUMBER.fullmatch(NUMBER.sub("0", result))
+    if value is None or not value.is_finite() or is_formula:
+        raise ValueError(
+            "Its last number is only a part of its answer. Write the answer as one number, or use `math_answer`, which"
+            " compares formulas and lists."
+        )
+    return value
+
+
 def _last_number(text: str) -> Decimal | None:
-    numbers = NUMBER.findall(text)
-    return Decimal(numbers[-1].replace(",", "")) if numbers else None
+    """None if there is none, or if it is a piece of a formula or one of several guesses."""
+    text = POWER_OF_A_UNIT.sub("", text)
+    other, last = [None, None, *NUMBER.finditer(text)][-2:]
+    if last is None or PIECE.match(text, last.start()) or PIECE_BEFORE.match(text, last.end()):
+        return None
+    value = value_of(last)
+    if other and OR_ELSE.fullmatch(text, other.end(), last.start()) and not text.startswith(" =", last.end()):
+        is_percentage = text.startswith(("%", "\\%"), last.end())
+        return value if value_of(other) == (value.scaleb(-2, ARITHMETIC) if is_percentage else value) else None
+    return value
+
+
+def _written_number(text: str, may_be_version: bool) -> Decimal | None:
+    """None where more than the value may matter: in the code 007, in $5, in 2/4 and in the version 3.10."""
+    number = NUMBER.fullmatch(respelled(text))
+    if not number or regex.search(r"^-?0\d|\p{Sc}", text) or (may_be_version and VERSION.fullmatch(text)):
+        return None
+    top, bottom = number["top"].lstrip("-"), number["bottom"] or "1"
+    can_be_reduced = f"{top}{bottom}".isdigit() and len(text) < 100 and math.gcd(int(top), int(bottom)) > 1
+    return None if can_be_reduced else value_of(number)
+
+
+def _pattern_in(cell: Any) -> Any:
+    return "" if is_blank(cell) and not isinstance(cell, str) else cell
 
 
 def _is_found(pattern: str, text: str) -> bool:
