@@ -9,7 +9,18 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["datasets", "jsonargparse", "jsonschema", "lightning_cli", "referencing"]
+__all__ = [
+    "chardet",
+    "datasets",
+    "jsonargparse",
+    "jsonschema",
+    "lightning_cli",
+    "openpyxl",
+    "pandas",
+    "parquet",
+    "pyarrow",
+    "referencing",
+]
 
 
 def lazy_exports(package: str, exports: dict[str, list[str]]) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
@@ -36,19 +47,33 @@ class _LazyModule:
 
 
 if TYPE_CHECKING:
+    import chardet
     import datasets
     import jsonargparse
     import jsonschema
     import lightning.pytorch.cli as lightning_cli
+    import openpyxl
+    import pandas
+    import pyarrow
+    import pyarrow.parquet as parquet
     import referencing
 else:
+    chardet = _LazyModule("chardet")
     datasets = _LazyModule("datasets")
     jsonargparse = _LazyModule("jsonargparse")
     jsonschema = _LazyModule("jsonschema")
     lightning_cli = _LazyModule("lightning.pytorch.cli")  # It imports jsonargparse.
+    openpyxl = _LazyModule("openpyxl")
+    pandas = _LazyModule("pandas")
+    parquet = _LazyModule("pyarrow.parquet")
+    pyarrow = _LazyModule("pyarrow")
     referencing = _LazyModule("referencing")
 
 
 def is_datasets_instance(value: object, *classes: str) -> bool:
     """`isinstance` for the classes of `datasets` with these names. They have no instances until it is imported."""
     return bool(sys.modules.get("datasets")) and isinstance(value, tuple(getattr(datasets, name) for name in classes))
+
+
+def is_data_frame(value: object) -> bool:
+    return bool(sys.modules.get("pandas")) and isinstance(value, pandas.DataFrame)

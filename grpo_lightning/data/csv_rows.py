@@ -1,90 +1,85 @@
 """Reads a table as spreadsheets save it. Every cell stays the text that was typed."""
 
 import csv
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Iterator
 from functools import partial
-from itertools import islice, product
+from itertools import islice
 from pathlib import Path
 from typing import IO, NamedTuple
 
 from lightning.pytorch.utilities import rank_zero_warn
 
+from grpo_lightning.data.table_rows import MOST_LINES_ABOVE_HEADER, Fits, column_name, named_rows, no_header, width
 from grpo_lightning.data.text_files import LARGEST_ROW, too_large
 
 DELIMITERS = ",;\t|"
-MOST_LINES_ABOVE_HEADER = 20
-
-
-def column_name(title: str) -> str:
-    """What a title is called as a keyword of a reward: "Final Answer " is `final_answer`."""
-    return "_".join(title.replace("\ufeff", "").lower().split())
-
-
-def read_csv(file: IO[str], path: Path, is_header: Callable[[list[str]], bool]) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row that is not blank, with the line on which it starts."""
-    csv.field_size_limit(max(csv.field_size_limit(), LARGEST_ROW))
-    header = _find_header(file, path, is_header)
-    header_line, delimiter, _, titles = header
-    if header_line > 1:
-        rank_zero_warn(f"{path} has its header on line {header_line}. The lines above it are not read.")
-    names = [title or f"column_{number}" for number, title in enumerate(titles, start=1)]
-    if repeated := next((name for name in names if names.count(name) > 1), None):
-        raise ValueError(f"{path}, line {header_line}, has two columns called `{repeated}`. Rename one.")
-    titled = max(number for number, title in enumerate(titles, start=1) if title)
-
-    for line, cells in _records(file, path, header):
-        if not any(cell.strip() for cell in cells):
-            continue
-        if len(cells) < titled or any(cells[titled:]):
-            raise ValueError(
-                f"{path}, line {line}, has {len(cells)} cells, and the header has {titled}. Put a cell that holds"
-                f" {delimiter!r} or a line break in double quotes, give every column a title, and remove any notes."
-            )
-        if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
-            rank_zero_warn(
-                f"{path}, line {line}, has a quoted cell with tabs and lines. Check that it is not two rows."
-            )
-        if column_name(cells[0]) == titles[0] and list(map(column_name, cells)) == titles:
-            raise ValueError(f"{path}, line {line}, repeats the header. Remove that line.")
-        yield line, dict(zip(names[:titled], cells, strict=False))
+MOST_LINES_IN_HEADER = 50
 
 
 class _Header(NamedTuple):
-    """`is_spaced` if a space follows each delimiter, which is then no part of a cell."""
+    """Lines that have the prompt's column, which `beside` sets apart from the others."""
 
     line: int
-    delimiter: str
-    is_spaced: bool
+    lines: list[str]
     titles: list[str]
+    beside: str
 
 
-def _find_header(file: IO[str], path: Path, is_header: Callable[[list[str]], bool]) -> _Header:
-    """The first of those with the most titles. One of one column shows no delimiter, so the file's name decides."""
-    lines, fitting = list(islice(_lines(file, path), MOST_LINES_ABOVE_HEADER + 1)), []
-    for (line, text), delimiter in product(
-        enumerate(lines, start=1), "\t" * (".tsv" in path.name.lower()) + DELIMITERS
-    ):
-        titles = list(map(column_name, next(csv.reader([text], delimiter=delimiter, skipinitialspace=True))))
-        if is_header(titles):
-            fitting.append(_Header(line, delimiter, 0 < text.count(f"{delimiter} ") == text.count(delimiter), titles))
-    if not fitting:
-        raise ValueError(
-            f"{path} has no header with the prompt's column. It starts with {''.join(lines).strip()[:100]!r}. Add a"
-            " header, or name the column with `prompt_column`."
-        )
-    return max(fitting, key=lambda header: sum(map(bool, header.titles)))
+def read_csv(file: IO[str], path: Path, fits: Fits) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row that is not blank, with the line on which it starts."""
+    csv.field_size_limit(max(csv.field_size_limit(), LARGEST_ROW))
+    header = _find_header(file, path, fits)
+    # The sniffer goes by counts, so it is shown no prompts and no quotes, and a comma in a title is no candidate.
+    sample = re.sub("[\"'\n]", "_", "".join(header.lines))
+    # A header of one column shows no delimiter, so it is given one.
+    dialect = csv.Sniffer().sniff(sample if header.beside in sample else sample + header.beside, header.beside)
+    fix = (
+        f"Put a cell that holds {dialect.delimiter!r} or a line break in double quotes, give every column a title, and"
+        " remove any notes."
+    )
+    records = _records(file, path, header.line + len(header.lines), dialect)
+    return named_rows(records, header.titles, header.line, path, "line", fix)
 
 
-def _records(file: IO[str], path: Path, header: _Header) -> Iterator[tuple[int, list[str]]]:
+def _find_header(file: IO[str], path: Path, fits: Fits) -> _Header:
+    lines = list(islice(_lines(file, path), MOST_LINES_ABOVE_HEADER + MOST_LINES_IN_HEADER))
+    found: list[_Header] = []
+    for start in range(min(len(lines), MOST_LINES_ABOVE_HEADER + 1)):
+        if found and start + 1 < found[-1].line + len(found[-1].lines):
+            continue  # This line is the rest of a title.
+        for beside in "\t" * (".tsv" in path.name.lower()) + DELIMITERS:
+            cells, count = _first_record(lines[start:], beside)
+            if fits(titles := list(map(column_name, cells))):
+                found.append(_Header(start + 1, lines[start : start + count], titles, beside))
+    if not found:
+        raise no_header(path, "".join(lines))
+    return max(found, key=lambda header: width(header.titles))
+
+
+def _first_record(lines: list[str], delimiter: str) -> tuple[list[str], int]:
+    """Its cells, and how many lines it takes. Only a title that is properly quoted goes on to the next line."""
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        return next(reader), reader.line_num
+    except csv.Error:
+        return next(csv.reader(lines[:1], delimiter=delimiter, skipinitialspace=True)), 1
+
+
+def _records(file: IO[str], path: Path, first: int, dialect: type[csv.Dialect]) -> Iterator[tuple[int, list[str]]]:
     file.seek(0)
-    lines, line = islice(_lines(file, path), header.line, None), header.line + 1
-    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=header.is_spaced, strict=True)
+    lines, line = islice(_lines(file, path), first - 1, None), first
+    reader = csv.reader(lines, dialect, doublequote=True, strict=True)
     try:
         for cells in reader:
             if sum(map(len, cells)) > LARGEST_ROW:
                 raise too_large(path, line)
+            if dialect.delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+                rank_zero_warn(
+                    f"{path}, line {line}, has a quoted cell with tabs and lines. Check that it is not two rows."
+                )
             yield line, cells
-            line = header.line + reader.line_num + 1
+            line = first + reader.line_num
     except csv.Error as error:
         if "field larger" in str(error):
             raise too_large(path, line) from None

@@ -1,24 +1,38 @@
 """From whatever the data module is given to rows."""
 
 import os
+import re
+import tempfile
 import zlib
 from dataclasses import dataclass
 from gzip import BadGzipFile
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from grpo_lightning._common.lazy import datasets, is_datasets_instance
+from torch.utils import data as torch_data
+
+from grpo_lightning._common.lazy import datasets, is_data_frame, is_datasets_instance
+from grpo_lightning.data.arrow_rows import read_arrow
 from grpo_lightning.data.csv_rows import read_csv
+from grpo_lightning.data.excel_rows import read_excel
+from grpo_lightning.data.file_names import (
+    ARROW_SUFFIXES,
+    CSV_SUFFIXES,
+    EXCEL_SUFFIXES,
+    FILE_SUFFIXES,
+    OTHER_SPREADSHEET_SUFFIXES,
+    is_pattern,
+    lists_sources,
+    matches,
+)
 from grpo_lightning.data.json_rows import read_json
+from grpo_lightning.data.memory_rows import FrameRows, plain
 from grpo_lightning.data.prompt_format import PromptFormat
+from grpo_lightning.data.row_views import Joined, Mapped, with_column_names
 from grpo_lightning.data.spool import Spool
 from grpo_lightning.data.tasks import Task
 from grpo_lightning.data.text_files import open_text
 
-JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-CSV_SUFFIXES = (".csv", ".tsv", ".txt")
-SPREADSHEET_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers")
-FILE_SUFFIXES = (*JSON_SUFFIXES, *CSV_SUFFIXES, *SPREADSHEET_SUFFIXES, ".parquet", ".arrow", ".gz")
 SPLITS = {"train": ("train",), "val": ("validation", "test"), "test": ("test",)}
 
 
@@ -41,8 +55,11 @@ class HubDataset:
     streaming: bool = False
 
 
-# The command line reads this type. With os.PathLike it would turn anything into a string, and with Any "42" into 42.
-PlainSource: TypeAlias = Task | HubDataset | str | Path | list[str | dict | list]
+if TYPE_CHECKING:
+    PlainSource: TypeAlias = Task | HubDataset | str | Path | list[Any]
+else:
+    # The command line reads this type. With Path it would write a list as one string, and with Any read "42" as 42.
+    PlainSource = Task | HubDataset | str | list[str | Task | HubDataset | dict | list]
 
 
 def name_of(source: object, argument: str) -> str:
@@ -53,22 +70,68 @@ def name_of(source: object, argument: str) -> str:
 
 def open_source(source: Any, role: str, form: PromptFormat, encoding: str | None) -> Any:
     """Rows that can be indexed, or an `IterableDataset`. `role` is "train", "val" or "test"."""
+    if isinstance(source, str | os.PathLike) and is_pattern(source):
+        return _joined(matches(source, role), role, form, encoding)
+    if isinstance(source, list | tuple) and lists_sources(source, role, _is_source):
+        return _joined(source, role, form, encoding)
+    rows = _open_one(source, role, form, encoding)
+    return rows if _is_stream(rows) else with_column_names(rows, name_of(source, role), form.fits)
+
+
+def _is_source(item: object) -> bool:
+    kinds = (os.PathLike, HubDataset, Task, torch_data.Dataset)
+    sets = ("Dataset", "IterableDataset", "DatasetDict", "IterableDatasetDict")
+    return isinstance(item, kinds) or is_data_frame(item) or is_datasets_instance(item, *sets)
+
+
+def _is_stream(rows: object) -> bool:
+    return is_datasets_instance(rows, "IterableDataset")
+
+
+def _joined(sources: Any, role: str, form: PromptFormat, encoding: str | None) -> Any:
+    parts = []
+    for number, source in enumerate(sources):
+        name, rows = name_of(source, f"{role}[{number}]"), open_source(source, role, form, encoding)
+        if _is_stream(rows):
+            raise TypeError(
+                f"{name} is a stream, which cannot be one of a list. Give it alone, or join several streams with"
+                " `datasets.concatenate_datasets`."
+            )
+        if not len(rows):
+            raise ValueError(f"{name} has no prompts. Give it at least one, or leave it out.")
+        parts.append((name, rows))
+    return Joined(parts)
+
+
+def _open_one(source: Any, role: str, form: PromptFormat, encoding: str | None) -> Any:
+    if isinstance(source, str | os.PathLike):
+        return _from_name(os.fspath(source), role, form, encoding)
     if isinstance(source, Task):
         return source.rows()
     if isinstance(source, HubDataset):
         return _from_hub(source, role)
     if is_datasets_instance(source, "Dataset"):
         return source.with_format(None) if source.format["type"] not in (None, "custom") else source
-    if isinstance(source, list | tuple) or is_datasets_instance(source, "IterableDataset"):
+    if isinstance(source, list | tuple) or _is_stream(source):
         return source
+    if is_data_frame(source):
+        return FrameRows(source, f"`{role}`")
+    if isinstance(source, torch_data.Dataset):
+        if isinstance(source, torch_data.IterableDataset) or not hasattr(source, "__len__"):
+            raise TypeError(
+                f"`{role}` is a torch Dataset with no length or no index. Give its rows, `list(dataset)`, or stream"
+                " them with `datasets.IterableDataset.from_generator(dataset.__iter__)`."
+            )
+        return Mapped(source, plain)
     if is_datasets_instance(source, "DatasetDict", "IterableDatasetDict"):
         raise TypeError(f"`{role}` has several splits. Pass one of them: {', '.join(map(repr, source))}.")
-    if not isinstance(source, str | os.PathLike):
-        raise TypeError(
-            f"`{role}` must be a list, a datasets.Dataset, a file, a folder or a hub id, not {type(source).__name__}."
-        )
+    raise TypeError(
+        f"`{role}` must be a list, a data set, a pandas DataFrame, a file, a folder or a hub id, not"
+        f" {type(source).__name__}."
+    )
 
-    name = os.fspath(source)
+
+def _from_name(name: str, role: str, form: PromptFormat, encoding: str | None) -> Any:
     if (path := Path(name).expanduser()).is_file():
         return _from_file(path, form, encoding)
     if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
@@ -80,28 +143,37 @@ def open_source(source: Any, role: str, form: PromptFormat, encoding: str | None
 
 def _from_file(path: Path, form: PromptFormat, encoding: str | None) -> Any:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if suffix in SPREADSHEET_SUFFIXES:
-        raise ValueError(f"{path} is a spreadsheet. Save it as CSV.")
-    if suffix in (".parquet", ".arrow"):
-        try:
-            return (datasets.Dataset.from_parquet if suffix == ".parquet" else datasets.Dataset.from_file)(str(path))
-        except Exception as error:
-            raise ValueError(f"{path} cannot be read as {suffix[1:]}: {error.__cause__ or error}") from error
+    if suffix in OTHER_SPREADSHEET_SUFFIXES:
+        raise ValueError(f"{path} is a spreadsheet of a kind that is not read. Save it as .xlsx or as CSV.")
+    if suffix in EXCEL_SUFFIXES:
+        return Spool(read_excel(path, form.fits), str(path), "row")
+    if suffix in ARROW_SUFFIXES:
+        return read_arrow(path, suffix[1:])
     try:
         with open_text(path, encoding) as file:
-            rows = read_csv(file, path, form.fits) if suffix in CSV_SUFFIXES else read_json(file, path)
-            return Spool(rows, str(path))
+            return Spool((read_csv if suffix in CSV_SUFFIXES else read_json)(file, path, form.fits), str(path))
     except (EOFError, BadGzipFile, zlib.error) as error:
         raise ValueError(f"{path} is not a whole gzip file: {error}. Copy or compress it again.") from None
 
 
 def _from_hub(source: HubDataset, role: str) -> Any:
     folder = Path(source.path)
-    if folder.is_dir() and any(folder.rglob("*.[cCtT][sS][vV]*")):
-        raise ValueError(f'{folder} is a folder of tables, in which `datasets` would read "007" as 7. Name one file.')
+    if folder.is_dir() and (table := min(folder.rglob("*.[cCtT][sS][vV]*"), default=None)):
+        raise ValueError(
+            f'{folder} is a folder of tables, in which `datasets` would read "007" as 7. Name one file, or several with'
+            f" a glob such as '{table.parent / '*'}{''.join(table.suffixes)}'."
+        )
+    if folder.is_dir() and re.search(r"\[.+\]", str(folder.resolve())):
+        raise ValueError(
+            f"{folder.resolve()} has brackets in its name, so `datasets` would take it for a pattern and read another"
+            " folder. Rename it, or list its files."
+        )
     options = {"split": source.split, "revision": source.revision, "streaming": source.streaming}
     try:
-        loaded = datasets.load_dataset(source.path, source.name, **options)
+        # A folder's files can change with their names and dates kept, so no cache of them outlives this call.
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as private:
+            cache = private if folder.is_dir() and not source.streaming else None
+            loaded = datasets.load_dataset(source.path, source.name, cache_dir=cache, **options)
     except Exception as error:
         raise ValueError(
             f"`{role}` is {source.path!r}, which is no file, and loading it as a data set failed: {error}\n"

@@ -1,39 +1,61 @@
 """A file's rows, kept on disk."""
 
 import marshal
-import mmap
+import os
 import tempfile
+import weakref
 from array import array
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from typing import Any
+
+# A copy on disk keeps a file open, and a glob may match more small files than a process can have open.
+MOST_BYTES_IN_MEMORY = 2**21
+ROWS_AT_ONCE = 64
 
 
 class Spool:
     """A private copy, so that memory stays small and an edit to the file cannot change a run that is under way.
 
-    Attributes:
-        lines: The line on which each row starts.
+    Args:
+        rows: Each row, after the number of the line on which it starts.
+        name: The file's.
+        unit: What the numbers count.
     """
 
     def __init__(self, rows: Iterable[tuple[int, Any]], name: str, unit: str = "line") -> None:
         self._name, self._unit = name, unit
-        self.lines, self._offsets = array("q"), array("q", [0])
+        self._lines, self._offsets = array("q"), array("q", [0])
         with tempfile.TemporaryFile() as file:
             for line, row in rows:
-                self.lines.append(line)
+                self._lines.append(line)
                 self._offsets.append(self._offsets[-1] + file.write(marshal.dumps(row)))
             file.flush()
-            self._content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if self.lines else b""
+            file.seek(0)
+            self._content = file.read() if self._offsets[-1] <= MOST_BYTES_IN_MEMORY else None
+            if self._content is None:
+                self._descriptor = os.dup(file.fileno())
+                weakref.finalize(self, os.close, self._descriptor)
 
     def __len__(self) -> int:
-        return len(self.lines)
+        return len(self._lines)
 
     def __getitem__(self, index: int) -> Any:
-        return marshal.loads(self._content[self._offsets[index] : self._offsets[index + 1]])
+        return marshal.loads(self._read(self._offsets[index], self._offsets[index + 1]))
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self.__getitem__, range(len(self)))
+        for first in range(0, len(self), ROWS_AT_ONCE):
+            offsets = self._offsets[first : first + ROWS_AT_ONCE + 1]
+            base, content = offsets[0], self._read(offsets[0], offsets[-1])
+            yield from [marshal.loads(content[start - base : end - base]) for start, end in pairwise(offsets)]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A descriptor means nothing to another process, so a copy is made from the rows."""
+        return Spool, (list(zip(self._lines, self, strict=True)), self._name, self._unit)
 
     def place(self, index: int) -> str:
         """Where the user finds this row, such as "b.csv, line 7"."""
-        return f"{self._name}, {self._unit} {self.lines[index]}"
+        return f"{self._name}, {self._unit} {self._lines[index]}"
+
+    def _read(self, start: int, end: int) -> bytes:
+        return os.pread(self._descriptor, end - start, start) if self._content is None else self._content[start:end]

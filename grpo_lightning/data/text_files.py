@@ -1,26 +1,44 @@
 """Opens a text file however it was saved."""
 
-import codecs
 import gzip
-import json
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 from typing import IO, Any
 
 from lightning.pytorch.utilities import rank_zero_warn
 
+from grpo_lightning._common.lazy import chardet
+
 # About a million tokens, so more is a broken file and not a long prompt.
 LARGEST_ROW = 4_000_000
-WINDOWS_ENCODING = "cp1252"
-# Western text has few accented letters together. Other scripts, read as if they were Western, have little else.
-FOREIGN_SCRIPT = re.compile(r"[^\x00-\x7f]{4}")
+# Older encodings are not guessed, because a few accented letters fit a dozen of them equally well.
+UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+BLOCK = 2**20
 
 
-def open_text(path: Path, encoding: str | None) -> IO[str]:
-    """Every kind of line end reads as a newline."""
-    return _opener(path)(path, "rt", encoding=_checked_encoding(path, encoding))
+@contextmanager
+def open_text(path: Path, encoding: str | None) -> Iterator[IO[str]]:
+    """`encoding` is for a file that is not Unicode. Every kind of line end reads as a newline."""
+    sample = _sample(path, lines=1000 if encoding else 1)
+    found = chardet.detect(sample, max_bytes=len(sample) - 1, include_encodings=UNICODE, no_match_encoding=None)
+    codec = found["encoding"] or encoding or "Windows-1252"
+    if not (found["encoding"] or encoding or sample.isascii()):
+        rank_zero_warn(
+            f"{path}, line {_first_bad_line(path, 'utf-8')}, is not UTF-8, so the file is read as {codec}. Unless it is"
+            " Western text that was saved so, its letters come out wrong: save it as UTF-8, or give `encoding=`."
+        )
+    try:
+        with _open(path, "rt", encoding=codec) as file:
+            yield file
+    except UnicodeDecodeError:
+        raise ValueError(
+            f"{path}, line {_first_bad_line(path, codec)}, is not {codec.upper()} text. Save the file as UTF-8, or give"
+            " `encoding`."
+        ) from None
 
 
 def too_large(path: Path, line: int) -> ValueError:
@@ -30,46 +48,26 @@ def too_large(path: Path, line: int) -> ValueError:
     )
 
 
-def _opener(path: Path) -> Any:
-    return gzip.open if path.suffix.lower() == ".gz" else open
+def _open(path: Path, mode: str, **options: Any) -> Any:
+    return (gzip.open if path.suffix.lower() == ".gz" else open)(path, mode, **options)
 
 
-def _checked_encoding(path: Path, given: str | None) -> str:
-    with _opener(path)(path, "rb") as file:
-        marked: str = json.detect_encoding(file.read(4))
-    encoding, line = marked, _first_bad_line(path, marked)
-    if line is not None and given and marked == "utf-8":
-        encoding, line = given, _first_bad_line(path, given)
-    if line is None:
-        return encoding
-    if encoding == "utf-8" and not given and _is_windows_text(path):
-        rank_zero_warn(
-            f"{path}, line {line}, is not UTF-8, so the file is read as Windows-1252. If not, give `encoding`."
-        )
-        return WINDOWS_ENCODING
-    raise ValueError(
-        f"{path}, line {line}, is not {encoding.upper()} text. Save the file as UTF-8, or give `encoding`."
-    )
+def _sample(path: Path, lines: int) -> bytes:
+    """What tells the encoding, since the file may not fit in memory: up to `lines` from the first that is not ASCII.
+
+    One line is enough for Western text, and then a stray byte further on is an error and does not garble the rest.
+    """
+    with _open(path, "rb") as file:
+        first = block = file.read(BLOCK)
+        while block and block.isascii():
+            block = file.read(BLOCK)
+        # Without a line end after it, a last accented letter could be the start of a UTF-8 character.
+        sample = ((block + file.read(BLOCK) or first) + b"\n\n")[: 2 * BLOCK]
+    telling = block and re.search(rb"[\x80-\xff](?:.*\n){1,%d}" % lines, sample + b"\n")
+    return sample[: telling.end() + 1] if telling else sample
 
 
-def _is_windows_text(path: Path) -> bool:
-    return (
-        all(text.isascii() for text in _decoded(path, "utf-8", "ignore"))
-        and _first_bad_line(path, WINDOWS_ENCODING) is None
-        and not any(map(FOREIGN_SCRIPT.search, _decoded(path, WINDOWS_ENCODING)))
-    )
-
-
-def _first_bad_line(path: Path, encoding: str) -> int | None:
-    line = 1
-    try:
-        for text in _decoded(path, encoding):
-            line += text.count("\n")
-    except UnicodeDecodeError as error:
-        return line + error.object[: error.start].decode(encoding, "ignore").count("\n")
-    return None
-
-
-def _decoded(path: Path, encoding: str, errors: str = "strict") -> Iterator[str]:
-    with _opener(path)(path, "rb") as file:
-        yield from codecs.iterdecode(iter(partial(file.read, 2**20), b""), encoding, errors)
+def _first_bad_line(path: Path, codec: str) -> int:
+    lines = partial(_open, path, "rt", encoding=codec)
+    with lines(errors="ignore") as dropped, lines(errors="replace") as marked:
+        return next((line for line, (a, b) in enumerate(zip_longest(dropped, marked), start=1) if a != b), 1)

@@ -60,11 +60,67 @@ def test_what_is_assumed_or_passed_over_is_said():
         assert read_file("rows.csv", "sep=;\nMy prompts;\n;\n" + table(delimiter=";") + ";\n") == ROWS
 
 
-def test_another_script_is_not_taken_for_western():
+def test_another_script_is_not_taken_for_western_without_a_word():
     content = "prompt\nШляпы\n".encode("cp1251")
-    with pytest.raises(ValueError, match=r"line 2, is not UTF-8 text.* `encoding`"):
+    with pytest.warns(UserWarning, match=r"rows.csv, line 2, is not UTF-8.* Windows-1252.* `encoding=`"):
         read_file("rows.csv", content)
     assert read_file("rows.csv", content, encoding="cp1251") == [{"prompt": "Шляпы"}]
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"), [("日本語、の質問", "shift_jis"), ("Ã©\né", "latin-1"), ("é", "latin-1"), ("¿é?", "cp437")]
+)
+def test_an_encoding_is_followed(text, encoding):
+    rows = read_file("rows.csv", f"prompt\n{text}".encode(encoding), encoding=encoding)
+    assert [row["prompt"] for row in rows] == text.split("\n")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le"])
+@pytest.mark.parametrize("before", [0, 500_000, 2**20 - 12, 2**21 - 12, 3_000_000])
+@pytest.mark.parametrize("end", ["", "\n"])
+def test_one_accent_at_the_very_end(encoding, before, end):
+    text = "prompt\n" + ("x" * 9999 + "\n") * (before // 10_000) + "x" * (before % 10_000) + " café" + end
+    assert read_file("rows.csv", text.encode(encoding))[-1]["prompt"].endswith(" café")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "rows"),
+    [
+        ("a.csv", 'prompt\na;b\n"c, d"\n e|f\n', [{"prompt": "a;b"}, {"prompt": "c, d"}, {"prompt": " e|f"}]),
+        ("a.tsv", "prompt\na, b\n", [{"prompt": "a, b"}]),
+        ("a.tsv", "\tprompt\n0\ta\n", [{"column_1": "0", "prompt": "a"}]),
+        ("a.csv", "prompt;Price, net\n'a';1,5\n", [{"prompt": "'a'", "price,_net": "1,5"}]),
+        ("a.csv", 'prompt,"Answer\n(number)",level\na,1,2\n', [{"prompt": "a", "answer_(number)": "1", "level": "2"}]),
+        ("a.csv", 'Title\n"Answer\n(a, b)",prompt\n1,a\n', [{"prompt": "a", "answer_(a,_b)": "1"}]),
+    ],
+)
+def test_the_header_alone_decides_the_delimiter(name, text, rows):
+    assert read_file(name, text) == rows
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+@pytest.mark.parametrize("largest_row", [300, LARGEST_ROW])
+def test_an_object_of_any_size_that_wraps_the_rows(indent, largest_row, monkeypatch):
+    monkeypatch.setattr(json_rows, "LARGEST_ROW", largest_row)
+    chat = [{"role": "user", "content": "a"}]
+    for wrapper, rows in [
+        ({"data": ROWS * 30}, ROWS * 30),
+        ({"tags": ["a"], "authors": [{"name": "b"}], "examples": ROWS * 30, "version": 2}, ROWS * 30),
+        ({"prompts": ["a", "b"] * 99}, [{"prompt": "a"}, {"prompt": "b"}] * 99),
+        ({"chats": [chat] * 30}, [{"prompt": chat}] * 30),
+    ]:
+        assert read_file("rows.json", json.dumps(wrapper, indent=indent)) == rows
+
+
+def test_a_single_row_with_a_list_stays_that_row():
+    assert read_file("a.json", json.dumps({"prompt": "a", "data": ROWS})) == [{"prompt": "a", "data": ROWS}]
+
+
+def test_latex_with_one_backslash_is_read_as_json_says_and_pointed_out_once():
+    with pytest.warns(UserWarning, match=r"a.jsonl, line 2, has \\boxed with one backslash") as caught:
+        rows = read_file("a.jsonl", "\n".join([r'"\\frac\nthe\tend"', r'"\boxed{}"', r'"\times"']))
+    assert [row["prompt"] for row in rows] == ["\\frac\nthe\tend", "\boxed{}", "\times"]
+    assert sum("backslash" in str(warning.message) for warning in caught) == 1
 
 
 def test_an_encoding_leaves_unicode_files_alone():
@@ -84,7 +140,7 @@ def test_stray_quotes_that_join_two_rows_are_pointed_out():
 def test_a_folder_of_tables_is_refused_because_its_cells_would_change():
     Path("sums/data").mkdir(parents=True)
     Path("sums/data/train.csv").write_text(table())
-    with pytest.raises(ValueError, match="Name one file"):
+    with pytest.raises(ValueError, match=r"Name one file, or several with a glob such as 'sums/data/\*\.csv'"):
         read("sums")
 
 
@@ -142,7 +198,13 @@ def test_any_text_comes_back_as_it_was_typed(seed, monkeypatch):
         ("a.csv", "prompt,answer\n,2\n", "line 2, has the prompt ''"),
         ("a.parquet", "prompt\n1\n", "cannot be read as parquet"),
         ("a.csv.gz", gzip.compress(b"prompt\n1\n", mtime=0)[:-5], "is not a whole gzip file"),
-        ("a.xlsx", "", "is a spreadsheet"),
+        ("a.ods", "", "is a spreadsheet"),
+        ("a.xlsx", "", "cannot be read as a workbook"),
+        ("a.feather", "prompt\n1\n", "cannot be read as feather"),
+        ("a.csv", 'prompt,"An\nswer"\n1,2\n3\n', "line 4, has 1 cells"),
+        ("a.json", '{"data": [\n{"prompt": "1"},\n{"text": "2"}]}', "line 3, has no `prompt` column"),
+        ("a.json", '{"train": [{"prompt": "1"}], "test": [{"prompt": "2"}]}', "has two lists of rows"),
+        ("a.json", '{"question": "1", "choices": ["a", "b"]}', "line 1, has no `prompt` column"),
     ],
 )
 def test_a_broken_file_is_named_with_its_line(name, content, message):

@@ -1,0 +1,33 @@
+"""Reads Parquet, Feather and Arrow files."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from grpo_lightning._common.lazy import datasets, parquet, pyarrow
+
+ROWS_AT_ONCE = 10_000
+
+
+def read_arrow(path: Path, kind: str) -> Any:
+    """A `datasets.Dataset` over a private copy. Its own loader takes a name for a pattern, and caches by name."""
+    try:
+        with path.open("rb") as file, tempfile.NamedTemporaryFile() as copy:
+            schema, batches = _batches(file, kind)
+            with pyarrow.ipc.new_stream(copy.name, schema) as writer:
+                for batch in batches:
+                    writer.write_batch(batch)
+            return datasets.Dataset.from_file(copy.name)  # The mapping outlives the copy's name.
+    except Exception as error:
+        raise ValueError(f"{path} cannot be read as {kind}: {error}") from error
+
+
+def _batches(file: Any, kind: str) -> tuple[Any, Any]:
+    if kind == "parquet":
+        table = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        return table.schema_arrow, table.iter_batches(ROWS_AT_ONCE, use_threads=False)
+    if file.peek().startswith(b"ARROW1"):  # Arrow's two forms go by the same suffixes.
+        table = pyarrow.ipc.open_file(file)
+        return table.schema, map(table.get_batch, range(table.num_record_batches))
+    stream = pyarrow.ipc.open_stream(file)
+    return stream.schema, stream

@@ -1,0 +1,80 @@
+"""Rows that are made from other rows as they are read."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from itertools import accumulate, chain
+from typing import Any
+
+from grpo_lightning._common.lazy import is_datasets_instance
+from grpo_lightning.data.table_rows import Fits, column_name
+
+
+class Joined:
+    """The rows of several sources, each given after its name, one source after the other."""
+
+    def __init__(self, parts: list[tuple[str, Any]]) -> None:
+        self._parts = parts
+        self._starts = [0, *accumulate(len(rows) for _, rows in parts)]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: int) -> Any:
+        _, rows, index = self._locate(index)
+        return rows[index]
+
+    def __iter__(self) -> Iterator[Any]:
+        return chain.from_iterable(each_row(rows) for _, rows in self._parts)
+
+    def place(self, index: int) -> str:
+        name, rows, index = self._locate(index)
+        return rows.place(index) if hasattr(rows, "place") else f"{name}, row {index} (counting from 0)"
+
+    def _locate(self, index: int) -> tuple[str, Any, int]:
+        part = bisect_right(self._starts, index) - 1
+        return *self._parts[part], int(index) - self._starts[part]
+
+
+class Mapped:
+    """What `change` makes of each row. It knows their places if they do."""
+
+    def __init__(self, rows: Any, change: Callable[[Any], Any]) -> None:
+        self._rows, self._change = rows, change
+        if hasattr(rows, "place"):
+            self.place = rows.place
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._change(self._rows[index])
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
+
+def each_row(rows: Any) -> Iterator[Any]:
+    if not is_datasets_instance(rows, "Dataset"):
+        return iter(rows)
+    # Many times faster than a row at a time.
+    batches = rows.iter(batch_size=1000)
+    return (dict(zip(batch, cells, strict=True)) for batch in batches for cells in zip(*batch.values(), strict=True))
+
+
+def with_column_names(rows: Any, name: str, fits: Fits) -> Any:
+    """With columns named as a table's are, if only then they have the prompt's. Otherwise they are left as they are."""
+    first = rows[0] if len(rows) else None
+    if not isinstance(first, dict) or fits(list(first)) or not fits([column_name(str(key)) for key in first]):
+        return rows
+
+    def renamed(row: Any) -> Any:
+        if not isinstance(row, dict):
+            return row
+        names = [column_name(str(key)) for key in row]
+        if len(set(names)) < len(names):
+            raise ValueError(f"{name} has two columns called `{max(names, key=names.count)}`. Rename one.")
+        return dict(zip(names, row.values(), strict=True))
+
+    if is_datasets_instance(rows, "Dataset") and rows.format["type"] is None:
+        return rows.rename_columns(dict(zip(first, renamed(first), strict=True)))
+    return Mapped(rows, renamed)
