@@ -32,6 +32,7 @@ from grpo_lightning.cli.run_record import RunRecord
 from grpo_lightning.cli.serve import serve
 from grpo_lightning.cli.shipped_configs import with_shipped_configs
 from grpo_lightning.cli.subclasses import names_a_class
+from grpo_lightning.cli.yaml_checks import yaml_slips
 from grpo_lightning.data import PromptDataModule
 from grpo_lightning.module import GRPOModule
 from grpo_lightning.strategies import check_can_continue
@@ -53,6 +54,8 @@ def main() -> None:
     if (name := next(iter(sys.argv[1:]), None)) in TOOLS:
         auto_cli(TOOLS[name], sys.argv[2:], as_positional=name == "report", prog=f"grpo-lightning {name}")
         return
+    if slip := next(yaml_slips(sys.argv[1:]), None):
+        sys.exit(f"error: {slip}")
     command = {"serve": ServeCommand, "check": CheckCommand}.get(name or "", GRPOCommand)
     if command is not GRPOCommand:
         sys.argv[1] = "fit"  # It reads the same options.

@@ -1,0 +1,80 @@
+"""Refuses two slips that YAML reads without a word: a repeated key, and LaTeX in double quotes."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
+
+import yaml
+
+from grpo_lightning.cli.run_folder import CONFIG_HEADER
+from grpo_lightning.data.latex_escapes import SLIP
+
+# The value of each may be a file of its own.
+SECTIONS = ("model", "data", "trainer")
+SINGLE_QUOTES = "Put the text in single quotes, in which a backslash is only a backslash."
+
+
+def yaml_slips(arguments: list[str]) -> Iterator[str]:
+    """A message for each slip in the configs that the command line names or spells out."""
+    words = [word for argument in arguments for word in (argument.split("=", 1) if argument[:1] == "-" else [argument])]
+    for option, value in pairwise(words):
+        if option in ("-c", "--config", *(f"--{section}" for section in SECTIONS)):
+            is_inline = value.lstrip().startswith("{") or "\n" in value
+            yield from _in_text(value, option, None) if is_inline else _in_file(Path(value), has_sections=True)
+
+
+def _in_file(path: Path, has_sections: bool) -> Iterator[str]:
+    with suppress(OSError, UnicodeError):  # The parser will say what is wrong with it.
+        if path.is_file():  # A pipe can be read only once.
+            yield from _in_text(path.read_text(encoding="utf-8"), str(path), path.parent if has_sections else None)
+
+
+def _in_text(text: str, name: str, folder: Path | None) -> Iterator[str]:
+    try:
+        root = yaml.compose(text, yaml.SafeLoader)
+    except yaml.YAMLError as error:
+        if isinstance(error, yaml.scanner.ScannerError) and "escape" in str(error.problem) and error.problem_mark:
+            line = error.problem_mark.line + 1
+            yield f"{name}, line {line}, has a backslash that means nothing in double quotes. {SINGLE_QUOTES}"
+        return
+    # A run writes the values that it had, and must be continued with the same.
+    is_typed = not text.startswith(CONFIG_HEADER)
+    for key, node in _nodes(root, "", set()):
+        if isinstance(node, yaml.MappingNode):
+            yield from _repeats(node, name)
+        elif isinstance(node, yaml.ScalarNode) and key in SECTIONS and folder is not None:
+            yield from _in_file(folder / node.value, has_sections=False)
+        if is_typed and isinstance(node, yaml.ScalarNode) and node.style == '"':
+            for slip in SLIP.finditer(text, node.start_mark.index, node.end_mark.index):
+                line = text.count("\n", 0, slip.start()) + 1
+                yield (
+                    f"{name}, line {line}, has {slip[0]} in the double quotes of `{key}`, where {slip[0][:2]} becomes a"
+                    f" control character. {SINGLE_QUOTES}"
+                )
+
+
+def _nodes(node: yaml.Node | None, key: str, seen: set[int]) -> Iterator[tuple[str, yaml.Node]]:
+    """Each with the key that it is under. An alias is visited once, since it may hold itself."""
+    if node is None or id(node) in seen:
+        return
+    seen.add(id(node))
+    yield key, node
+    if isinstance(node, yaml.MappingNode):
+        for own_key, value in node.value:
+            yield from _nodes(value, str(own_key.value), seen)
+    elif isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            yield from _nodes(item, key, seen)
+
+
+def _repeats(mapping: yaml.MappingNode, name: str) -> Iterator[str]:
+    lines: dict[tuple[str, str], int] = {}
+    for key, _ in mapping.value:
+        if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+            if (key.tag, key.value) in lines:
+                yield (
+                    f"{name}, line {key.start_mark.line + 1}, repeats the key `{key.value}` of line"
+                    f" {lines[key.tag, key.value]}, and only the last would count. Join the two, or remove one."
+                )
+            lines[key.tag, key.value] = key.start_mark.line + 1
