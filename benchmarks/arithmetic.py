@@ -8,6 +8,7 @@ from benchmarks.meter import ON_GPU, Meter, now
 from benchmarks.workloads import Rows, Workload
 from grpo_lightning._compat.torch import onednn_linear
 from grpo_lightning.policy import onednn
+from grpo_lightning.policy.chat_template import ChatTemplate
 from grpo_lightning.policy.tokens import encode_prompt
 
 
@@ -30,7 +31,7 @@ def needed_gigaflop(workload: Workload, rows: Rows, meter: Meter) -> float:
     keys = config.num_key_value_heads * config.head_dim
     trunk = config.num_hidden_layers * width * (2 * queries + 2 * keys + 3 * config.intermediate_size)
 
-    prompts = [len(encode_prompt(tokenizer, row["prompt"])) for row in rows]
+    prompts = [len(encode_prompt(ChatTemplate(tokenizer), row["prompt"])) for row in rows]
     lengths = [length for step in meter.lengths for length in step]
     weights = trunk * (sum(prompts) + sum(lengths)) + width * config.vocab_size * sum(lengths)
     pairs = sum(prompt**2 / 2 for prompt in prompts)

@@ -15,6 +15,7 @@ from benchmarks.trainers import TRAINERS
 from benchmarks.workloads import QUICK_START, Rows
 from grpo_lightning.data import Addition
 from grpo_lightning.engines import Request, Sampling, TorchEngine
+from grpo_lightning.policy.chat_template import ChatTemplate
 from grpo_lightning.policy.policy import Policy
 from grpo_lightning.policy.tokens import encode_prompt, stop_token_ids
 from grpo_lightning.rewards import last_number
@@ -53,13 +54,13 @@ class UntilLearned(SumsMeter):
         engine.connect(Policy(model))
         requests = [
             Request(
-                encode_prompt(tokenizer, row["prompt"]),
+                encode_prompt(ChatTemplate(tokenizer), row["prompt"]),
                 [place * COMPLETIONS_PER_SUM + n for n in range(COMPLETIONS_PER_SUM)],
             )
             for place, row in enumerate(rows)
         ]
         sampling = Sampling(max_completion_length=QUICK_START.max_completion_length)
-        completions = engine.generate(requests, sampling, stop_token_ids(model, tokenizer, chat=True))
+        completions = engine.generate(requests, sampling, stop_token_ids(model, ChatTemplate(tokenizer), chat=True))
         texts = [tokenizer.decode(completion.token_ids, skip_special_tokens=True) for completion in completions]
         answers = [row["answer"] for row in rows for _ in range(COMPLETIONS_PER_SUM)]
         self.held_out_reward = statistics.mean(score or 0.0 for score in last_number(texts, answers))

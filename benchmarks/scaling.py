@@ -10,6 +10,7 @@ from benchmarks.arithmetic import needed_gigaflop
 from benchmarks.meter import Meter, in_new_process, print_header, print_row
 from benchmarks.trainers import run_grpo_lightning
 from benchmarks.workloads import MODEL, Workload, gsm8k, option_parser
+from grpo_lightning.policy.chat_template import ChatTemplate
 from grpo_lightning.policy.tokens import encode_prompt
 
 SMALL = Workload(worked_examples=0, max_completion_length=32, beta=0.0, lora=True)
@@ -29,7 +30,7 @@ def grow_a_step(problems: list[dict[str, str]], steps: int) -> None:
     for name, workload in GROWN.items():
         rows = workload.prompts(problems, steps)
         meter = in_new_process(run_grpo_lightning, workload, rows, Meter())
-        length = sum(len(encode_prompt(tokenizer, row["prompt"])) for row in rows) // len(rows)
+        length = sum(len(encode_prompt(ChatTemplate(tokenizer), row["prompt"])) for row in rows) // len(rows)
         work, seconds = needed_gigaflop(workload, rows, meter) / steps, sum(meter.seconds) / steps
         print_row(name, length, round(work), seconds, work / seconds, meter.gigabytes)
 

@@ -9,21 +9,22 @@ from typing_extensions import override
 
 from grpo_lightning._common.arguments import require_integer
 from grpo_lightning.callbacks._model import model_at
-from grpo_lightning.checkpoint_io.export import check_can_export, copy_for_export, write_export
 from grpo_lightning.distributed import zero
 from grpo_lightning.distributed.ranks import Ranks
+from grpo_lightning.export.folder import check_can_export, copy_for_export, dtype_named, write_export
 
 
 class HFExport(L.Callback):
     """When training ends, writes what `from_pretrained` and vLLM load: the adapter, or else all weights.
 
-    The LightningModule's `tokenizer` is saved too, if it has one.
+    The LightningModule's `tokenizer` is saved too, if it has one. The export is read back and compared with the model.
 
     Args:
         dirpath: The folder to write. An earlier export in it is replaced, and other files stay.
         model_attr: Where the LightningModule keeps its model.
         merge: Write whole weights with the adapter merged in. The model that is being trained does not change.
         every_n_train_steps: Also export to `dirpath/step-N` after every so many optimizer steps.
+        dtype: That of whole weights, such as "bfloat16". By default the trained one, or fp32 after a merge.
     """
 
     def __init__(
@@ -32,12 +33,13 @@ class HFExport(L.Callback):
         model_attr: str = "model",
         merge: bool = False,
         every_n_train_steps: int | None = None,
+        dtype: str | None = None,
     ) -> None:
         if every_n_train_steps is not None:
             require_integer("every_n_train_steps", every_n_train_steps, minimum=1)
         self.dirpath = Path(dirpath).expanduser()
         self.model_attr = model_attr
-        self.merge = merge
+        self.merge, self.dtype = merge, dtype_named(dtype)
         self.every_n_train_steps = every_n_train_steps
         self._step_before_batch = 0
 
@@ -53,7 +55,7 @@ class HFExport(L.Callback):
         self._tokenizer = tokenizer if hasattr(tokenizer, "save_pretrained") else None
         if self._tokenizer is not tokenizer:
             rank_zero_warn("The module's `tokenizer` has no `save_pretrained`, so the export will not include it.")
-        check_can_export(model, self.dirpath, self.merge)
+        check_can_export(model, self.dirpath, self.merge, self.dtype)
         if trainer.is_global_zero and not trainer.fast_dev_run:
             self.dirpath.mkdir(parents=True, exist_ok=True)
 
@@ -78,4 +80,5 @@ class HFExport(L.Callback):
         zero.release(zero.engine_of(trainer))
         device = "cpu" if trainer.is_global_zero else "meta"
         model = copy_for_export(model_at(pl_module, self.model_attr), self.merge, device)
-        Ranks.of(trainer).on_first(lambda: write_export(model, self._tokenizer, folder, self.merge))
+        text = getattr(pl_module, "_text_settings", None) if self.model_attr == "model" else None
+        Ranks.of(trainer).on_first(lambda: write_export(model, self._tokenizer, text, folder, self.merge, self.dtype))

@@ -240,4 +240,6 @@ def _twin(model: nn.Module, snapshot: dict[str, Tensor]) -> nn.Module:
             substitutes[id(parameter)] = nn.Parameter(snapshot[name], requires_grad=False)
     # bitsandbytes keeps a layer's scales here too.
     substitutes |= {id(scales): scales for module in model.modules() if (scales := vars(module).get("quant_state"))}
+    # PEFT keeps views of tied factors among a layer's options, and a view cannot be copied.
+    substitutes |= {id(options): options for module in model.modules() if (options := vars(module).get("kwargs"))}
     return copy.deepcopy(model, substitutes).eval()

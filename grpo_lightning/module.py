@@ -281,7 +281,8 @@ class GRPOModule(L.LightningModule):
     @always_runs
     def setup(self, stage: str) -> None:
         preflight.check_options(self, has_tools=bool(self._toolbox))
-        preflight.admit_data(self._run, stage, self._rewards, self._toolbox, self.val_every_n_steps)
+        longest = preflight.admit_data(self._run, stage, self._rewards, self._toolbox, self.val_every_n_steps)
+        self._models.prepare(self.trainer, longest)
         self._reference = wiring.add_callbacks(self._run, stage, self._reference, self._evaluation)
         # An interrupted run can have left half a step behind.
         for part in (self._optimization, self._step_metrics, self._rollout_generator):
@@ -379,6 +380,7 @@ class GRPOModule(L.LightningModule):
         checkpoint, strict = read_checkpoint(checkpoint_path), strict is not False
         saved = schema.read(checkpoint)
         module = cls(**hyperparameters.restore(cls, checkpoint["hyper_parameters"], saved["fixed_arguments"], kwargs))
+        module._models.source.continue_from(saved["model_class"])
         module.configure_model()
         weights.match_saved_model(module.model, saved, strict)
         module.on_load_checkpoint(checkpoint)
@@ -404,6 +406,11 @@ class GRPOModule(L.LightningModule):
     @property
     def _policy(self) -> Policy:
         return self._models.policy_of(self)
+
+    @property
+    def _text_settings(self) -> schema.TextSettings:
+        """HFExport reads this."""
+        return self._run.text_settings(self.model)
 
     @property
     def _run(self) -> Run:

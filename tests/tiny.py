@@ -3,7 +3,13 @@
 import torch
 from peft import LoraConfig, get_peft_model
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+    PreTrainedTokenizerFast,
+)
 
 SPECIAL = ["<pad>", "<bos>", "<eos>", "<end>", "<user>", "<assistant>"]
 VOCABULARY = [*SPECIAL, *"0123456789abcde+ ?"]
@@ -37,6 +43,17 @@ PLAIN_FAMILIES = {
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},  # No attention at all.
 }
 FAMILIES = FAST_FAMILIES | PLAIN_FAMILIES
+DELTA_RULE = {f"linear_{name}": 8 for name in ("key_head_dim", "value_head_dim", "num_key_heads", "num_value_heads")}
+TOWERS = {
+    "qwen3_5": (
+        DELTA_RULE | {"layer_types": ["linear_attention", "full_attention"], "head_dim": 32},
+        {"depth": 1, "num_heads": 2, "out_hidden_size": 32, "num_position_embeddings": 16},
+    ),
+    "mistral3": (
+        {"model_type": "mistral"},
+        {"model_type": "pixtral", "num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 8, "image_size": 32},
+    ),
+}
 FOUR_BITS = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 
 
@@ -70,6 +87,18 @@ def model(family="llama", seed=0, **options):
 def shallow(**options):
     """One layer, for tests that are not about the forward pass. Sharding costs by the module."""
     return model(num_hidden_layers=1, **options)
+
+
+def with_tower(family):
+    """A language model inside the class that also reads images."""
+    text, vision = TOWERS[family]
+    text = LLAMA | {"vocab_size": len(VOCABULARY), "head_dim": 8, "eos_token_id": EOS, "initializer_range": 0.2} | text
+    vision = {"hidden_size": 16, "intermediate_size": 16} | vision
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        return AutoModelForImageTextToText.from_config(
+            AutoConfig.for_model(family, text_config=text, vision_config=vision)
+        )
 
 
 def classifier(labels=1, family="llama", **options):

@@ -1,15 +1,43 @@
 """Facts about a transformers model, with or without an adapter."""
 
 import json
+import re
 from typing import Any
 
 from peft import PeftModel
 from torch import nn
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.models.auto import modeling_auto
 
 
 def causal_lm(model: nn.Module) -> Any:
     """The transformers model inside `model`. Adapters live in its layers, so they still apply."""
     return model.get_base_model() if isinstance(model, PeftModel) else model
+
+
+def class_name(model: nn.Module) -> str:
+    """Without the subclass that FSDP2 makes."""
+    return next(kind for kind in type(causal_lm(model)).__mro__ if "FSDP" not in kind.__name__).__name__
+
+
+def auto_class_for(config: Any) -> Any:
+    """What builds the class that a checkpoint names, as servers do. Qwen3.5's and Mistral 3's have a vision tower."""
+    causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
+    wrapper = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.model_type)
+    is_named = wrapper not in (None, causal) and (causal is None or wrapper in (config.architectures or ()))
+    return AutoModelForImageTextToText if is_named and not config.is_encoder_decoder else AutoModelForCausalLM
+
+
+def decoder_name(model: Any) -> str:
+    """Where the language model's layers are, such as "model" or "model.language_model"."""
+    decoder = model.get_decoder()
+    return next(name for name, module in model.named_modules() if module is decoder)
+
+
+def misplaced(report: Any) -> list[str]:
+    """The weights that `load_adapter` missed or left unused. PEFT saves trained embeddings under several names."""
+    unused = [name for name in report.unexpected_keys if not re.search(r"\.(modules_to_save|token_adapter)\.", name)]
+    return [*report.missing_keys, *unused]
 
 
 def vocabulary_size(model: nn.Module) -> int:

@@ -12,6 +12,7 @@ class Stream(IntEnum):
     VALIDATION = 3
     SPARES = 4
     TURNS = 5
+    CURRICULUM = 6
 
 
 def derive_seed(seed: int, stream: Stream, *position: int) -> int:

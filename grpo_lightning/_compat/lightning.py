@@ -1,5 +1,6 @@
 """Lightning's private names: the state of its loops, its signal handlers, and its checkpoint callback's steps."""
 
+import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -28,6 +29,14 @@ def is_a(value: object, class_name: str) -> bool:
 def trainer_of(module: object) -> Any:
     """None if the module is attached to none."""
     return lightning.get(module, "_trainer")
+
+
+def checkpoint_to_load(trainer: object) -> Any:
+    """The path of the one that the running Trainer will restore, or None. It tells nobody until the model is built."""
+    run, frame = inspect.unwrap(lightning.get(type(trainer), "_run")).__code__, inspect.currentframe()
+    while frame is not None and frame.f_code is not run:
+        frame = frame.f_back
+    return frame and frame.f_locals.get("ckpt_path")
 
 
 def leave_fit() -> BaseException:

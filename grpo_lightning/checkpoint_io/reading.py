@@ -3,6 +3,7 @@
 import os
 import pickle
 import warnings
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -18,32 +19,38 @@ def read_checkpoint(path: str | os.PathLike[str], rank: int = 0) -> dict[str, An
     if not is_local(path):
         return load_remote(os.fspath(path))
     path = Path(path).expanduser()
-    kind = files.kind_of(path)
-    if kind == files.DEEPSPEED:
-        return _read_deepspeed(path, rank)
-    if kind == files.FSDP:
-        return _read_fsdp(path)
-    if kind is None:
+    checkpoint, kind = read_header(path, rank), files.kind_of(path)
+    if kind == files.UNSHARDED:
+        return checkpoint
+    return checkpoint | {"state_dict": _deepspeed_weights(path) if kind == files.DEEPSPEED else _fsdp_weights(path)}
+
+
+def read_header(path: str | os.PathLike[str], rank: int = 0) -> dict[str, Any]:
+    """All but the weights of a sharded checkpoint. It is quick, because no tensor is read until it is used."""
+    if not is_local(path):
+        return load_remote(os.fspath(path))
+    file = path = Path(path).expanduser()
+    if (kind := files.kind_of(path)) is None:
         raise FileNotFoundError(f"There is no checkpoint at {path}. Give a .ckpt file, or a sharded .ckpt folder.")
+    if kind == files.DEEPSPEED:
+        if find_spec("deepspeed") is None:
+            raise ImportError(f"{path} is a DeepSpeed checkpoint. To read it: pip install deepspeed")
+        file = next(path.glob(f"*/zero_pp_rank_{rank}_*model_states.pt"), min(path.glob("*/*model_states.pt")))
+    elif kind == files.FSDP:
+        file = path / files.SEALS[kind]
     try:
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        return torch.load(file, map_location="cpu", weights_only=kind != files.DEEPSPEED, mmap=True)
     except (RuntimeError, pickle.UnpicklingError, EOFError, OSError) as error:
         raise ValueError(f"{path} is damaged, or is no checkpoint of GRPOModule. Use another one.") from error
 
 
-def _read_deepspeed(folder: Path, rank: int) -> dict[str, Any]:
-    try:
-        from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
-    except ImportError as error:
-        raise ImportError(f"{folder} is a DeepSpeed checkpoint. To read it: pip install deepspeed") from error
+def _deepspeed_weights(folder: Path) -> dict[str, Any]:
+    from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
-    states = [*folder.glob(f"*/zero_pp_rank_{rank}_*model_states.pt"), min(folder.glob("*/*model_states.pt"))]
-    checkpoint = torch.load(states[0], map_location="cpu", weights_only=False, mmap=True)
-    weights = get_fp32_state_dict_from_zero_checkpoint(str(folder), exclude_frozen_parameters=True)
-    return checkpoint | {"state_dict": weights}
+    return get_fp32_state_dict_from_zero_checkpoint(str(folder), exclude_frozen_parameters=True)
 
 
-def _read_fsdp(folder: Path) -> dict[str, Any]:
+def _fsdp_weights(folder: Path) -> dict[str, Any]:
     stored: dict[str, Any] = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
     weights = {
         name.removeprefix("state_dict."): torch.empty(entry.size, dtype=entry.properties.dtype)
@@ -53,5 +60,4 @@ def _read_fsdp(folder: Path) -> dict[str, Any]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="torch.distributed is disabled")
         dcp.load({"state_dict": weights}, checkpoint_id=folder, no_dist=True)
-    checkpoint = torch.load(folder / files.SEALS[files.FSDP], map_location="cpu", weights_only=True, mmap=True)
-    return checkpoint | {"state_dict": weights}
+    return weights

@@ -47,12 +47,20 @@ class SavedTally(TypedDict):
     adaptive_entropy: dict[str, Any]
 
 
+class TextSettings(TypedDict):
+    """What an export needs to behave as in training. `chat_template` is None if it was the tokenizer's own."""
+
+    chat_template: str | None
+    stop_token_ids: list[int]
+
+
 class Saved(TypedDict):
     """Only plain data and tensors, so that reading a checkpoint runs no code.
 
     Attributes:
         kind: How the weights are sharded.
         model: What changes the model's answers without changing the shape of any saved weight.
+        model_class: The name of the transformers class, on which the weights' names depend.
         base_fingerprint: A sum over the base under an adapter, whose weights are not saved.
         frozen: The saved weights that are not trained.
         fixed_arguments: Those of GRPOModule that a subclass's constructor gave it, and so takes from nobody.
@@ -65,6 +73,8 @@ class Saved(TypedDict):
     format_version: int
     kind: str
     model: dict[str, Any]
+    model_class: str | None
+    text: TextSettings | None
     base_fingerprint: int | None
     frozen: list[str]
     fixed_arguments: list[str]
@@ -76,10 +86,11 @@ class Saved(TypedDict):
 
 
 def _from_format_1(saved: dict[str, Any]) -> dict[str, Any]:
-    """It had nothing of subclasses, and nothing of the data's rows."""
+    """It had nothing of subclasses, the data's rows, the model's class or its template."""
     if rollout := saved["rollout"]:
         rollout = rollout | {"rows": [{} for _ in rollout["prompts"]], "indices": None}
-    return {"plateau_readings": {}} | saved | {"fixed_arguments": [], "rollout": rollout}
+    added: dict[str, Any] = {"plateau_readings": {}, "fixed_arguments": [], "model_class": None, "text": None}
+    return added | saved | {"rollout": rollout}
 
 
 # Each turns one format into the next, starting from format 1.

@@ -3,12 +3,16 @@
 from pathlib import Path
 from typing import Any
 
-from grpo_lightning.checkpoint_io.export import check_can_export, write_export
+from grpo_lightning.checkpoint_io import schema
 from grpo_lightning.checkpoint_io.files import kind_of, newest
+from grpo_lightning.checkpoint_io.reading import read_header
 from grpo_lightning.cli.run_folder import RunFolder
 from grpo_lightning.engines import Sampling
+from grpo_lightning.export.folder import check_can_export, dtype_named, write_export
 from grpo_lightning.module import GRPOModule
 from grpo_lightning.objective import Objective
+from grpo_lightning.policy.chat_template import ChatTemplate
+from grpo_lightning.policy.tokens import stop_token_ids
 
 
 def export(
@@ -18,6 +22,7 @@ def export(
     model: str | None = None,
     tokenizer: str | None = None,
     trust_remote_code: bool = False,
+    dtype: str | None = None,
 ) -> None:
     """Turn a checkpoint, sharded or not, into a folder that from_pretrained and vLLM load.
 
@@ -28,14 +33,20 @@ def export(
         model: The hub id or folder of the model that the run started from, if it has moved.
         tokenizer: The hub id or folder of its tokenizer, if that has moved.
         trust_remote_code: Run Python code that comes with the model or tokenizer.
+        dtype: That of whole weights, such as bfloat16. By default the trained one, or fp32 after a merge.
     """
+    precision = dtype_named(dtype)
     ckpt_path, dirpath = ckpt_path.expanduser(), dirpath.expanduser()
     if ckpt_path.is_dir() and not kind_of(ckpt_path):
         ckpt_path = newest([RunFolder(ckpt_path).checkpoints, ckpt_path]) or ckpt_path
     moved: dict[str, Any] = {name: value for name, value in {"model": model, "tokenizer": tokenizer}.items() if value}
     module = GRPOModule.load_from_checkpoint(ckpt_path, trust_remote_code=trust_remote_code, **_no_code(), **moved)
-    check_can_export(module.model, dirpath, merge)
-    write_export(module.model, module.tokenizer, dirpath, merge)
+    check_can_export(module.model, dirpath, merge, precision)
+    if (text := schema.read(read_header(ckpt_path))["text"]) is None:  # Format 1 does not say what training used.
+        template = ChatTemplate(module.tokenizer)
+        stop_ids = stop_token_ids(module.model, template, chat=template.exists)
+        text = schema.TextSettings(chat_template=None, stop_token_ids=sorted(stop_ids))
+    write_export(module.model, module.tokenizer, text, dirpath, merge, precision)
     print(f"Exported {ckpt_path} to {dirpath}")
 
 

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 from peft import get_peft_model
-from transformers import AutoModelForCausalLM
 
 from grpo_lightning._compat.lightning import parse_devices
 from grpo_lightning.engines import VLLMServerEngine
@@ -34,9 +33,9 @@ def serve(module: GRPOModule, precision: Any, training_devices: Any) -> None:
         raise SystemExit("`serve` needs vLLM. Install it with `pip install vllm`.")
 
     with init_empty_weights():
-        policy: Any = AutoModelForCausalLM.from_config(source.config, trust_remote_code=source.trusts_remote_code)
+        policy: Any = source.auto_class.from_config(source.config, trust_remote_code=source.trusts_remote_code)
     policy.tie_weights()
-    if adapter := module._models.peft_config or source.saved_adapter:
+    if adapter := module._models.peft_config or (source.saved_adapter and source.saved_adapter.config):
         policy = get_peft_model(policy, adapter, low_cpu_mem_usage=True)
     check_can_quantize(policy)
     serving, on_gpus = engine._serving, torch.cuda.is_available()

@@ -1,7 +1,9 @@
 """The prompts of a run, and how many of them make a step."""
 
 import codecs
+import sys
 import warnings
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias, Union, get_args
 
@@ -11,16 +13,19 @@ from typing_extensions import override
 
 from grpo_lightning._common.arguments import require_choice, require_instance, require_integer, require_number
 from grpo_lightning._common.lazy import datasets, is_datasets_instance
+from grpo_lightning.data.curriculum import Curriculum, CurriculumFn
 from grpo_lightning.data.lengths import LongPrompts, PromptEncoder
+from grpo_lightning.data.mix import Mix
 from grpo_lightning.data.prompt_format import PromptFormat
 from grpo_lightning.data.prompts import Prompts
 from grpo_lightning.data.schedule import Schedule, Tickets
 from grpo_lightning.data.sources import PlainSource, name_of, open_source
 from grpo_lightning.data.stream import ENDLESS, PromptStream
+from grpo_lightning.policy.chat_template import ChatTemplate
 
 # The command line reads this type. Its quoted names are looked up in this file, where the constructor is.
 Source: TypeAlias = Union[PlainSource, "datasets.Dataset", "datasets.IterableDataset"]
-CACHED = ("_train_and_held_out", "_opened", "train_prompts")
+CACHED = ("_train_and_held_out", "_opened", "train_prompts", "_curriculum")
 PURPOSES = {"train": "train", "val": "validate", "test": "test or predict"}
 
 
@@ -36,10 +41,11 @@ class PromptDataModule(L.LightningDataModule):
     """Prompts for `GRPOModule`.
 
     Args:
-        train: The training prompts: a JSONL, JSON, CSV, TSV or Parquet file, a folder, a hub id, a `HubDataset`, a
-            list, a data set from `datasets` or a built-in task. A prompt is a string or a list of chat messages. A
-            row's other columns go to the rewards.
-        val: Held-out prompts, in the same forms, or several such sets by name.
+        train: The training prompts: a JSONL, JSON, CSV, TSV, xlsx, Parquet or Feather file, a glob, a folder, a hub id,
+            a `HubDataset`, a list of any of those, a list of rows, a DataFrame, a data set from `datasets` or torch, or
+            a built-in task. Or several such sets by name, each of which gets its own metrics. A prompt is a string or
+            a list of chat messages. A row's other columns go to the rewards.
+        val: Held-out prompts, in the same forms.
         prompts_per_step: Prompts in one optimizer step, over all ranks and whatever the gradient accumulation.
         shuffle: Visit the prompts in a new order each epoch, which follows from the module's seed.
         test: Prompts for `Trainer.test` and `Trainer.predict`, in the same forms as `val`.
@@ -52,11 +58,13 @@ class PromptDataModule(L.LightningDataModule):
         max_prompt_length: The most tokens in a prompt. The model's positions set a limit too.
         long_prompts: What becomes of a longer one: "refuse" the data, "drop" the row, or "truncate" its start.
         encoding: That of any text file that is not Unicode, such as "cp1251".
+        weights: How much of the training each named set in `train` gets. By default, as much as it has prompts.
+        curriculum: A function of the step and the training prompts' columns, which returns a weight for each prompt.
     """
 
     def __init__(
         self,
-        train: Source | None = None,
+        train: Source | dict[str, Source] | None = None,
         val: Source | dict[str, Source] | None = None,
         prompts_per_step: int = 4,
         shuffle: bool = True,
@@ -71,6 +79,8 @@ class PromptDataModule(L.LightningDataModule):
         max_prompt_length: int | None = None,
         long_prompts: LongPrompts = "refuse",
         encoding: str | None = None,
+        weights: dict[str, float] | None = None,
+        curriculum: CurriculumFn | None = None,
     ) -> None:
         super().__init__()
         require_integer("prompts_per_step", prompts_per_step, minimum=1)
@@ -86,6 +96,11 @@ class PromptDataModule(L.LightningDataModule):
                 )
         if encoding is not None:
             codecs.lookup(encoding)
+        for name, weight in (weights or {}).items():
+            require_number(f"weights[{name!r}]", weight, above=0)
+        if curriculum is not None and not (callable(curriculum) and shuffle):
+            raise ValueError("`curriculum` must be a function, and needs `shuffle`, because it chooses at random.")
+        self._weights, self._curriculum_fn = weights and {str(name): x for name, x in weights.items()}, curriculum
         self.prompts_per_step, self.shuffle = prompts_per_step, shuffle
         self.train, self.val, self.test = train, val, test
         self._val_fraction, self._encoding = val_fraction, encoding
@@ -93,6 +108,7 @@ class PromptDataModule(L.LightningDataModule):
         self._chat_template_kwargs = dict(chat_template_kwargs or {})
         self._max_prompt_length, self._long_prompts = max_prompt_length, long_prompts
         self.held_out: dict[str, list[HeldOutBatch]] = {"val": [], "test": []}
+        self.has_chats = False
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A subclass may assign `train`, `val` and `test` later, as in `setup`. They are then read anew."""
@@ -105,53 +121,75 @@ class PromptDataModule(L.LightningDataModule):
     def has_val(self) -> bool:
         return self._val_fraction is not None or self.val not in (None, {})
 
-    def encoder(self, tokenizer: Any, positions: int | None, max_completion_length: int) -> PromptEncoder:
+    def encoder(
+        self, tokenizer: Any, positions: int | None, max_completion_length: int, vocabulary_size: int = sys.maxsize
+    ) -> PromptEncoder:
         limit, why = self._max_prompt_length, f"`max_prompt_length` is {self._max_prompt_length}"
         if positions is not None and (limit is None or limit + max_completion_length > positions):
             limit = positions - max_completion_length
             why = f"the model's {positions} positions leave {limit} beside `max_completion_length`"
             if limit < 1:
                 raise ValueError(f"Lower `max_completion_length`: {why}.")
-        return PromptEncoder(tokenizer, self._chat_template_kwargs, self._long_prompts, limit, why)
+        template = ChatTemplate(tokenizer, self._chat_template_kwargs)
+        return PromptEncoder(template, self._long_prompts, limit, why, vocabulary_size)
 
-    def admit(self, split: str, encoder: PromptEncoder, seed: int) -> tuple[int, list[Any]]:
+    def admit(
+        self, split: str, encoder: PromptEncoder, seed: int, check: Callable[[Prompts], None] = lambda _: None
+    ) -> int:
         """Read and check `train_prompts`, or a split of `held_out`.
 
-        Returns a length that no prompt exceeds, or 0 if that is not known, and the split's sets of prompts.
+        Each set, or block of a stream, also goes to `check`. Returns a length that no prompt exceeds, or else 0.
         """
         if split == "train" and self.is_streaming:
+
+            def admit_block(block: Prompts) -> Prompts:
+                self.has_chats |= block.are_chats
+                check(kept := encoder.admit(block)[0])
+                return kept
+
             rows, name = self._train_and_held_out[0], name_of(self.train, "train")
-            self.train_prompts = PromptStream(rows, name, self._form, encoder, seed if self.shuffle else None)
-            return encoder.limit or 0, [self.train_prompts]
-        sets = {name: _admitted(prompts, encoder) for name, prompts in self._sets(split).items()}
-        if not sets:
+            self.train_prompts = PromptStream(rows, name, self._form, admit_block, seed if self.shuffle else None)
+            return encoder.limit or 0
+        if not (admitted := {name: _admitted(prompts, encoder) for name, prompts in self._sets(split).items()}):
             raise ValueError(f"There is nothing to {PURPOSES[split]} on. Give PromptDataModule prompts as `{split}`.")
+        sets = {name: prompts for name, (prompts, _) in admitted.items()}
         if split == "train":
-            self.train_prompts = sets[""][0]
+            self.train_prompts = _as_one(sets)
+            vars(self).pop("_curriculum", None)
         else:
             self.held_out[split] = [
                 HeldOutBatch(name, prompts, range(len(prompts))[start : start + self.prompts_per_step])
-                for name, (prompts, _) in sets.items()
+                for name, prompts in sets.items()
                 for start in range(0, len(prompts), self.prompts_per_step)
             ]
-        return max(longest for _, longest in sets.values()), [prompts for prompts, _ in sets.values()]
+        for prompts in sets.values():
+            self.has_chats |= prompts.are_chats
+            check(prompts)
+        if split == "train" and self._curriculum:
+            self._curriculum.weights(0)
+        return max(longest for _, longest in admitted.values())
 
     @property
     def is_streaming(self) -> bool:
-        return self.train is not None and not isinstance(self._train_and_held_out[0], Prompts)
+        return self.train is not None and not isinstance(self._train_and_held_out[0], dict)
 
     @cached_property
     def train_prompts(self) -> Any:
         """What `admit` left. Outside of `fit`, where DeepSpeed and checkpoints ask how many there are, all."""
-        return range(ENDLESS) if self.train is None or self.is_streaming else self._train_and_held_out[0]
+        return range(ENDLESS) if self.train is None or self.is_streaming else _as_one(self._train_and_held_out[0])
 
     @property
     def schedule(self) -> Schedule:
         """The schedule under the module that the Trainer is running."""
         module: Any = self._attached_trainer.lightning_module
         iterations, steps = module.objective.num_iterations, module.objective.steps_per_rollout
-        shuffle = self.shuffle and not self.is_streaming
-        return Schedule(len(self.train_prompts), self.prompts_per_step, iterations, shuffle, module.seed, steps)
+        prompts, shuffle = self.train_prompts, self.shuffle and not self.is_streaming
+        shares = []
+        if self._weights and isinstance(prompts, Mix):
+            total = sum(self._weights.values())
+            shares = [(len(own), self._weights[name] / total) for name, own in prompts.sets.items()]
+        options = self.prompts_per_step, iterations, shuffle, module.seed, steps
+        return Schedule(len(prompts), *options, shares, self._curriculum)
 
     @override
     def train_dataloader(self) -> Tickets:
@@ -185,43 +223,78 @@ class PromptDataModule(L.LightningDataModule):
         return {}
 
     @cached_property
-    def _train_and_held_out(self) -> tuple[Any, Any]:
-        rows = open_source(self.train, "train", self._form, self._encoding)
-        if is_datasets_instance(rows, "IterableDataset"):
+    def _curriculum(self) -> Curriculum | None:
+        return Curriculum(self._curriculum_fn, self.train_prompts) if self._curriculum_fn else None
+
+    @cached_property
+    def _train_and_held_out(self) -> tuple[Any, dict[str, Prompts]]:
+        """The sets to train on, or else a stream, and what `val_fraction` takes from each."""
+        # A DatasetDict is refused as one source. As a mix, it would be trained on with its test split.
+        is_split = is_datasets_instance(self.train, "DatasetDict", "IterableDatasetDict")
+        sources = {"": self.train} if is_split else _by_name(self.train)
+        if self._form.fits(sources):
+            raise TypeError("A dict in `train` names several sets. Give columns as `datasets.Dataset.from_dict(...)`.")
+        if self._weights and self._weights.keys() != sources.keys():
+            raise ValueError(f"`weights` names {list(self._weights)}. Give `train` as a dict with just those names.")
+        rows = {name: open_source(source, "train", self._form, self._encoding) for name, source in sources.items()}
+        if is_datasets_instance(rows.get(""), "IterableDataset"):
             if self._val_fraction is not None:
                 raise ValueError("A stream has no length to take `val_fraction` of. Give `val` instead.")
-            return rows, None
-        prompts = Prompts(rows, name_of(self.train, "train"), self._form)
+            if self._curriculum_fn is not None:
+                raise ValueError("A stream can only be read in order, so it cannot have a `curriculum`.")
+            return rows[""], {}
+        sets = {name: self._checked(rows[name], source, "train", name) for name, source in sources.items()}
+        columns = list(dict.fromkeys(name for prompts in sets.values() for name in prompts.columns))
+        for prompts in sets.values():
+            prompts.columns = columns  # So that a reward gets None for a set that lacks its column.
         if self._val_fraction is None:
-            return prompts, None
-        count = max(1, round(self._val_fraction * len(prompts)))
-        if count == len(prompts):
-            raise ValueError(f"`val_fraction` leaves none of the {count} prompts to train on. Lower it.")
-        is_held_out = np.random.default_rng(0).permutation(len(prompts)) < count
-        return prompts.select(~is_held_out), prompts.select(is_held_out)
+            return sets, {}
+        held_out = {name: _is_held_out(len(prompts), self._val_fraction) for name, prompts in sets.items()}
+        return (
+            {name: prompts.select(~held_out[name]) for name, prompts in sets.items()},
+            {name: prompts.select(held_out[name]) for name, prompts in sets.items()},
+        )
 
     def _sets(self, split: str) -> dict[str, Prompts]:
         """By name, which is "" if there is only one."""
         if split == "train":
-            return {} if self.train is None else {"": self._train_and_held_out[0]}
+            return self._train_and_held_out[0]
         if split == "val" and self._val_fraction:
-            return {"": self._train_and_held_out[1]}
-        if split not in self._opened and (sources := getattr(self, split)) is not None:
-            named = sources.items() if isinstance(sources, dict) else [("", sources)]
-            self._opened[split] = {str(name): self._open(source, split, name) for name, source in named}
-        return self._opened.get(split, {})
+            return self._train_and_held_out[1]
+        if split not in self._opened:
+            self._opened[split] = {
+                name: self._checked(open_source(source, split, self._form, self._encoding), source, split, name)
+                for name, source in _by_name(getattr(self, split)).items()
+            }
+        return self._opened[split]
 
-    def _open(self, source: Source, split: str, name: str) -> Prompts:
-        rows = open_source(source, split, self._form, self._encoding)
+    def _checked(self, rows: Any, source: Source, split: str, name: str) -> Prompts:
+        argument = f"{split}[{name!r}]" if name else split
         if is_datasets_instance(rows, "IterableDataset"):
-            raise TypeError(f"`{split}` cannot be a stream. Give a part of it: `list(stream.take(200))`.")
-        return Prompts(rows, name_of(source, f"{split}[{name!r}]" if name else split), self._form)
+            raise TypeError(f"`{argument}` cannot be a stream. Give a part of it: `list(stream.take(200))`.")
+        return Prompts(rows, name_of(source, argument), self._form)
 
     @property
     def _attached_trainer(self) -> L.Trainer:
         if self.trainer is None:
             raise RuntimeError("Give the Trainer the data module itself: `trainer.fit(module, datamodule=data)`.")
         return self.trainer
+
+
+def _by_name(sources: Any) -> dict[str, Source]:
+    if not isinstance(sources, dict):
+        return {} if sources is None else {"": sources}
+    return {str(name): source for name, source in sources.items()}
+
+
+def _as_one(sets: Mapping[str, Prompts]) -> Prompts | Mix:
+    return sets[""] if list(sets) == [""] else Mix(sets)
+
+
+def _is_held_out(size: int, fraction: float) -> np.ndarray:
+    if (count := max(1, round(fraction * size))) == size:
+        raise ValueError(f"`val_fraction` leaves none of the {count} prompts to train on. Lower it.")
+    return np.random.default_rng(0).permutation(size) < count
 
 
 def _admitted(prompts: Prompts, encoder: PromptEncoder) -> tuple[Prompts, int]:

@@ -1,14 +1,15 @@
 """Prompts as tokens, and what becomes of those that are too long."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 from lightning.pytorch.utilities import rank_zero_warn
 
+from grpo_lightning._common.messages import Prompt
 from grpo_lightning.data.prompts import UNKNOWN_SIZE, Prompts
-from grpo_lightning.policy.tokens import Prompt, encode_prompt
+from grpo_lightning.policy.chat_template import ChatTemplate
+from grpo_lightning.policy.tokens import encode_prompt
 
 LongPrompts = Literal["refuse", "drop", "truncate"]
 # Beyond so many, only those prompts are tokenized beforehand that might be too long.
@@ -22,25 +23,40 @@ class PromptEncoder:
     Attributes:
         limit: The most tokens in a prompt, if there is a limit.
         why: Where the limit comes from.
+        vocabulary_size: The number of tokens that the model has embeddings for.
     """
 
-    tokenizer: Any
-    chat_template_kwargs: Mapping[str, Any]
+    template: ChatTemplate
     long_prompts: LongPrompts
     limit: int | None
     why: str
+    vocabulary_size: int
 
     def __call__(self, prompt: Prompt) -> list[int]:
         """The end stays, because that is where the question and the start of the answer are."""
-        token_ids = encode_prompt(self.tokenizer, prompt, self.chat_template_kwargs)
+        token_ids = self.whole(prompt)
         return token_ids[-self.limit :] if self.limit and self.long_prompts == "truncate" else token_ids
 
+    def whole(self, prompt: Prompt) -> list[int]:
+        return self.checked(encode_prompt(self.template, prompt))
+
+    def checked(self, token_ids: list[int]) -> list[int]:
+        if (last := max(token_ids, default=0)) >= self.vocabulary_size:
+            raise ValueError(
+                f"the token {self.template.tokenizer.convert_ids_to_tokens(last)!r} has the id {last}, and the model"
+                f" has embeddings for only {self.vocabulary_size} tokens. Use the model's own tokenizer, or call"
+                " `model.resize_token_embeddings(len(tokenizer))` and train the new rows"
+            )
+        return token_ids
+
     def with_tools(self, schemas: list[dict[str, Any]]) -> "PromptEncoder":
-        if schemas and "tools" in self.chat_template_kwargs:
+        if not schemas:
+            return self
+        if "tools" in self.template.options:
             raise ValueError(
                 "The module's `tools` are described to the model. Take `tools` out of `chat_template_kwargs`."
             )
-        return replace(self, chat_template_kwargs={**self.chat_template_kwargs, "tools": schemas}) if schemas else self
+        return replace(self, template=ChatTemplate(self.template.tokenizer, self.template.options | {"tools": schemas}))
 
     def admit(self, prompts: Prompts) -> tuple[Prompts, int]:
         """The prompts that stay, and a length that none of them exceeds."""
@@ -74,9 +90,9 @@ class PromptEncoder:
 
     def _length(self, prompts: Prompts, index: int) -> int:
         try:
-            length = len(encode_prompt(self.tokenizer, prompts[index]["prompt"], self.chat_template_kwargs))
+            length = len(self.whole(prompts[index]["prompt"]))
         except Exception as error:
-            raise ValueError(f"{prompts.describe(index)} has a prompt that cannot be tokenized: {error}.") from error
+            raise ValueError(f"{prompts.describe(index)} has a prompt that is unusable: {error}.") from error
         if not length:
             raise ValueError(
                 f"{prompts.describe(index)} has a prompt with no tokens. Remove it, or check that the tokenizer's"

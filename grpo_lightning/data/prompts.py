@@ -1,14 +1,15 @@
 """A checked table of prompts."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from itertools import compress
 from typing import Any, Self
 
 import numpy as np
 
-from grpo_lightning._common.lazy import is_datasets_instance
-from grpo_lightning.data.prompt_format import PromptFormat, RowError
-from grpo_lightning.data.spool import Spool
+from grpo_lightning.data.prompt_format import PromptFormat
+from grpo_lightning.data.row_views import each_row
+from grpo_lightning.data.rows import RowError
 
 UNKNOWN_SIZE = 2**40
 
@@ -31,7 +32,7 @@ class Prompts:
 
         columns: dict[str, Any] = {}
         shapes: dict[tuple[str, ...], int] = {}
-        for index, item in enumerate(_each(rows)):
+        for index, item in enumerate(each_row(rows)):
             try:
                 row = form.apply(item)
             except RowError as error:
@@ -43,7 +44,7 @@ class Prompts:
                 raise ValueError(
                     f"{self.describe(index)} mixes chat and plain prompts. Give `chat=True` for all chats."
                 )
-        self.columns = list(columns)
+        self.columns, self.are_chats = list(columns), () not in shapes
 
     def __len__(self) -> int:
         return len(self._kept)
@@ -54,6 +55,15 @@ class Prompts:
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return map(self.__getitem__, range(len(self)))
 
+    def column(self, name: str) -> Iterator[Any]:
+        """Many times faster than reading whole rows."""
+        is_kept = np.zeros(len(self._rows), dtype=bool)
+        is_kept[self._kept] = True
+        is_made = name in ("prompt", "answer")  # Such an answer is cut from the end of a chat.
+        for item in compress(each_row(self._rows), is_kept.tolist()):
+            cell = item.get(name) if isinstance(item, dict | Mapping) and name != "prompt" else None
+            yield self._form.apply(item).get(name) if cell is None and is_made else cell
+
     def select(self, is_kept: np.ndarray) -> Self:
         part = copy.copy(self)
         part._kept, part.sizes, part.shapes = self._kept[is_kept], self.sizes[is_kept], self.shapes[is_kept]
@@ -61,17 +71,9 @@ class Prompts:
 
     def describe(self, index: int) -> str:
         """Where the user finds this row."""
-        if isinstance(self._rows, Spool):
-            return f"{self.name}, line {self._rows.lines[self._kept[index]]},"
+        if hasattr(self._rows, "place"):
+            return f"{self._rows.place(int(self._kept[index]))},"
         return f"{self.name}, row {self._first_number + self._kept[index]} (counting from 0),"
-
-
-def _each(rows: Any) -> Iterator[Any]:
-    if not is_datasets_instance(rows, "Dataset"):
-        return iter(rows)
-    # Many times faster than a row at a time.
-    batches = rows.iter(batch_size=1000)
-    return (dict(zip(batch, cells, strict=True)) for batch in batches for cells in zip(*batch.values(), strict=True))
 
 
 def _roles_and_size(prompt: Any) -> tuple[tuple[str, ...], int]:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from grpo_lightning._common.seeds import Stream, derive_seed
+from grpo_lightning.data.curriculum import Curriculum
 
 
 class Place(NamedTuple):
@@ -29,7 +30,13 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
-    """An epoch visits every prompt once. Its last rollout is short if the numbers do not divide."""
+    """An epoch has as many places as there are prompts. Its last rollout is short if the numbers do not divide.
+
+    Each prompt gets one of those places, unless there are `shares` or a `curriculum`.
+
+    Attributes:
+        shares: The size of each set in a mix, and its share of the places.
+    """
 
     num_prompts: int
     prompts_per_step: int
@@ -37,6 +44,8 @@ class Schedule:
     shuffle: bool
     seed: int
     steps_per_rollout: int = 1
+    shares: Sequence[tuple[int, float]] = ()
+    curriculum: Curriculum | None = None
 
     @property
     def steps_per_epoch(self) -> int:
@@ -49,17 +58,44 @@ class Schedule:
 
     def prompt_indices(self, step: int) -> list[int]:
         """Those of the step's whole rollout."""
-        epoch, positions, _ = self._locate(step)
+        epoch, positions, offset = self._locate(step)
+        if self.curriculum:
+            rng = np.random.default_rng(derive_seed(self.seed, Stream.CURRICULUM, step - offset))
+            # Prompts repeat if too few have a weight.
+            return np.resize(_choose(rng, self._weights(step - offset), len(positions)), len(positions)).tolist()
+        if self.shares:
+            places = _interleaved([share for _, share in self.shares], epoch * self.num_prompts, positions)
+            return [self._member_of_set(number, count) for number, count in places]
         if not self.shuffle:
             return list(positions)
         return _permutation(self.num_prompts, derive_seed(self.seed, Stream.SHUFFLE, epoch))[positions].tolist()
 
     def spare_indices(self, step: int, rounds: int) -> list[int]:
         """Other prompts, at random: enough to replace the whole rollout `rounds` times, or else all of them."""
-        own = set(self.prompt_indices(step))
-        rng = np.random.default_rng(derive_seed(self.seed, Stream.SPARES, step))
-        chosen = rng.choice(self.num_prompts, min(self.num_prompts, len(own) * (rounds + 1)), replace=False)
+        own = self.prompt_indices(step)
+        rng, count = np.random.default_rng(derive_seed(self.seed, Stream.SPARES, step)), len(own) * (rounds + 1)
+        if self.curriculum or self.shares:
+            chosen = _choose(rng, self._weights(step), count)
+        else:
+            chosen = rng.choice(self.num_prompts, min(self.num_prompts, count), replace=False)
         return [index for index in chosen.tolist() if index not in own]
+
+    def _weights(self, step: int) -> np.ndarray:
+        """A set keeps its share while the curriculum leaves it any prompt."""
+        weights = self.curriculum.weights(step) if self.curriculum else np.ones(self.num_prompts)
+        if not self.shares:
+            return weights
+        sizes, shares = zip(*self.shares, strict=True)
+        parts = zip(np.split(weights, np.cumsum(sizes)[:-1]), shares, strict=True)
+        return np.concatenate([part * share / (part.sum() or 1) for part, share in parts])
+
+    def _member_of_set(self, number: int, count: int) -> int:
+        """The prompt that a set gives after `count` earlier ones. It gives all of them before any comes again."""
+        size, start = self.shares[number][0], sum(size for size, _ in self.shares[:number])
+        repeat, position = divmod(count, size)
+        if self.shuffle:
+            position = int(_permutation(size, derive_seed(self.seed, Stream.SHUFFLE, repeat, number))[position])
+        return start + position
 
     def _locate(self, step: int) -> tuple[int, range, int]:
         """The epoch, the positions in it of the rollout's prompts, and how many steps ago the rollout began."""
@@ -69,7 +105,27 @@ class Schedule:
         return epoch, range(self.num_prompts)[rollout * size :][:size], offset
 
 
-@lru_cache(maxsize=1)
+def _interleaved(shares: Sequence[float], before: int, positions: range) -> list[tuple[int, int]]:
+    """For each position, a set and how many prompts it has given before.
+
+    A set's prompts fall due at even intervals, and take the positions in that order. So the shares hold over any few
+    steps, and not only on average.
+    """
+    start, end = before + positions.start - len(shares), before + positions.stop + len(shares)
+    given = [max(0, math.ceil(start * share - 0.5)) for share in shares]
+    due = sorted(
+        ((count + 0.5) / share, number, count)
+        for number, share in enumerate(shares)
+        for count in range(given[number], math.ceil(end * share - 0.5))
+    )
+    return [(number, count) for _, number, count in due[before + positions.start - sum(given) :][: len(positions)]]
+
+
+def _choose(rng: np.random.Generator, weights: np.ndarray, count: int) -> np.ndarray:
+    return rng.choice(len(weights), min(count, int((weights > 0).sum())), replace=False, p=weights / weights.sum())
+
+
+@lru_cache(maxsize=32)
 def _permutation(length: int, seed: int) -> np.ndarray:
     return np.random.default_rng(seed).permutation(length)
 

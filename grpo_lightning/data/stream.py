@@ -1,6 +1,6 @@
 """A streaming data set as an endless list of prompts."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import count, islice
 from typing import Any
 
@@ -8,7 +8,6 @@ import numpy as np
 
 from grpo_lightning._common.lazy import datasets
 from grpo_lightning._common.seeds import Stream, derive_seed
-from grpo_lightning.data.lengths import PromptEncoder
 from grpo_lightning.data.prompt_format import PromptFormat
 from grpo_lightning.data.prompts import Prompts
 
@@ -24,10 +23,15 @@ class PromptStream:
     _block: list[dict[str, Any]]
 
     def __init__(
-        self, rows: "datasets.IterableDataset", name: str, form: PromptFormat, encoder: PromptEncoder, seed: int | None
+        self,
+        rows: "datasets.IterableDataset",
+        name: str,
+        form: PromptFormat,
+        admit: Callable[[Prompts], Prompts],
+        seed: int | None,
     ) -> None:
-        """With no `seed`, the order is the stream's own."""
-        self._rows, self._name, self._form, self._encoder, self._seed = rows, name, form, encoder, seed
+        """`admit` checks a block, and returns what stays of it. With no `seed`, the order is the stream's own."""
+        self._rows, self._name, self._form, self._admit, self._seed = rows, name, form, admit, seed
         self._restart()
         self.columns = list(self._block[0])
 
@@ -53,7 +57,7 @@ class PromptStream:
             for first in count(0, BLOCK_ROWS):
                 if not (items := list(islice(rows, BLOCK_ROWS))):
                     break
-                block = list(self._encoder.admit(Prompts(items, self._name, self._form, first))[0])
+                block = list(self._admit(Prompts(items, self._name, self._form, first)))
                 if self._seed is not None:
                     np.random.default_rng(derive_seed(self._seed, Stream.SHUFFLE, repeat, first)).shuffle(block)
                 if block:

@@ -22,6 +22,8 @@ CONTAINERS = nn.ModuleList | nn.ModuleDict | nn.ParameterList | nn.ParameterDict
 def shard(model: nn.Module, layers: Iterable[nn.Module], mesh: DeviceMesh) -> None:
     """Each layer is gathered only while it runs. The rest, embeddings and head, is gathered for a whole pass."""
     if not isinstance(model, FSDPModule):
+        for parameter in model.parameters():  # FSDP2 takes no others, and a tied or PiSSA adapter has some.
+            parameter.data = parameter.data.contiguous()
         for module in (*layers, model):
             fully_shard(module, mesh=mesh)
 

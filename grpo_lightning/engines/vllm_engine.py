@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from grpo_lightning._common.arguments import require_integer, require_number
-from grpo_lightning._common.models import causal_lm, quantization_of
+from grpo_lightning._common.models import causal_lm, class_name, quantization_of
 from grpo_lightning._compat.torch import as_plain_tensors, leaves
 from grpo_lightning.distributed.ranks import Ranks
 from grpo_lightning.engines import vllm_rules as rules
@@ -172,10 +172,10 @@ class VLLMEngine(Engine, WeightReceiver):
             options |= {"skip_tokenizer_init": False, "tokenizer": folder}
         if method := quantization_of(model).get("quant_method"):
             options["quantization"] = method
-        elif self._name is None and not hasattr(base.config, "auto_map"):
+        elif self._name is None and not _needs_its_files(base):
             # The first push fills it, so it is the policy even if that was built or changed in memory.
             config = copy.deepcopy(base.config)
-            config.architectures = [next(kind for kind in type(base).__mro__ if "FSDP" not in kind.__name__).__name__]
+            config.architectures = [class_name(base)]
             config.tie_word_embeddings = keeps_head_tied(model)
             config.save_pretrained(self._folder.name)
             return options | {"model": self._folder.name, "load_format": "dummy"} | self._llm_options
@@ -258,3 +258,8 @@ class _Watched(Tensor):
                 value._unread.discard(value._name)
         with as_plain_tensors():
             return func(*args, **kwargs or {})
+
+
+def _needs_its_files(model: Any) -> bool:
+    """vLLM reads a model's own code, and the processor of a vision tower, from where the model came from."""
+    return hasattr(model.config, "auto_map") or (hasattr(model.config, "vision_config") and bool(model.name_or_path))

@@ -1,16 +1,17 @@
 """From a hub id, a folder or a built model to a policy or a reward model."""
 
-import copy
 import os
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftConfig, PeftModel, get_peft_model
+from peft import PeftConfig, PeftModel
 from torch import nn
 from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
@@ -21,13 +22,15 @@ from transformers import (
 from transformers.utils import cached_file
 
 from grpo_lightning._common.arguments import require_choice
-from grpo_lightning._common.models import causal_lm
+from grpo_lightning._common.models import auto_class_for, causal_lm
 from grpo_lightning._compat.transformers import NONE_IF_MISSING
-from grpo_lightning.distributed.zero import partitioning_paused
 from grpo_lightning.policy import quantization
+from grpo_lightning.policy.adapters import SavedAdapter, add_adapter
 
 # The options of `from_pretrained` that say where files come from, and so apply to the config and tokenizer too.
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
+# Weights that a classifier's checkpoint often keeps from the model that it was made of.
+SPARE_IN_CLASSIFIERS = re.compile(r"(^|\.)(pooler|lm_head|cls)\.")
 
 
 def context_length(config: PreTrainedConfig) -> int | None:
@@ -68,6 +71,7 @@ class ModelSource:
                 f" {type(model).__name__}."
             )
         self._tokenizer = tokenizer
+        self._saved_class: str | None = None
         self.init_kwargs = dict(init_kwargs)
         given = init_kwargs.get("quantization_config")
         if self._is_policy and isinstance(given, BitsAndBytesConfig | Mapping):
@@ -122,6 +126,27 @@ class ModelSource:
         name, options = (self.name, self._hub_options) if has_its_own else self._base(self._hub_options)
         return AutoTokenizer.from_pretrained(name, **options, **self._trust)
 
+    @property
+    def vocabulary_size(self) -> int:
+        grown = self.saved_adapter.vocabulary_size if self.saved_adapter else None
+        return grown or self.config.get_text_config().vocab_size
+
+    @property
+    def auto_class(self) -> Any:
+        """That of the class which the model's files name, unless other weights are for its language model alone."""
+        named = auto_class_for(self.config) if self._is_policy else self._auto_class
+        if named is self._auto_class or type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            return named
+        if self._saved_class is not None:
+            is_whole = self._saved_class in (self.config.architectures or ())
+        else:
+            is_whole = not self.saved_adapter or any("language_model." in name for name in self.saved_adapter.shapes)
+        return named if is_whole else self._auto_class
+
+    def continue_from(self, model_class: str | None) -> None:
+        """Load the model as a checkpoint's run did. One that names no class used `AutoModelForCausalLM`."""
+        self._saved_class = model_class or AutoModelForCausalLM.__name__
+
     def load(self) -> nn.Module:
         if self.built is not None:
             return self.built
@@ -132,16 +157,28 @@ class ModelSource:
             options.setdefault("dtype", torch.get_default_dtype())
         # On a GPU, transformers would download compiled kernels from the hub, and fail where it has no network.
         options.setdefault("use_kernels", "kernel_config" in options)
-        model, report = self._auto_class.from_pretrained(name, output_loading_info=True, **options)
-        if self.saved_adapter:
-            with partitioning_paused():
-                return PeftModel.from_pretrained(model, self.name, is_trainable=self._is_policy, **self._hub_options)
-        if report["missing_keys"] and not self._is_policy:
+        model, report = self.auto_class.from_pretrained(name, output_loading_info=True, **options)
+        self._check_all_loaded(name, report)
+        return self.saved_adapter.put_on(model, is_trainable=self._is_policy) if self.saved_adapter else model
+
+    def _check_all_loaded(self, name: str, report: Mapping[str, Any]) -> None:
+        """transformers only logs these, and goes on with random weights."""
+        missing = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
+        missing = [key for key in missing if not (self.saved_adapter and self.saved_adapter.brings(key))]
+        unused = [key for key in report["unexpected_keys"] if self._is_policy or not SPARE_IN_CLASSIFIERS.search(key)]
+        if missing and not self._is_policy:
             raise ValueError(
-                f"{self.name} has no `{min(report['missing_keys'])}`, so it would give random scores. Use a trained"
-                " sequence classifier."
+                f"{name} has no `{min(missing)}`, so it would give random scores. Use a trained sequence classifier."
             )
-        return model
+        # A run that is under way has already done without the unused ones.
+        if missing or (unused and self._saved_class is None):
+            faults = {"lacks {} weights, such as `{}`": missing, "has {} unused weights, such as `{}`": unused}
+            found = ", and ".join(fault.format(len(keys), min(keys)) for fault, keys in faults.items() if keys)
+            raise ValueError(
+                f"The model in {name} {found}, so the run would not start from it. Save it again with"
+                " `save_pretrained`, from the model without any wrapper. If this is meant, load it yourself and pass"
+                " the built model."
+            )
 
     def _loading_options(self) -> tuple[str, dict[str, Any]]:
         # An adapter brings a classifier's head, but does not record its size.
@@ -152,24 +189,24 @@ class ModelSource:
         return self._base(options)
 
     @cached_property
-    def saved_adapter(self) -> PeftConfig | None:
+    def saved_adapter(self) -> SavedAdapter | None:
         if self.built is not None:
             return None
         if self._has_file("adapter_config.json"):
-            return PeftConfig.from_pretrained(self.name, **self._hub_options)
+            return SavedAdapter(self.name, self._hub_options)
         return None
 
     def _base(self, options: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
         """The name of the base weights, and `options` as they apply to them."""
         if not self.saved_adapter:
             return self.name, dict(options)
-        if not self.saved_adapter.base_model_name_or_path:
+        if not self.saved_adapter.config.base_model_name_or_path:
             raise ValueError(
                 f"The adapter in {self.name!r} does not name its base model. Load it with"
                 " `PeftModel.from_pretrained(base, folder, is_trainable=True)` and pass that as `model`."
             )
-        located = {"revision": self.saved_adapter.revision, "subfolder": ""}
-        return self.saved_adapter.base_model_name_or_path, {**options, **located}
+        located = {"revision": self.saved_adapter.config.revision, "subfolder": ""}
+        return self.saved_adapter.config.base_model_name_or_path, {**options, **located}
 
     def _has_file(self, filename: str) -> bool:
         if Path(self.name).is_file() or (self.name.startswith((".", "/")) and not Path(self.name).is_dir()):
@@ -188,7 +225,9 @@ def load_policy(source: ModelSource, peft_config: PeftConfig | None, adapter_see
         raise ValueError("The model already has an adapter. Drop `peft_config` to train it, or merge it first.")
     model = source.load()
     if peft_config is not None:
-        model = _add_adapter(model, peft_config, adapter_seed, source.init_kwargs.get("revision"))
+        model = add_adapter(model, peft_config, adapter_seed, source.init_kwargs.get("revision"))
+    if source.built is None and source.auto_class is not AutoModelForCausalLM:
+        _freeze_towers(model)
     quantization.prepare_for_training(model)
     _check_trainable(model)
     return model.train()
@@ -203,17 +242,12 @@ def _without_dtype(options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name not in ("dtype", "torch_dtype")}
 
 
-def _add_adapter(model: Any, config: PeftConfig, seed: int, revision: str | None) -> nn.Module:
-    config = copy.deepcopy(config)
-    config.task_type = config.task_type or "CAUSAL_LM"
-    gpus = [model.device] if model.device.type == "cuda" else []
-    # Lightning makes the GPU the default device. Drawn on the CPU, an adapter is the same on every machine.
-    with torch.device("cpu"), torch.random.fork_rng(gpus), partitioning_paused():
-        torch.default_generator.manual_seed(seed)
-        for gpu in gpus:  # A few kinds of adapter draw where the base's weights are.
-            with torch.cuda.device(gpu):
-                torch.cuda.manual_seed(seed)
-        return get_peft_model(model, config, revision=revision)
+def _freeze_towers(model: nn.Module) -> None:
+    """No text goes through them, and DDP stops at a trainable weight that gets no gradient."""
+    whole = causal_lm(model)
+    kept = {*whole.get_decoder().parameters(), *whole.get_output_embeddings().parameters()}
+    for parameter in set(whole.parameters()) - kept:
+        parameter.requires_grad_(False)
 
 
 def _check_trainable(model: nn.Module) -> None:

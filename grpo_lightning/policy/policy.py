@@ -1,8 +1,9 @@
 """The one door to the model: every pass goes through here, in eval mode and on the path that holds for it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import cached_property
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -11,16 +12,23 @@ from grpo_lightning._common.models import causal_lm
 from grpo_lightning._common.modes import evaluating, without_gradients
 from grpo_lightning.distributed.fsdp import as_one_pass
 from grpo_lightning.distributed.weights import is_sharded, unsharded_copy
+from grpo_lightning.policy.longrope import long_frequencies
 from grpo_lightning.policy.paths import Path, choose_path
 from grpo_lightning.policy.recomputation import recomputing, repeated_layers
 from grpo_lightning.policy.types import Capacity, Chooser, Group, Summarise, TokenLogprobs
 
+T = TypeVar("T")
+
 
 class Policy:
-    """Computes the log-probs of a causal LM, and decodes with it."""
+    """Computes the log-probs of a causal LM, and decodes with it.
+
+    Attributes:
+        is_long: Whether every pass takes LongRoPE's long frequencies.
+    """
 
     def __init__(self, model: nn.Module, *, fast_path: bool = True, gradient_checkpointing: bool = False) -> None:
-        self.model = model
+        self.model, self.is_long = model, False
         self._wants_fast_path = fast_path
         already_on = any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
         self._recomputes = gradient_checkpointing or already_on
@@ -34,14 +42,14 @@ class Policy:
     def path(self) -> Path:
         """Chosen on first use, when the model has its final device and precision."""
         with without_gradients():
-            return as_one_pass(self.model, lambda: choose_path(self.model, self._wants_fast_path))
+            return self._one_pass(self.model, lambda: choose_path(self.model, self._wants_fast_path))
 
     def unsharded(self) -> "Policy":
         """This policy, or a copy if it is sharded, so that a rank can run it alone. Every rank must ask for it."""
         if not is_sharded(self.model):
             return self
         path, whole = self.path, Policy(unsharded_copy(self.model))
-        whole.path = path
+        whole.path, whole.is_long = path, self.is_long
         return whole
 
     def logprobs(
@@ -51,16 +59,20 @@ class Policy:
         compute, groups = self.path.logprobs, [group.read_to_the_end() for group in groups] if routing else groups
         recomputes = self._recomputes and torch.is_grad_enabled()
         with evaluating(self.model), recomputing(self.model) if recomputes else nullcontext():
-            return as_one_pass(self.model, lambda: compute(self.model, groups, temperature, summarise, routing))
+            return self._one_pass(self.model, lambda: compute(self.model, groups, temperature, summarise, routing))
 
     def logprobs_under(self, reference: nn.Module, groups: Sequence[Group], temperature: float) -> TokenLogprobs:
         """The same, without gradients, under another model of this architecture."""
         compute = self.path.logprobs
         with evaluating(reference), without_gradients():
-            return as_one_pass(reference, lambda: compute(reference, groups, temperature, None, False))
+            return self._one_pass(reference, lambda: compute(reference, groups, temperature, None, False))
 
     def decode(self, prompts: Sequence[list[int]], counts: Sequence[int], chooser: Chooser, capacity: Capacity) -> None:
         """Run `counts[i]` completions of each `prompts[i]`, whose tokens `chooser` picks."""
         decode = self.path.decode
         with evaluating(self.model), without_gradients():
-            as_one_pass(self.model, lambda: decode(self.model, prompts, counts, chooser, capacity))
+            self._one_pass(self.model, lambda: decode(self.model, prompts, counts, chooser, capacity))
+
+    def _one_pass(self, model: nn.Module, work: Callable[[], T]) -> T:
+        with long_frequencies(model) if self.is_long else nullcontext():
+            return as_one_pass(model, work)

@@ -6,21 +6,17 @@ import logging
 import os
 import signal
 import sys
-from contextlib import suppress
 from dataclasses import replace
-from decimal import Context, Decimal
-from functools import reduce
-from operator import or_
 from pathlib import Path
 from typing import Any
 
-from math_verify import LatexExtractionConfig, grader, parse, verify
+from math_verify import LatexExtractionConfig, parse, verify
+from sympy import FiniteSet, Float, Interval, Set, Tuple, UnevaluatedExpr
 
 # Units are gone by now, and math-verify would take the end of a + b + c for one.
 LATEX = LatexExtractionConfig(normalization_config=replace(LatexExtractionConfig().normalization_config, units=False))
-# A decimal with at least this many places and digits may be a rounded one.
-ROUNDED_PLACES, ROUNDED_DIGITS = 6, 4
-loosely_equal = grader.sympy_numeric_eq
+# A decimal counts to six significant places.
+DECIMAL_TOLERANCE = 5e-6
 
 
 def read(formula: str) -> Any:
@@ -35,59 +31,28 @@ def forbid_generated_code(event: str, arguments: tuple[Any, ...]) -> None:
         raise NotImplementedError
 
 
-def numerically_equal(first: Any, second: Any, *precision: int) -> bool:
-    """Replaces math-verify's own, for which all tiny numbers are equal. What fails here is still tried symbolically."""
-    if first.is_Matrix and second.is_Matrix:
-        return loosely_equal(first, second, *precision)  # It comes back here for each entry.
-    bare = [grader.get_pct_val(side, side) for side in (first, second)]
-    if (bare[0] is first) != (bare[1] is second) and numerically_equal(*bare):
-        return True  # 50% is 0.5, and is also the 50 that answers "what percentage".
-    (first, first_error), (second, second_error) = exact(first), exact(second)
-    difference = first - second
-    if difference == 0 or not difference.is_number:
-        return bool(difference == 0)
-    tolerance = max(first_error * abs(first), second_error * abs(second))
-    if not (tolerance or difference.is_Rational):
-        tolerance = abs(first) / 10**50
-    return bool(abs(difference.evalf(60)) < tolerance.evalf(60) * 0.999)
-
-
-def exact(formula: Any) -> tuple[Any, Any]:
-    """With its decimals as fractions, and the share of its value by which their rounding may have changed it."""
-    fractions, error = {}, grader.Integer(0)
-    for number in formula.atoms(grader.Float):
-        decimal = Decimal(str(number))
-        _, digits, exponent = decimal.normalize(Context(prec=15)).as_tuple()
-        fractions[number] = grader.Rational(*decimal.as_integer_ratio())
-        if -int(exponent) >= ROUNDED_PLACES and len(digits) >= ROUNDED_DIGITS:
-            error = max(error, grader.Integer(10) ** exponent / abs(fractions[number]))
-        elif len(decimal.as_tuple().digits) > 15 and abs(decimal) < 10**9:
-            error = max(error, grader.Rational(1, 10**15))  # A float's own noise, as in 0.30000000000000004.
-    return formula.xreplace(fractions).doit(), error
-
-
-def as_union(answer: Any) -> Any:
-    """math-verify reads x < 1 or x > 2 as a list, which equals no union of intervals."""
-    if isinstance(answer, grader.FiniteSet) and all(one.is_Relational and not one.is_Equality for one in answer.args):
-        with suppress(Exception):
-            return reduce(or_, (one.as_set() for one in answer.args))
-    return answer
+def are_apart(first: Any, second: Any) -> bool:
+    """For math-verify, all tiny numbers are equal, and so are huge ones that differ in their last digits."""
+    if isinstance(first, Tuple | Interval) and isinstance(second, Tuple | Interval):
+        return any(map(are_apart, first.args[:2], second.args[:2]))
+    if not all(getattr(side, "is_number", False) and not side.has(UnevaluatedExpr) for side in (first, second)):
+        return False  # It is right about formulas with letters, and about percentages.
+    first, second = first.doit(), second.doit()
+    tolerance = DECIMAL_TOLERANCE if first.has(Float) or second.has(Float) else 0
+    if first == second or (first.is_Rational and second.is_Rational):
+        return bool(first != second)
+    return bool(abs((first - second).evalf(60)) > (tolerance or 1e-50) * abs(first.evalf(60)))
 
 
 def agree(expected: str, given: str | None) -> bool:
-    gold = read(expected)
-    if gold is None or given is None:
+    if (gold := read(expected)) is None or given is None:
         return gold is not None
-    answer = read(given)
-    if isinstance(gold, grader.FiniteSet) != isinstance(answer, grader.FiniteSet):
-        gold, answer = as_union(gold), as_union(answer)
-    # One value that is written in several ways is no list of guesses.
-    ways = answer.args if isinstance(answer, grader.FiniteSet) and not isinstance(gold, grader.Set) else ()
-    return answer is not None and any(
-        all(verify(gold, one, allow_set_relation_comp=True, timeout_seconds=None) for one in group)
-        for group in ([answer], ways)
-        if group
-    )
+    if (answer := read(given)) is None:
+        return False
+    # One value that is written in several ways, as in 1/2 or 0.5, is no list of guesses.
+    ways = answer.args if isinstance(answer, FiniteSet) and not isinstance(gold, Set) else ()
+    options = {"allow_set_relation_comp": True, "timeout_seconds": None}
+    return all(verify(gold, one, **options) and not are_apart(gold, one) for one in ways or [answer])
 
 
 def main() -> None:
@@ -97,7 +62,6 @@ def main() -> None:
             signal.signal(getattr(signal, name), signal.SIG_IGN)
     logging.disable()
     sys.addaudithook(forbid_generated_code)
-    grader.sympy_numeric_eq = numerically_equal
     replies, sys.stdout = sys.stdout, sys.stderr
     agree(r"\frac{1}{2}", "0.5")  # The first use is slow, and is not on the clock.
     print("ready", file=replies, flush=True)

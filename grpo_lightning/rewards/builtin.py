@@ -10,7 +10,7 @@ import regex
 
 from grpo_lightning._common.arguments import require_integer
 from grpo_lightning._common.lazy import jsonschema, referencing
-from grpo_lightning.policy.tokens import thought_in
+from grpo_lightning._common.messages import thought_in
 from grpo_lightning.rewards.text import (
     ARITHMETIC,
     NUMBER,

@@ -15,7 +15,7 @@ from typing import Any
 import regex
 
 from grpo_lightning._common.arguments import require_number
-from grpo_lightning.rewards.final_answer import HAS_VALUE, Answer, final_answer, parts_of
+from grpo_lightning.rewards.final_answer import final_answer
 from grpo_lightning.rewards.text import (
     NUMBER,
     answer_in,
@@ -27,9 +27,13 @@ from grpo_lightning.rewards.text import (
 )
 
 SECONDS_TO_READ = 30.0
-# As formulas, "silent" would equal "listen", and 4:30 would equal 2:15.
-WORDS_OR_TIME = regex.compile(r"\p{L}[\p{L} ,'-]{2,}\p{L}(?<=\p{L}{3}.*)|[^\p{ASCII}\P{L}]+|\d\d?:[0-5]\d")
-SUM_OR_PRODUCT = regex.compile(r"[-\d.( ]++(?:(?:[-+*x]|\\times|\\div)[\d.() ]++)++|[\d. ]++-[\d. ]++")
+LONGEST_ANSWER = 1000
+# As formulas, "silent" would equal "listen", 4:30 would equal 2:15, and 11_2 would equal 11_3.
+WORDS = r"(?=.*\p{L}{3})[\p{L} ,'-]++|[^\p{ASCII}\P{L}]++"
+TEXT = regex.compile(rf"{WORDS}|\d\d?:[0-5]\d(?: [ap]\.m)?|\d[\dA-F.]*+_\{{?\d++\}}?|\d*+\.\d*+\\overline\{{\d++\}}")
+CHOICE = regex.compile(r"\(? ?([A-E]) ?(?:\)(?! ?(?:or|and|[-+*/^,]\D))(?!.*\b[A-E]\)) ?(.*))?")
+# After a plain number and a space, such a letter is a unit and no variable. A percent sign may be left out too.
+UNIT = regex.compile(r"(?<=[\d}])(?: (?:[mgshlL]|m/s)(?:\^[23])?| ?\\?%)$")
 
 
 def _check_answer(cell: Any) -> None:
@@ -55,59 +59,41 @@ def math_answer(
 
 
 @lru_cache(maxsize=1024)
-def _expected(solution: str) -> tuple[str, Answer]:
-    written, _ = final_answer(solution)
-    if SUM_OR_PRODUCT.fullmatch(written.partition("=")[0]):
-        written = written.rpartition("=")[2].strip()
-    refuse_decimal_comma(written)
-    expected = parts_of(written)
-    needs_no_judge = expected.choice or NUMBER.fullmatch(written) or WORDS_OR_TIME.fullmatch(expected.formula)
-    if not (needs_no_judge or _judge.ask(expected.formula, None, SECONDS_TO_READ)):
+def _expected(solution: str) -> str:
+    refuse_decimal_comma(gold := final_answer(solution))
+    if not regex.search(r"\p{L}", gold):
+        gold = gold.rpartition("=")[2].strip()  # Of a calculation, the result.
+    is_simple = any(pattern.fullmatch(gold) for pattern in (NUMBER, TEXT, CHOICE))
+    if not (is_simple or _judge.ask(gold, None, SECONDS_TO_READ)):
         raise ValueError(
-            f"Its answer, `{written[:80]}`, cannot be read as a number, a formula or words. Write it in LaTeX, and put"
+            f"Its answer, `{gold[:80]}`, cannot be read as a number, a formula or words. Write it in LaTeX, and put"
             " it in `\\boxed{}` if other text surrounds it."
         )
-    return written, expected
+    return gold
 
 
 def _is_right(text: str, solution: str, seconds: float) -> bool:
-    gold, expected = _expected(solution)
-    if text.strip() == solution:
+    gold = _expected(solution)
+    given = final_answer(text, gold)
+    if text.strip() == solution or given == gold:
         return True
-    written, is_marked = final_answer(text, gold)
-    is_number = NUMBER.fullmatch(expected.formula)
-    if "=" not in gold:
-        written = _result_of(written, is_rounded=is_plain(expected.formula))
-    given = parts_of(written, letters_are_units=bool(is_number))
-    pairs = (expected.choice, given.choice), (expected.unit, given.unit)
-    if any(all(pair) and pair[0] != pair[1] for pair in pairs):
+    if not given or len(given) > LONGEST_ANSWER:
         return False
-    if expected.choice and given.choice and not (expected.formula and given.formula):
+    if "=" not in gold and "," not in regex.sub(r"\([^()]*\)", "", given):
+        # The b of a = b \approx c, or its c for a plain number. The steps before it need not be readable.
+        given = given.rpartition("=")[2]
+        given = (given.split(r"\approx")[-1 if is_plain(gold) else 0] or given).strip()
+    if all(choices := [CHOICE.fullmatch(side) for side in (gold, given)]):
+        return choices[0][1] == choices[1][1]
+    gold, given = ((choice and choice[2]) or side for choice, side in zip(choices, (gold, given), strict=True))
+    if all(TEXT.fullmatch(side) for side in (gold, given)):
+        return len({regex.sub(r"(?<=:\d\d) p\.m|[ {}]", "", side.casefold()) for side in (gold, given)}) == 1
+    numbers = [NUMBER.fullmatch(UNIT.sub("", side)) for side in (gold, regex.sub(r"(?<=\d)(?=[mg]$)", " ", given))]
+    if all(numbers) and value_of(numbers[0]) == value_of(numbers[1]):
         return True
-    if is_number and not is_marked and SUM_OR_PRODUCT.fullmatch(given.formula):
-        return False  # It may only repeat the question.
-    if gold.replace(" ", "") == written.replace(" ", "") and given.unit:
-        return True  # The m of 2 m was a variable, as in 2m.
-    return _are_equal(expected.formula or expected.choice, given.formula or given.choice, seconds)
-
-
-def _result_of(calculation: str, is_rounded: bool) -> str:
-    r"""The b of `a = b \approx c`, or its c. The steps before it need not be readable."""
-    *steps, result = regex.split(r"=|\\approx", calculation)
-    if regex.search(r",(?!\d{3})", regex.sub(r"\([^()]*\)", "", "".join(steps))):
-        return calculation  # It is a list, and each of its entries counts.
-    is_exact_before = not is_rounded and calculation.removesuffix(result).endswith(r"\approx")
-    is_name = regex.fullmatch(r" ?[a-zA-Z]", result) and steps and is_plain(steps[-1].strip())  # As in 20 = x.
-    return (steps[-1] if (is_exact_before and HAS_VALUE.search(steps[-1])) or is_name else result).strip()
-
-
-def _are_equal(expected: str, given: str, seconds: float) -> bool:
-    if WORDS_OR_TIME.fullmatch(expected) and WORDS_OR_TIME.fullmatch(given):
-        return expected.casefold().replace(" ", "").lstrip("0") == given.casefold().replace(" ", "").lstrip("0")
-    numbers = [NUMBER.fullmatch(formula) for formula in (expected, given)]
-    if all(numbers) and not regex.search(r"\.\d{6}", f"{expected} {given}"):  # Longer decimals may be rounded.
-        return value_of(numbers[0]) == value_of(numbers[1])
-    return bool(given) and (given == expected or _judge.ask(expected, given, seconds))
+    if all(numbers) and not regex.search(r"%|\.\d{6}", f"{gold} {given}"):  # Only a longer decimal may be rounded.
+        return False
+    return _judge.ask(gold, given, seconds)
 
 
 class _Judge:

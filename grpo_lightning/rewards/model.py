@@ -15,12 +15,14 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification, PreTrainedModel, PreTrainedTokenizerBase
 
 from grpo_lightning._common.arguments import require_integer, require_number
+from grpo_lightning._common.messages import Message, Prompt, is_prefill, text_in
 from grpo_lightning._common.models import causal_lm
 from grpo_lightning._common.modes import evaluating, without_cudnn_attention, without_gradients
 from grpo_lightning.distributed import fsdp
 from grpo_lightning.distributed.ranks import Ranks
+from grpo_lightning.policy.chat_template import ChatTemplate
 from grpo_lightning.policy.loading import ModelSource, context_length
-from grpo_lightning.policy.tokens import Prompt, lacks_bos
+from grpo_lightning.policy.tokens import lacks_bos
 from grpo_lightning.rewards.reward import RewardError
 
 
@@ -110,12 +112,9 @@ class RewardModel:
         if isinstance(prompt, str):
             text, adds_specials = prompt + completion, lacks_bos(tokenizer, prompt)
         elif tokenizer.chat_template:
-            text, adds_specials = tokenizer.apply_chat_template(prompt + completion, tokenize=False), False
+            text, adds_specials = self._template.render(_whole_chat(prompt, completion)), False
         else:
-            text, adds_specials = (
-                "\n\n".join(str(message.get("content") or "") for message in prompt + completion),
-                True,
-            )
+            text, adds_specials = "\n\n".join(map(text_in, _whole_chat(prompt, completion))), True
 
         token_ids = tokenizer.encode(text, add_special_tokens=adds_specials, verbose=False)
         limit = min(context_length(self._source.config) or math.inf, tokenizer.model_max_length)
@@ -135,6 +134,10 @@ class RewardModel:
         tokenizer.truncation_side = "left"
         return tokenizer
 
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self._tokenizer)
+
     @property
     def _pad_id(self) -> int | None:
         return getattr(causal_lm(self.load()).config.get_text_config(), "pad_token_id", None)
@@ -147,3 +150,10 @@ class RewardModel:
             if wanted in (index, name):
                 return index
         raise ValueError(f"The reward model `{self.name}` needs `label` to be one of {labels}, not {self._label!r}.")
+
+
+def _whole_chat(prompt: list[Message], completion: list[Message]) -> list[Message]:
+    """A prefill and its continuation are one message."""
+    if not completion or not is_prefill(prompt):
+        return prompt + completion
+    return [*prompt[:-1], completion[0] | {"content": text_in(prompt[-1]) + text_in(completion[0])}, *completion[1:]]

@@ -5,9 +5,11 @@ import inspect
 import math
 import time
 import warnings
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from concurrent import futures
-from functools import partial
+from decimal import Decimal
+from functools import lru_cache, partial
+from itertools import islice
 from numbers import Real
 from typing import Any, Literal, get_args
 
@@ -22,6 +24,8 @@ LARGEST_SCORE = torch.finfo(torch.float32).max
 # Well within the half hour for which other ranks wait.
 DEFAULT_TIMEOUT = 600.0
 FAILURES_BEFORE_STOPPING = 5
+REMEMBERED_CELLS = 10_000
+MOST_ROWS_NAMED = 20
 
 OnFailure = Literal["stop", "skip"]
 Scored = tuple[list[float], Notes]
@@ -44,6 +48,7 @@ class Reward:
         timeout: Seconds after which a call of an async function has failed. 600 if unset.
         on_failure: What a call that raises or times out does: "stop" the run, or "skip", which warns and leaves its
             completions unscored. Five failures in a row stop the run either way.
+        columns: The column that an argument gets, where their names differ: `{"answer": "solution"}`.
     """
 
     def __init__(
@@ -54,6 +59,7 @@ class Reward:
         kwargs: dict | None = None,  # Under dict[str, Any], the command line would turn "007" into 7.
         timeout: float | None = None,
         on_failure: OnFailure = "stop",
+        columns: dict[str, str] | None = None,
     ) -> None:
         if isinstance(fn, str | torch.nn.Module):
             raise TypeError(f"A reward must be a function, not {fn!r:.60}. For a classifier, use `RewardModel(model)`.")
@@ -62,29 +68,53 @@ class Reward:
         self.fn = fn
         self.name = name or _name_of(fn)
         self.weight = weight
-        self.kwargs = dict(kwargs or {})
+        self.kwargs, self.columns = dict(kwargs or {}), dict(columns or {})
         require_number(f"weight of the reward {self.name}", weight)
         require_choice("on_failure", on_failure, get_args(OnFailure))
-        inner = _without_partials(fn)
+        inner = _unwrapped(fn)[0]
         self._is_async = inspect.iscoroutinefunction(inner) or inspect.iscoroutinefunction(type(inner).__call__)
         if timeout is not None:
             require_number("timeout", timeout, above=0)
             if not self._is_async:
                 raise ValueError(f"The reward `{self.name}` is not async, so no `timeout` can interrupt it.")
         self.timeout, self.on_failure = timeout or DEFAULT_TIMEOUT, on_failure
-        self._failures_in_a_row = 0
+        self._failures_in_a_row, self._has_reported_nan = 0, False
 
-    def check_arguments(self, available: Collection[str]) -> None:
-        """Refuse, before any generation, a function that could not be called with these inputs."""
-        if clashes := sorted(self.kwargs.keys() & set(available)):
-            raise ValueError(f"The reward `{self.name}` has kwargs that the data supplies too: {clashes}. Rename them.")
+    def check_arguments(self, available: Collection[str], columns: Collection[str] = ()) -> None:
+        """Refuse a function that could not be called with these inputs, or that points at none of these `columns`."""
+        for argument, column in self.columns.items():
+            if column not in columns or not accepted_by(self.fn, {argument: None}):
+                raise ValueError(
+                    f"The reward `{self.name}` is to get the column `{column}` as its argument `{argument}`, and one of"
+                    f" the two does not exist. The data's columns are {list(columns)}."
+                )
+        function, positional, bound = _unwrapped(self.fn)
+        given = accepted_by(self.fn, dict.fromkeys([*available, *self.columns]))
+        if clashes := sorted(self.kwargs.keys() & {*available, *self.columns} | bound.keys() & given.keys()):
+            raise ValueError(
+                f"The reward `{self.name}` has fixed arguments that the data supplies too, and would replace:"
+                f" {clashes}. Rename the argument or the column."
+            )
         try:
-            inspect.signature(self.fn).bind(**accepted_by(self.fn, dict.fromkeys(available)), **self.kwargs)
+            inspect.signature(function).bind(*positional, **bound | given | self.kwargs)
         except TypeError as error:
             raise ValueError(
                 f"The reward `{self.name}` cannot be called: {error}. It is given, by keyword, its `kwargs` and any of"
-                f" {', '.join(available)}. Add the column to the data, or fix the name."
+                f" {', '.join(available)}. Add the column to the data, or point the argument at another with"
+                ' `Reward(fn, columns={"argument": "column"})`.'
             ) from None
+
+    def check_cells(self, prompts: Any) -> None:
+        """Refuse `Prompts` with a cell, such as a gold answer, that the function's `column_checks` cannot read."""
+        for argument, check in getattr(_unwrapped(self.fn)[0], "column_checks", {}).items():
+            if (column := self.columns.get(argument, argument)) not in prompts.columns:
+                continue
+            if faults := list(islice(_faults(check, prompts, column), MOST_ROWS_NAMED)):
+                raise ValueError(f"The reward `{self.name}` cannot use some rows. The first are:\n" + "\n".join(faults))
+
+    def inputs_from(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+        """The arguments that `columns` names."""
+        return {argument: [row.get(column) for row in rows] for argument, column in self.columns.items()}
 
     def start(self, inputs: Mapping[str, list[Any]], trainer_state: object) -> Callable[[], Scored]:
         """What gives one score per completion, with NaN for "not scored". An async function runs meanwhile."""
@@ -103,6 +133,7 @@ class Reward:
                 scores = wait()
                 if inspect.isawaitable(scores):  # From a plain wrapper of an async function.
                     scores = self._in_background(scores)()
+                scores = _as_list(scores)
                 notes.check_columns(count)
             except Exception as error:
                 self._fail(error)
@@ -110,7 +141,7 @@ class Reward:
             self._failures_in_a_row = 0
             if self.on_failure == "skip":
                 notes.log_metric(f"rewards/{self.name}/failed", 0)
-            return self._checked_scores(_as_python(scores), count), notes
+            return self._checked_scores(scores, count), notes
 
         return finish
 
@@ -138,8 +169,8 @@ class Reward:
         warnings.warn(f"{message}. Its completions are left unscored.", stacklevel=2)
 
     def _checked_scores(self, scores: Any, expected: int) -> list[float]:
-        if not isinstance(scores, list | tuple) or len(scores) != expected:
-            found = f"{len(scores)} scores" if isinstance(scores, list | tuple) else f"a {type(scores).__name__}"
+        if not isinstance(scores, list) or len(scores) != expected:
+            found = f"{len(scores)} scores" if isinstance(scores, list) else f"a {type(scores).__name__}"
             raise RewardError(
                 f"The reward `{self.name}` returned {found} for {expected} completions. Return a list with one number"
                 " or None for each."
@@ -149,21 +180,50 @@ class Reward:
     def _checked(self, score: object, place: int) -> float:
         if score is None:
             return math.nan
-        if not isinstance(score, Real) or abs(score) > LARGEST_SCORE:  # type: ignore[operator]
+        number: Any = float(score) if isinstance(score, Decimal) else score
+        if not isinstance(number, Real) or abs(number) > LARGEST_SCORE:  # type: ignore[operator]
             raise RewardError(
                 f"The reward `{self.name}` returned {score!r:.80} for completion {place}. Return a finite number, or"
                 " None to leave a completion unscored."
             )
-        return float(score)
+        if math.isnan(number) and not self._has_reported_nan:
+            self._has_reported_nan = True
+            warnings.warn(
+                f"The reward `{self.name}` returned NaN. That counts as not scored and adds 0 to the total, so it beats"
+                " any negative score. Return a number there, or None if that is what you mean.",
+                stacklevel=1,
+            )
+        return float(number)
 
 
-def _without_partials(fn: Callable[..., Any]) -> Callable[..., Any]:
-    return _without_partials(fn.func) if isinstance(fn, partial) else fn
+def _faults(check: Callable[[Any], object], prompts: Any, column: str) -> Iterator[str]:
+    check_text = lru_cache(REMEMBERED_CELLS)(check)
+    for index, cell in enumerate(prompts.column(column)):
+        try:
+            (check_text if isinstance(cell, str) else check)(cell)
+        except ValueError as error:
+            yield f"{prompts.describe(index)} has {cell!r:.80} as its `{column}`. {error}"
+
+
+def _unwrapped(fn: Callable[..., Any]) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
+    """The function inside any `partial`s, and the arguments that they bind by position and by keyword."""
+    if not isinstance(fn, partial):
+        return fn, (), {}
+    inner, positional, bound = _unwrapped(fn.func)
+    return inner, positional + fn.args, bound | fn.keywords
 
 
 def _name_of(fn: Callable[..., Any]) -> str:
-    fn = _without_partials(fn)
+    fn = _unwrapped(fn)[0]
     return getattr(fn, "__name__", type(fn).__name__)
+
+
+def _as_list(scores: Any) -> Any:
+    """Anything else stays as it is: it has no order, or its members are no scores."""
+    scores = _as_python(scores)
+    is_ordered = isinstance(scores, Iterable) and not isinstance(scores, str | bytes | Mapping | Set)
+    is_ordered &= not hasattr(scores, "columns")  # Going through a DataFrame gives its titles.
+    return list(scores) if is_ordered else scores
 
 
 def _as_python(value: Any) -> Any:

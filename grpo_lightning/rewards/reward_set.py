@@ -42,13 +42,15 @@ class RewardSet:
             self.names.append(name)
         self.weights = {name: float(reward.weight) for name, reward in zip(self.names, self._rewards, strict=True)}
 
-    def check_columns(self, columns: Collection[str]) -> None:
-        available = [*COMPLETION_INPUTS, *(column for column in columns if column not in WITHHELD_COLUMNS), *TOOLS]
+    def check_data(self, prompts: Any, other_inputs: Collection[str] = ()) -> None:
+        """Refuse, before any generation, `Prompts` that some reward could not score."""
+        columns = [column for column in prompts.columns if column not in WITHHELD_COLUMNS]
         for reward in self._rewards:
             if isinstance(reward, RewardModel):
                 reward.check()
             else:
-                reward.check_arguments(available)
+                reward.check_arguments([*COMPLETION_INPUTS, *columns, *other_inputs, *TOOLS], prompts.columns)
+                reward.check_cells(prompts)
 
     def score(
         self,
@@ -76,7 +78,8 @@ class RewardSet:
         def call_functions() -> list[Scored]:
             if not share:
                 return [([], Notes()) for _ in functions]
-            started = [reward.start(own, trainer_state) for reward in functions]
+            own_rows = repeated[share.start * size : share.stop * size]
+            started = [reward.start(own | reward.inputs_from(own_rows), trainer_state) for reward in functions]
             return [finish() for finish in started]
 
         functions = [reward for reward in self._rewards if isinstance(reward, Reward)]

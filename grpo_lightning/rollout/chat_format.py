@@ -1,21 +1,19 @@
 """How a model writes tool calls, and the tokens that carry their answers back. Both come from its tokenizer."""
 
-import inspect
 import json
 import re
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from grpo_lightning._common.messages import Message
+from grpo_lightning.data.lengths import PromptEncoder
+from grpo_lightning.policy.chat_template import MARK
+from grpo_lightning.policy.completions import CompletionReader
 from grpo_lightning.policy.tokens import tokens_up_to
 from grpo_lightning.rollout.toolbox import Schema
 
-Message = dict[str, Any]
-
 # The format of Qwen, Hermes and SmolLM3, for a tokenizer that has no `response_template` to describe its own.
 TAGGED_CALL = re.compile(r"<tool_call>(.*?)(</tool_call>|\Z)", re.DOTALL)
-# Finds a made-up call again in its rendering.
-MARK = "4071935628"
 # Copying and pickling recurse, so deeper arguments could end the run.
 MOST_NESTING = 32
 
@@ -46,11 +44,10 @@ class Call(NamedTuple):
 class ChatFormat:
     """Nothing that the model wrote is rendered or tokenized again."""
 
-    def __init__(self, tokenizer: Any, template_kwargs: Mapping[str, Any], stop_ids: frozenset[int]) -> None:
-        self._tokenizer, self._template_kwargs, self._stop_ids = tokenizer, dict(template_kwargs), stop_ids
-        self._has_response_template = bool(getattr(tokenizer, "response_template", None))
-        # Before 5.20, transformers would take this option for a variable of the template, and say nothing.
-        self._sanitizes = "sanitize_control_tokens" in inspect.signature(tokenizer.apply_chat_template).parameters
+    def __init__(self, encoder: PromptEncoder, stop_ids: frozenset[int]) -> None:
+        self._encoder, self._tokenizer, self._stop_ids = encoder, encoder.template.tokenizer, stop_ids
+        self._reader = CompletionReader(encoder.template, stop_ids)
+        self._has_response_template = bool(getattr(self._tokenizer, "response_template", None))
 
     def check(self, schemas: Sequence[Schema]) -> None:
         """Refuse a chat template through which tools would not work."""
@@ -58,12 +55,10 @@ class ChatFormat:
             return
         name, result = schemas[0]["function"]["name"], MARK[::-1]
         chat = made_up_chat([{"role": "tool", "name": name, "content": result}])
-        prompt, whole = (self._render(messages, tools=list(schemas), tokenize=False) for messages in (chat[:1], chat))
-        for text, part, what in (
-            (prompt, name, "tools"),
-            (whole, MARK, "tool calls"),
-            (whole, result, "their results"),
-        ):
+        template = self._encoder.with_tools(list(schemas)).template
+        prompt, whole = (template.trial(messages, add_generation_prompt=True) for messages in (chat[:1], chat))
+        shown = {"tools": (prompt, name), "tool calls or their results": (whole, MARK)}
+        for what, (text, part) in shown.items():
             if part not in text:
                 raise ValueError(
                     f"The chat template leaves out {what}. Use a model that calls tools, or give a template that shows"
@@ -78,9 +73,11 @@ class ChatFormat:
         if result not in self._tokenizer.decode(self.answer_ids(chat[2:], schemas, after=-1)):
             raise ValueError("The chat template does not put a tool's result after the turn that called it.")
 
-    def read(self, prompt: list[int], token_ids: list[int], schemas: Sequence[Schema]) -> tuple[Message, list[Call]]:
+    def read(
+        self, prompt: list[int], token_ids: list[int], schemas: Sequence[Schema], prefill: str = ""
+    ) -> tuple[Message, list[Call]]:
         """A turn as a message, and the calls in it. It is only ever parsed, never run."""
-        plain = {"role": "assistant", "content": self._tokenizer.decode(token_ids, skip_special_tokens=True)}
+        plain = self._reader.message(prompt, token_ids, prefill)
         if not schemas:
             return plain, []
         if not self._has_response_template:
@@ -91,13 +88,14 @@ class ChatFormat:
             return plain, [Call.malformed(error)]
         written = message.pop("tool_calls", None) or ()
         calls = [Call.of(isinstance(call, dict) and call.get("function")) for call in written]
+        if not calls:
+            return plain, []
         return _with_calls({"role": "assistant"} | message | {"content": message.get("content") or ""}, calls), calls
 
     def answer_ids(self, results: Sequence[Message], schemas: Sequence[Schema], after: int) -> list[int]:
         """What follows a turn that ended with the token `after`: the `results`, and the start of the next turn."""
-        if not self._sanitizes:
-            self._refuse_control_tokens(results, schemas)
-        token_ids = self._render(made_up_chat(results), tools=schemas, sanitize_control_tokens=True, return_dict=False)
+        encoder, texts = self._encoder.with_tools(list(schemas)), [result["content"] for result in results]
+        token_ids = encoder.checked(encoder.template.sanitized_ids(made_up_chat(results), texts))
         rest = token_ids[tokens_up_to(self._tokenizer, [MARK], token_ids) or len(token_ids) :]
         end_of_turn = next((place for place, token in enumerate(rest) if token in self._stop_ids), None)
         if end_of_turn is None:
@@ -108,22 +106,6 @@ class ChatFormat:
         # After a stop string, the turn is still open.
         return rest[end_of_turn + (after in self._stop_ids) :]
 
-    def _refuse_control_tokens(self, results: Sequence[Message], schemas: Sequence[Schema]) -> None:
-        """A result could forge a turn with a special token, or with an added one that the template writes."""
-        tokenizer = self._tokenizer
-        template = tokenizer.get_chat_template(self._template_kwargs.get("chat_template"), tools=list(schemas))
-        held = {token for result in results for token in tokenizer.encode(result["content"], add_special_tokens=False)}
-        # The unknown token stands for any text that the vocabulary lacks. Some tokenizers also stop with it.
-        held -= {tokenizer.unk_token_id} - self._stop_ids
-        for token_id, token in tokenizer.added_tokens_decoder.items():
-            if token_id in held and (token.special or (token.content in template and not token.content.isspace())):
-                message = (
-                    f"A tool's answer holds the control token {token.content}, so the model gets an error in its place."
-                    " Install transformers 5.20 or later, which passes such a token on as text."
-                )
-                warnings.warn(message, stacklevel=1)
-                raise ValueError(message)
-
     def _read_tags(self, plain: Message, token_ids: list[int]) -> tuple[Message, list[Call]]:
         text = self._tokenizer.decode(token_ids, clean_up_tokenization_spaces=False).rpartition("</think>")[2]
         tagged = [(match[0], _read_tagged(*match.groups())) for match in TAGGED_CALL.finditer(text)]
@@ -132,9 +114,6 @@ class ChatFormat:
                 plain["content"] = plain["content"].replace(written, "", 1).strip()
         calls = [call for _, call in tagged]
         return _with_calls(plain, calls), calls
-
-    def _render(self, chat: Sequence[Message], **options: Any) -> Any:
-        return self._tokenizer.apply_chat_template(chat, add_generation_prompt=True, **self._template_kwargs | options)
 
 
 def _read_tagged(body: str, closing_tag: str) -> Call:

@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+from grpo_lightning._common.messages import Message, is_prefill, prefill_of, text_in
 from grpo_lightning._common.seeds import Stream, derive_seed
 from grpo_lightning.data.lengths import PromptEncoder
 from grpo_lightning.engines import Completion, Request, Sampling
-from grpo_lightning.policy.tokens import encode_prompt
-from grpo_lightning.rollout.chat_format import Call, ChatFormat, Message
+from grpo_lightning.rollout.chat_format import Call, ChatFormat
 from grpo_lightning.rollout.toolbox import Toolbox
 from grpo_lightning.rollout.types import Sample
 from grpo_lightning.rollout.worker import TimedOut, Worker
@@ -64,15 +64,17 @@ class Episode:
         if observation is not None:
             if not isinstance(observation, str):
                 raise EnvironmentFailure(f"An environment's `reset` must return text or None, not {observation!r:.80}.")
-            prompt = [*prompt[:-1], prompt[-1] | {"content": prompt[-1]["content"] + observation}]
-        self.sample = Sample(prompt, self._encode(prompt), self._messages, [], [], calls=self._outcomes)
+            last, prompt, observation = -1 - is_prefill(prompt), list(prompt), _encodable(observation)
+            prompt[last] = prompt[last] | {"content": text_in(prompt[last]) + observation}
+        self.sample = Sample(prompt, self._encode(prompt, observation), self._messages, [], [], calls=self._outcomes)
 
     def request(self) -> Request:
         seed = derive_seed(self._seed, Stream.TURNS, self._turns) if self._turns else self._seed
         return Request(self.sample.prompt_ids + self.sample.token_ids, [seed], self._tokens_left)
 
     def take_turn(self, turn: Completion) -> None:
-        message, calls = self._chat.read(self.request().prompt, turn.token_ids, list(self._schemas.values()))
+        prefill = "" if self._turns else prefill_of(self.sample.prompt)
+        message, calls = self._chat.read(self.request().prompt, turn.token_ids, list(self._schemas.values()), prefill)
         self._messages.append(message)
         self.sample.token_ids += turn.token_ids
         self.sample.sampler_logprobs += turn.logprobs
@@ -112,7 +114,8 @@ class Episode:
         encode = partial(self._chat.answer_ids, schemas=list(self._schemas.values()), after=token_ids[-1])
         try:
             observation = encode(results)
-        except ValueError:  # Some tokenizers make a control token even from plain text.
+        except ValueError as error:  # Some tokenizers make a control token even from plain text.
+            warnings.warn(f"The model gets an error in place of a tool's answer: {error}.", stacklevel=1)
             results = [result | {"content": _as_error("The answers hold a control token.")} for result in results]
             self._outcomes[-len(results) :] = ["raised"] * len(results)
             observation = encode(results)
@@ -152,9 +155,15 @@ class Episode:
     def _tokens_left(self) -> int:
         return self._sampling.max_completion_length - len(self.sample.token_ids)
 
-    def _encode(self, prompt: list[Message]) -> list[int]:
+    def _encode(self, prompt: list[Message], observation: str | None) -> list[int]:
         encoder = self._encoder
-        token_ids = encode_prompt(encoder.tokenizer, prompt, encoder.chat_template_kwargs)
+        try:
+            if observation and encoder.template.control_token_in(observation):
+                token_ids = encoder.checked(encoder.template.sanitized_ids(prompt, [observation]))
+            else:
+                token_ids = encoder.whole(prompt)
+        except ValueError as error:
+            raise EnvironmentFailure(f"The model cannot be given what `reset` returned: {error}.") from error
         excess = max(0, len(token_ids) - (encoder.limit or len(token_ids)))
         if excess and encoder.long_prompts != "truncate":
             raise EnvironmentFailure(

@@ -9,7 +9,8 @@ from torch import nn
 
 from grpo_lightning._common.stopwatch import Stopwatch
 from grpo_lightning.engines import Engine, Request
-from grpo_lightning.policy.tokens import decode_completion, stop_token_ids
+from grpo_lightning.policy.completions import CompletionReader
+from grpo_lightning.policy.tokens import stop_token_ids
 from grpo_lightning.rollout.chat_format import ChatFormat
 from grpo_lightning.rollout.episode import Episode
 from grpo_lightning.rollout.play import Episodes
@@ -57,7 +58,8 @@ class Generator:
         wanted = [(group, seed) for group, seeds in enumerate(prompts.seeds) for seed in seeds]
         own = groupby((wanted[index] for index in run.ranks.share(len(wanted))), key=itemgetter(0))
         requests = [Request(token_ids[group], [seed for _, seed in members]) for group, members in own]
-        stop_ids = stop_token_ids(model, encoder.tokenizer, chat=not isinstance(texts[0], str))
+        stop_ids = stop_token_ids(model, encoder.template, chat=not isinstance(texts[0], str))
+        reader = CompletionReader(encoder.template, stop_ids)
         with self._timed(run.engine):
             own_completions = run.engine.submit(requests, run.sampling_for(prompts.split), stop_ids)
 
@@ -65,7 +67,7 @@ class Generator:
             samples = []
             with self._timed(run.engine):
                 for (group, _), one in zip(wanted, run.ranks.join(own_completions()), strict=True):
-                    text = decode_completion(encoder.tokenizer, texts[group], one.token_ids)
+                    text = reader.read(texts[group], token_ids[group], one.token_ids)
                     samples.append(
                         Sample(texts[group], token_ids[group], text, one.token_ids, one.logprobs, one.truncated)
                     )
@@ -78,8 +80,8 @@ class Generator:
         rows, seeds, toolbox = prompts.rows, prompts.seeds, self._toolbox
         encoder, sampling = run.encoder(prompts.split), run.sampling_for(prompts.split)
         toolbox.check_rows(rows)
-        stop_ids = stop_token_ids(model, encoder.tokenizer, chat=True)
-        chat = ChatFormat(encoder.tokenizer, encoder.chat_template_kwargs, stop_ids)
+        stop_ids = stop_token_ids(model, encoder.template, chat=True)
+        chat = ChatFormat(encoder, stop_ids)
         chat.check(toolbox.all_schemas)
         share = run.ranks.share(len(rows))
         own = [

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 import lightning as L
+from torch import nn
 from transformers import TrainerState
 
+from grpo_lightning.checkpoint_io.schema import TextSettings
 from grpo_lightning.data import PromptDataModule
 from grpo_lightning.data.lengths import PromptEncoder
 from grpo_lightning.distributed.ranks import Ranks
@@ -12,6 +14,7 @@ from grpo_lightning.engines import Engine, Sampling
 from grpo_lightning.objective import Objective
 from grpo_lightning.policy.loading import ModelSource, context_length
 from grpo_lightning.policy.routing import balance_coefficient
+from grpo_lightning.policy.tokens import stop_token_ids
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,12 @@ class Run:
 
     def encoder(self, split: str) -> PromptEncoder:
         positions, longest = context_length(self.source.config), self.sampling_for(split).max_completion_length
-        return self.data.encoder(self.source.tokenizer, positions, longest)
+        return self.data.encoder(self.source.tokenizer, positions, longest, self.source.vocabulary_size)
+
+    def text_settings(self, model: nn.Module) -> TextSettings:
+        template, chat = self.encoder("train").template, self.data.has_chats
+        stop_ids = sorted(stop_token_ids(model, template, chat))
+        return TextSettings(chat_template=template.with_options() if chat else None, stop_token_ids=stop_ids)
 
     def trainer_state(self) -> TrainerState:
         """As TRL's reward functions expect it. Outside of `fit`, the run's length is unknown."""

@@ -7,9 +7,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from grpo_lightning._common.messages import Prompt, readable
 from grpo_lightning.objective import AdvantageInputs
 from grpo_lightning.objective.advantages import total_rewards
-from grpo_lightning.policy.tokens import Prompt, readable
 from grpo_lightning.policy.types import Group
 from grpo_lightning.rewards.notes import Notes
 

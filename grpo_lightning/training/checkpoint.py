@@ -9,11 +9,11 @@ from peft import PeftModel
 from torch import nn
 
 from grpo_lightning import strategies
-from grpo_lightning._common.models import quantization_of
+from grpo_lightning._common.messages import readable
+from grpo_lightning._common.models import class_name, quantization_of
 from grpo_lightning._compat.lightning import rewind_to_step
 from grpo_lightning.checkpoint_io import schema, weights
 from grpo_lightning.objective.entropy import AdaptiveEntropy
-from grpo_lightning.policy.tokens import readable
 from grpo_lightning.rewards.notes import Notes
 from grpo_lightning.rewards.reward_set import RewardSet
 from grpo_lightning.rollout.queue import RolloutQueue
@@ -39,6 +39,8 @@ class RunState:
             format_version=schema.FORMAT_VERSION,
             kind=strategies.checkpoint_kind(run.trainer),
             model=_model_settings(run, model),
+            model_class=class_name(model),
+            text=run.text_settings(model),
             base_fingerprint=weights.base_fingerprint(model),
             frozen=sorted(weights.frozen_weights(model) - weights.base_weights(model)),
             fixed_arguments=fixed_arguments,
@@ -82,6 +84,8 @@ class RunState:
             "prompts_per_step": schedule.prompts_per_step,
             "shuffle": schedule.shuffle,
             "seed": schedule.seed,
+            "weights": [share for _, share in schedule.shares],
+            "curriculum": schedule.curriculum and schedule.curriculum.name,
         }
 
 

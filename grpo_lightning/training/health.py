@@ -4,12 +4,15 @@ import math
 from collections import deque
 from collections.abc import Iterable, Mapping
 from statistics import fmean
+from typing import Any
 
 import torch
 from lightning.pytorch.utilities import rank_zero_warn
+from peft import PeftModel
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from grpo_lightning.distributed.weights import held_values
 from grpo_lightning.objective.advantages import tied
 from grpo_lightning.rollout.types import Rollout
 from grpo_lightning.training.metrics import LOGPROB_GAP
@@ -141,3 +144,14 @@ def warn_of_coarse_weights(parameters: Iterable[nn.Parameter]) -> None:
             ' learning rate of 1e-6, most never move. Use `precision="bf16-mixed"` with fp32 weights, or with LoRA,'
             " whose adapters then stay in fp32.",
         )
+
+
+def warn_of_untied_adapter(model: Any) -> None:
+    """PEFT ties a head's adapter to that of the embeddings by nothing but shared memory."""
+    if isinstance(model, PeftModel) and getattr(model.active_peft_config, "target_modules_to_tie", None):
+        places = [held_values(weight).data_ptr() for weight in model.parameters() if weight.requires_grad]
+        if len(set(places)) == len(places):
+            rank_zero_warn(
+                "`ensure_weight_tying` does not survive sharding or a move to a GPU, so the adapters of the head and"
+                " the embeddings start equal and are trained apart. Checkpoints and exports hold both."
+            )

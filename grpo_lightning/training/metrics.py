@@ -14,6 +14,7 @@ from torchmetrics.utilities import dim_zero_cat
 from typing_extensions import override
 
 from grpo_lightning._compat.lightning import forget_logged_values
+from grpo_lightning.data.mix import Mix
 from grpo_lightning.objective.advantages import nanstd, tied
 from grpo_lightning.objective.correction import Correction
 from grpo_lightning.rewards.notes import Notes
@@ -30,6 +31,21 @@ def log_all(module: L.LightningModule, metrics: Mapping[str, float], sync_dist: 
     """Every rank has the same values. Where Lightning wants them reduced, the maximum leaves them exact."""
     for name, value in metrics.items():
         module.log(name, float(value), name in SHOWN_METRICS, batch_size=1, sync_dist=sync_dist, reduce_fx="max")
+
+
+def metrics_by_set(rollout: Rollout, mix: Mix) -> dict[str, float]:
+    """Each set's share of the rollout's prompts and, if it has any, their rewards and lengths."""
+    values: dict[str, float] = {}
+    for name in mix.sets:
+        own = torch.tensor([mix.set_of(index) == name for index in rollout.indices])
+        figures = {"share": own.double().mean()}
+        if own.any():
+            rewards = rollout.rewards[own]
+            figures |= {"reward": rewards.nanmean(), "frac_reward_zero_std": tied(rewards).double().mean()}
+            figures |= {f"rewards/{reward}/mean": scores[own].nanmean() for reward, scores in rollout.scores.items()}
+            figures["completions/mean_length"] = rollout.lengths[own].double().mean()
+        values |= {f"train/{name}/{figure}": float(value) for figure, value in figures.items()}
+    return values
 
 
 class StepMetrics(nn.Module):

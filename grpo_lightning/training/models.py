@@ -2,18 +2,24 @@
 
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Self
 
 import lightning as L
+from lightning.pytorch.utilities import rank_zero_warn
 from peft import PeftConfig
 from torch import nn
 from typing_extensions import override
 
 from grpo_lightning._common.arguments import require_instance
 from grpo_lightning._common.seeds import Stream, derive_seed
-from grpo_lightning._compat.lightning import trainer_of
+from grpo_lightning._compat.lightning import checkpoint_to_load, is_local, trainer_of
+from grpo_lightning.checkpoint_io import schema
+from grpo_lightning.checkpoint_io.files import kind_of
+from grpo_lightning.checkpoint_io.reading import read_header
 from grpo_lightning.distributed import zero
 from grpo_lightning.policy.loading import ModelSource, load_policy
+from grpo_lightning.policy.longrope import short_limit
 from grpo_lightning.policy.policy import Policy
 from grpo_lightning.rewards import RewardModel
 
@@ -26,6 +32,20 @@ class Models:
             require_instance("peft_config", peft_config, PeftConfig)
         self.source, self.peft_config, self._policy_options = source, peft_config, policy_options
         self._policy: Policy | None = None
+        self._is_long = False
+
+    def prepare(self, trainer: L.Trainer, longest_sequence: int) -> None:
+        """Settle what depends on the run, before the model is loaded."""
+        if (path := checkpoint_to_load(trainer)) and is_local(path) and kind_of(Path(path)):
+            self.source.continue_from(schema.read(read_header(path))["model_class"])
+        limit = short_limit(self.source.config)
+        self._is_long = limit is not None and longest_sequence > limit
+        if self._is_long:
+            rank_zero_warn(
+                f"A prompt and its completion may take {longest_sequence} tokens, so all of them get LongRoPE's long"
+                f" frequencies, as in vLLM. For the short ones, keep `max_prompt_length` and `max_completion_length`"
+                f" within {limit} together."
+            )
 
     def policy_of(self, module: Any) -> Policy:
         """Loads the module's `model` if it has none yet. A user may assign another at any time."""
@@ -35,6 +55,7 @@ class Models:
             module.model = model
         if self._policy is None or self._policy.model is not module.model:
             self._policy = Policy(module.model, **self._policy_options)
+        self._policy.is_long = self._is_long
         return self._policy
 
 

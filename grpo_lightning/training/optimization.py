@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from grpo_lightning._compat.lightning import window_is_open
 from grpo_lightning.checkpoint_io.schema import Saved
 from grpo_lightning.distributed import fsdp, zero
-from grpo_lightning.training.health import GradientGuard, gradient_norm, warn_of_coarse_weights
+from grpo_lightning.training.health import GradientGuard, gradient_norm, warn_of_coarse_weights, warn_of_untied_adapter
 from grpo_lightning.training.optimizer import AFTER_VALIDATION
 
 # A fused optimizer keeps its state on other devices, so a resumed one has to stay as it was saved.
@@ -33,6 +33,7 @@ class Optimization:
         engine = zero.engine_of(trainer)
         if engine is None:  # ZeRO keeps an fp32 master copy.
             warn_of_coarse_weights(trainer.lightning_module.parameters())
+        warn_of_untied_adapter(trainer.lightning_module.model)
         optimizer = trainer.optimizers[0] if engine is None else engine.basic_optimizer
         self._settings = OptimizerSettings(optimizer, trainer.lr_scheduler_configs)
         if self._saved and (settings := self._saved["optimizer_settings"]):

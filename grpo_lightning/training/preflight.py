@@ -10,6 +10,7 @@ from grpo_lightning import strategies
 from grpo_lightning._common.arguments import require_instance, require_integer, require_number
 from grpo_lightning.callbacks import AlignedCheckpoint
 from grpo_lightning.data import PromptDataModule
+from grpo_lightning.data.prompts import Prompts
 from grpo_lightning.data.schedule import Tickets
 from grpo_lightning.engines import Engine, Sampling
 from grpo_lightning.objective import Objective
@@ -84,19 +85,24 @@ def prepare_trainer(trainer: Any, val_every_n_steps: int | None, optimizer: Opti
             callback.__class__ = AlignedCheckpoint  # The same object, in case the user holds on to it.
 
 
-def admit_data(run: Run, stage: str, rewards: RewardSet, toolbox: Toolbox, val_every_n_steps: int | None) -> None:
-    """Read and check the prompts that `stage` needs, and tell the engine what to expect."""
+def admit_data(run: Run, stage: str, rewards: RewardSet, toolbox: Toolbox, val_every_n_steps: int | None) -> int:
+    """Read and check the prompts that `stage` needs, and tell the engine what to expect.
+
+    Returns a length that no prompt and completion exceed together.
+    """
+
+    def check(prompts: Prompts) -> None:
+        rewards.check_data(prompts, ENVIRONMENT_INPUTS if toolbox.has_environments else ())
+        if toolbox:
+            toolbox.check_rows(prompts)
+
     data, longest = run.data, 0
     for split in SPLITS[stage] if stage != "fit" or data.has_val else ["train"]:
         encoder = run.encoder(split).with_tools(toolbox.all_schemas)
-        length, sets = data.admit(split, encoder, run.seed)
+        length = data.admit(split, encoder, run.seed, check)
         # An environment may add to a prompt, up to the limit.
         length = max(length, (encoder.limit or 0) if toolbox.has_environments else 0)
         longest = max(longest, length + run.sampling_for(split).max_completion_length)
-        for prompts in sets:
-            rewards.check_columns([*prompts.columns, *(ENVIRONMENT_INPUTS if toolbox.has_environments else ())])
-            if toolbox:
-                toolbox.check_rows([prompts[0]] if split == "train" and data.is_streaming else prompts)
     for model in rewards.models if toolbox else ():
         chat = made_up_chat([{"role": "tool", "name": "tool", "content": "result"}])
         model.check_can_read([*chat, {"role": "assistant", "content": "answer"}])
@@ -116,6 +122,7 @@ def admit_data(run: Run, stage: str, rewards: RewardSet, toolbox: Toolbox, val_e
                 f"A rollout takes all {schedule.num_prompts} prompts, so dynamic sampling has none to draw. Add"
                 " prompts, or lower `prompts_per_step` or `steps_per_rollout`."
             )
+    return longest
 
 
 def _check_loaders(run: Run, stage: str) -> None:

@@ -4,17 +4,18 @@ import torch
 from torch import Tensor
 
 from grpo_lightning import strategies
+from grpo_lightning._common.messages import readable
 from grpo_lightning._common.modes import without_gradients
+from grpo_lightning.data.mix import Mix
 from grpo_lightning.engines.sampler import candidates_log_mass
 from grpo_lightning.objective import LossInputs
 from grpo_lightning.objective.correction import importance_correction
 from grpo_lightning.objective.entropy import AdaptiveEntropy
 from grpo_lightning.policy.policy import Policy
-from grpo_lightning.policy.tokens import readable
 from grpo_lightning.policy.types import TokenLogprobs
 from grpo_lightning.rollout.run import Run
 from grpo_lightning.rollout.types import Rollout, columns_of
-from grpo_lightning.training.metrics import StepMetrics
+from grpo_lightning.training.metrics import StepMetrics, metrics_by_set
 from grpo_lightning.training.micro_batches import ONE_TOKEN, MicroBatch, Plan
 from grpo_lightning.training.step_terms import StepTerms
 
@@ -84,6 +85,8 @@ class Step:
     def metrics(self) -> dict[str, float]:
         """After the last micro-batch. Every rank must ask."""
         metrics = self._metrics.drain(self.rollout, self.plan.skipped, across_ranks=self._run.ranks.size > 1)
+        if isinstance(mix := self._run.data.train_prompts, Mix):
+            metrics |= metrics_by_set(self.rollout, mix)
         return metrics | self._terms.finish(metrics.get("loss"))
 
     def _forward(self, batch: MicroBatch, as_old: bool = False) -> TokenLogprobs:

@@ -5,7 +5,7 @@ from tests import tiny
 def admitted(*sources, positions=None, **options):
     data = PromptDataModule(*sources, **options)
     encoder = data.encoder(tiny.tokenizer(), positions, 8)
-    data.longest = data.admit("train", encoder, seed=0)[0]
+    data.longest = data.admit("train", encoder, seed=0)
     if data.has_val:
         data.admit("val", encoder, seed=0)
     return data

@@ -3,6 +3,7 @@ import pickle
 from pathlib import Path
 
 import datasets
+import pandas
 import pytest
 
 from grpo_lightning import PromptDataModule
@@ -144,3 +145,42 @@ def test_the_built_in_task_holds_its_validation_sums_out():
 
     assert (len(pairs("train")), len(pairs("val"))) == (128, 24)
     assert not set(pairs("train")) & set(pairs("val"))
+
+
+@pytest.mark.parametrize("library", ["pandas", "datasets"])
+@pytest.mark.parametrize("in_parts", [False, True])
+def test_chats_that_were_written_to_csv(library, in_parts):
+    texts = ["Be 'brief'", 'It\'s "}\n {" array(1, dtype=object)\\ é']
+    contents = [[{"text": text, "type": "text"}] * 2 for text in texts] if in_parts else texts
+    chat = [{"content": content, "role": role} for content, role in zip(contents, ["system", "user"], strict=True)]
+    table = datasets.Dataset.from_list if library == "datasets" else pandas.DataFrame
+    table([{"prompt": chat}]).to_csv("chats.csv", index=False)
+    assert read("chats.csv", chat=True) == [{"prompt": chat}]
+
+
+def test_a_chat_that_was_cut_short_is_no_plain_prompt():
+    with pytest.raises(ValueError, match="looks like a chat"):
+        read(["[{'role': 'user', 'content': 'Half of ...]"])
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("{Question} {Answer Choices}", "1 a b"),
+        ("{ question }: {Price ($)} {{Answer Choices}}", "1: 2 {Answer Choices}"),
+        (
+            r"{question} \boxed{Answer Choices} \frac{a b}{c d} {1, 2}",
+            r"1 \boxed{Answer Choices} \frac{a b}{c d} {1, 2}",
+        ),
+        ('{question} {"a": {"b": 1}} {x | x > 0}', '1 {"a": {"b": 1}} {x | x > 0}'),
+    ],
+)
+def test_template_fields_are_written_as_the_titles_are(text, expected):
+    row = {"question": 1, "answer_choices": "a b", "price_($)": 2}
+    assert read([row], prompt_template=text)[0]["prompt"] == expected
+
+
+@pytest.mark.parametrize("field", ["{Answer Options}", "{q.text}", "{q[0]}", "{q:.2f}", "{sub-topic}", "{{ q }}"])
+def test_a_field_that_is_not_filled_is_an_error(field):
+    with pytest.raises(ValueError, match=r"has no `.*` for `prompt_template`|is not Jinja"):
+        read([{"q": 1}], prompt_template="{q} " + field)

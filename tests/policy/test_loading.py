@@ -5,11 +5,14 @@ from pathlib import Path
 import pytest
 import torch
 from peft import PeftModel, PromptTuningConfig
-from transformers import AutoModelForCausalLM
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-from grpo_lightning import Objective
+from grpo_lightning import GRPOModule, Objective
+from grpo_lightning.callbacks import HFExport
 from tests import tiny
-from tests.runs import assert_identical, fit, grpo, weights
+from tests.ranks import RankFailure, on_ranks, spread, whole_weights
+from tests.runs import TOLERANCE, assert_identical, fit, grpo, hashed, prompts, saving, update_error, weights
 
 
 @pytest.fixture
@@ -70,3 +73,121 @@ def test_remote_code_runs_only_when_asked_for(model_folder, tmp_path, monkeypatc
     assert not marker.exists()
     assert fit(grpo(folder, trust_remote_code=True)).global_step == 2
     assert marker.exists()
+
+
+def edit_weights(file, change):
+    save_file(change(load_file(file)), file, {"format": "pt"})
+
+
+def assert_same_logits(first, second):
+    tokens = torch.tensor([[1, 7, 8, 9, 10]])
+    assert torch.allclose(*(model.eval()(input_ids=tokens).logits for model in (first, second)), atol=1e-5)
+
+
+CHANGES = {
+    "renamed": lambda weights: {name.replace(".mlp.", ".wrapped.mlp."): x for name, x in weights.items()},
+    "missing": lambda weights: dict(list(weights.items())[:-1]),
+    "unused": lambda weights: weights | {next(iter(weights)) + "_more": torch.ones(1)},
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_missing_or_unused_weights_are_an_error(change, adapter_folder):
+    edit_weights(Path(tiny.saved(tiny.model(), "whole"), "model.safetensors"), CHANGES[change])
+    edit_weights(Path(adapter_folder, "adapter_model.safetensors"), CHANGES[change])
+    for folder in ("whole", adapter_folder):
+        with pytest.raises(ValueError, match="the run would not start from it"):
+            fit(grpo(folder))
+
+
+def test_missing_weights_are_noticed_under_zero3():
+    edit_weights(Path(tiny.saved(tiny.model(), "whole"), "model.safetensors"), CHANGES["renamed"])
+    with pytest.raises(RankFailure, match="lacks 6 weights"):
+        on_ranks(lambda: fit(grpo("whole"), **spread("zero3")).global_step)
+
+
+@pytest.mark.parametrize("family", tiny.TOWERS)
+def test_the_class_that_a_checkpoint_names_is_trained_without_its_tower(family):
+    start = tiny.with_tower(family)
+    module = grpo(tiny.saved(start, "base"))
+    fit(module)
+    assert type(module.model) is type(start)
+    moved = [name for name, weight in module.model.named_parameters() if not weight.equal(start.get_parameter(name))]
+    assert moved == list(weights(module.model))
+    assert all("language_model" in name or "lm_head" in name for name in moved)
+
+
+@pytest.mark.parametrize("kind", [AutoModelForCausalLM, AutoModelForImageTextToText])
+def test_an_adapter_acts_whichever_class_it_was_trained_on(kind):
+    base = kind.from_pretrained(tiny.saved(tiny.with_tower("qwen3_5"), "base"))
+    adapter = tiny.trained_adapter(base, target_modules=["q_proj", "up_proj"])
+    assert_same_logits(grpo(tiny.saved(adapter, "adapter")).model, adapter)
+
+
+@pytest.mark.parametrize("lora", [None, tiny.narrow_lora()], ids=["full", "lora"])
+def test_a_run_on_the_language_model_alone_continues_on_it(lora):
+    """As each run of the first release on Qwen3.5 was."""
+    folder = tiny.saved(tiny.with_tower("qwen3_5"), "base")
+    first, continued = (
+        grpo(AutoModelForCausalLM.from_pretrained(folder), peft_config=lora),
+        grpo(folder, peft_config=lora, tokenizer=tiny.tokenizer()),
+    )
+    fit(first, **saving(every_n_train_steps=1))
+    checkpoint = torch.load("saved/1.ckpt")
+    del checkpoint["grpo_lightning"]["model_class"]
+    checkpoint["grpo_lightning"]["format_version"] = 1
+    torch.save(checkpoint, "old.ckpt")
+    fit(continued, ckpt_path="old.ckpt")
+    assert_identical(weights(continued.model), weights(first.model))
+    opened = GRPOModule.load_from_checkpoint("old.ckpt", rewards=[hashed], optimizer=None, tokenizer=folder)
+    assert weights(opened.model).keys() == weights(first.model).keys()
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"modules_to_save": ["embed_tokens", "lm_head"]}, {"trainable_token_indices": [24, 25]}],
+    ids=["frozen", "saved", "tokens"],
+)
+def test_an_adapter_with_added_tokens(options, tied):
+    base = AutoModelForCausalLM.from_pretrained(tiny.saved(tiny.shallow(tie_word_embeddings=tied), "base"))
+    base.resize_token_embeddings(26, mean_resizing=False)
+    adapter = tiny.trained_adapter(base, **options)
+    folder = tiny.saved(adapter, "adapter", vocabulary=[*tiny.VOCABULARY, "x", "y"])
+    module = grpo(folder, objective=Objective(beta=0.1))
+    assert_same_logits(module.model, adapter)
+    fit(module, prompts(["x+y"]), callbacks=[HFExport("out")]).save_checkpoint("last.ckpt")
+    assert_same_logits(grpo("out").model, module.model)
+    assert_same_logits(GRPOModule.load_from_checkpoint("last.ckpt", rewards=[hashed]).model, module.model)
+
+
+@pytest.mark.parametrize("strategy", ["zero3", "fsdp2"])
+def test_an_adapter_with_added_tokens_sharded(strategy):
+    base = AutoModelForCausalLM.from_pretrained(tiny.saved(tiny.shallow(), "base"))
+    base.resize_token_embeddings(26, mean_resizing=False)
+    tiny.saved(
+        tiny.trained_adapter(base, target_modules=["v_proj"]), "adapter", vocabulary=[*tiny.VOCABULARY, "x", "y"]
+    )
+
+    def train(**options):
+        fit(module := grpo("adapter"), prompts(["x+y", "1"]), max_steps=1, **options)
+        return whole_weights(module.model)
+
+    sharded = on_ranks(lambda: train(**spread(strategy)))[0]
+    assert update_error(weights(grpo("adapter").model), sharded, train()) < TOLERANCE
+
+
+def test_an_adapter_on_tied_embeddings_has_a_reference():
+    options = {"target_modules": ["q_proj", "embed_tokens"], "ensure_weight_tying": True}
+    module = grpo(
+        tiny.trained_adapter(tiny.shallow(tie_word_embeddings=True), **options), objective=Objective(beta=0.1)
+    )
+    first, second = fit(module).logger["kl"]
+    assert first == pytest.approx(0, abs=1e-9)
+    assert second > 1e-6
+
+
+def test_an_adapter_whose_change_to_the_base_cannot_be_repeated_is_refused(model_folder):
+    base = AutoModelForCausalLM.from_pretrained(model_folder)
+    with pytest.raises(ValueError, match="cannot be repeated"):
+        fit(grpo(tiny.saved(tiny.trained_adapter(base, init_lora_weights="pissa_niter_2"), "adapter")))

@@ -11,6 +11,7 @@ import torch
 
 from grpo_lightning import Reward
 from grpo_lightning.callbacks import CompletionLogger
+from grpo_lightning.data.prompts import Prompts
 from grpo_lightning.rewards.reward import RewardError
 from grpo_lightning.rewards.reward_set import RewardSet
 from tests import tiny
@@ -85,7 +86,9 @@ def test_names_come_from_the_function_and_never_collide():
 def test_kwargs_that_do_not_fit_are_refused_early():
     for kwargs, message in (({"scael": 2}, "unexpected keyword argument 'scael'"), ({"answer": 2}, "supplies too")):
         with pytest.raises(ValueError, match=message):
-            RewardSet([Reward(lambda answer, scale=1: [], kwargs=kwargs)]).check_columns(["prompt", "answer"])
+            RewardSet([Reward(lambda answer, scale=1: [], kwargs=kwargs)]).check_data(
+                Prompts([{"prompt": "1", "answer": 2}], "rows")
+            )
 
 
 async def slow(answer, seconds=0.01):
@@ -173,7 +176,7 @@ def test_trls_own_rewards_work_unchanged():
     ]
     rows, completions = [{"prompt": tiny.chat("1"), "solution": "$3$"}], [r"<think>a</think>\boxed{3}", r"\boxed{4}"]
     chats = [[{"role": "assistant", "content": text}] for text in completions]
-    RewardSet(rewards).check_columns(rows[0])
+    RewardSet(rewards).check_data(Prompts(rows, "rows"))
     scores, notes = RewardSet(rewards).score(rows, chats, [[1], [2, 3]])
     assert scores.tolist() == [[[1, 1, -0.5], [0, 0, -1]]]
     assert notes.columns["solution"] == ["$3$"] * 2

@@ -19,7 +19,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from grpo_lightning import Reward, RewardModel, Sampling
-from grpo_lightning.policy.tokens import readable
+from grpo_lightning._common.messages import readable
 from grpo_lightning.rewards import think_answer_format
 from grpo_lightning.rollout.episode import EnvironmentFailure
 from tests import tiny

@@ -1,0 +1,48 @@
+"""Prompts and completions, as plain text or as chat messages."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+Message = dict[str, Any]
+Prompt = str | list[Message]
+# Where a tokenizer's `response_template` puts what the model wrote in <think> tags.
+THOUGHT_KEYS = ("reasoning_content", "thinking")
+
+
+def texts_of(content: Any) -> list[str]:
+    """A message's content is a string, or a list of parts like {"type": "text", "text": "..."}."""
+    if isinstance(content, str):
+        return [content]
+    return [part if isinstance(part, str) else part.get("text") or "" for part in content or ()]
+
+
+def text_in(message: Mapping[str, Any]) -> str:
+    return "\n".join(texts_of(message.get("content")))
+
+
+def is_prefill(prompt: str | Sequence[Message]) -> bool:
+    """Whether it is a chat that ends in the start of the assistant's answer, which the model is to continue."""
+    return not isinstance(prompt, str) and prompt[-1]["role"] == "assistant" and not prompt[-1].get("tool_calls")
+
+
+def prefill_of(prompt: Any) -> str:
+    return text_in(prompt[-1]) if is_prefill(prompt) else ""
+
+
+def thought_in(message: Mapping[str, Any]) -> str:
+    """In its tags again, if it was parsed out of the content. Otherwise no text."""
+    return "".join(f"<think>{message[key]}</think>" for key in THOUGHT_KEYS if message.get(key) is not None)
+
+
+def readable(prompt: Prompt) -> str:
+    """A prompt or completion as one text, for people."""
+    if isinstance(prompt, str):
+        return str(prompt)  # A checkpoint could not hold NumPy's subclass.
+    label = "{role}: " if len(prompt) > 1 else ""
+    return "\n".join(label.format(role=message["role"]) + _content_and_calls(message) for message in prompt)
+
+
+def _content_and_calls(message: Mapping[str, Any]) -> str:
+    calls = [json.dumps(call, ensure_ascii=False, default=str) for call in message.get("tool_calls") or ()]
+    return "\n".join(filter(None, [thought_in(message), text_in(message), *calls]))

@@ -1,0 +1,38 @@
+"""Several named sets of training prompts as one."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from grpo_lightning.data.prompts import Prompts
+
+
+class Mix:
+    """The prompts of `sets`, one set after another. All have the same columns."""
+
+    def __init__(self, sets: Mapping[str, Prompts]) -> None:
+        self.sets, self._names = dict(sets), list(sets)
+        self.columns = next(iter(sets.values())).columns
+        self._starts = np.cumsum([0, *map(len, sets.values())])
+        if len({prompts.are_chats for prompts in sets.values()}) > 1:
+            raise ValueError(f"The sets {self._names} mix chat and plain prompts. Give `chat=True` for all chats.")
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        number = self._number_of(index)
+        return self.sets[self._names[number]][index - int(self._starts[number])]
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return map(self.__getitem__, range(len(self)))
+
+    def set_of(self, index: int) -> str:
+        return self._names[self._number_of(index)]
+
+    def column(self, name: str) -> Iterator[Any]:
+        return (cell for prompts in self.sets.values() for cell in prompts.column(name))
+
+    def _number_of(self, index: int) -> int:
+        return int(self._starts.searchsorted(index, side="right")) - 1

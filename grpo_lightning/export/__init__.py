@@ -1,0 +1,1 @@
+"""The trained model as a folder that transformers, PEFT and vLLM load."""

@@ -1,0 +1,76 @@
+"""The base of an adapter as it is on disk, which is where the export's users will get it."""
+
+import copy
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+
+from grpo_lightning._common.models import auto_class_for, decoder_name
+from grpo_lightning._compat.transformers import NONE_IF_MISSING
+
+
+class StoredBase:
+    """`model` is the one in memory. Nothing is downloaded, and no more weights are read than are asked for."""
+
+    def __init__(self, model: Any, revision: str | None = None) -> None:
+        self._model, self.name, self._revision = model, model.name_or_path, revision
+
+    def file(self, filename: str) -> Path | None:
+        options = {"revision": self._revision, "local_files_only": True, **NONE_IF_MISSING}
+        try:
+            path = cached_file(self.name, filename, **options) if self.name else None
+        except (OSError, ValueError):  # The name is that of no folder and of nothing in the cache.
+            return None
+        return Path(path) if path else None
+
+    @property
+    def is_resized(self) -> bool:
+        stored = self._config.get("text_config") or self._config
+        return stored.get("vocab_size") not in (None, getattr(self._model.config.get_text_config(), "vocab_size", None))
+
+    def skeleton(self) -> Any:
+        """With no weights, in the class that servers build. Of Qwen3.5, `model` may be only the language model."""
+        with torch.device("meta"):
+            if self._wrapper_config is None:
+                return type(self._model)(copy.deepcopy(self._model.config))
+            return auto_class_for(self._wrapper_config).from_config(self._wrapper_config)
+
+    @cached_property
+    def renaming(self) -> tuple[str, str]:
+        """The start of some weights' names in `model`, and what stands for it in the skeleton."""
+        if self._wrapper_config is None:
+            return "", ""
+        return f"{decoder_name(self._model)}.", f"{decoder_name(self.skeleton())}."
+
+    def weight(self, name: str, like: Tensor) -> Tensor | None:
+        """None unless the base is in safetensors files, and has the weight as a tensor of its own."""
+        keys = list(revert_weight_conversion(self._model, {name: like}))
+        index = self.file(SAFE_WEIGHTS_INDEX_NAME)
+        shards = json.loads(index.read_bytes())["weight_map"] if index else {}
+        for key in (keys[0], keys[0].removeprefix(f"{self._model.base_model_prefix}.")) if len(keys) == 1 else ():
+            if path := self.file(shards.get(key, SAFE_WEIGHTS_NAME)):
+                with safe_open(path, "pt") as stored:
+                    if key in stored.keys() and stored.get_slice(key).get_shape() == list(like.shape):  # noqa: SIM118
+                        return stored.get_tensor(key)
+        return None
+
+    @cached_property
+    def _config(self) -> dict[str, Any]:
+        return json.loads(path.read_bytes()) if (path := self.file("config.json")) else {}
+
+    @cached_property
+    def _wrapper_config(self) -> PreTrainedConfig | None:
+        own = self._model.config
+        if self._config.get("model_type", own.model_type) == own.model_type or not self._model.can_generate():
+            return None
+        config = AutoConfig.from_pretrained(str(self.file("config.json")), trust_remote_code=False)
+        config.get_text_config().vocab_size = own.vocab_size
+        return None if auto_class_for(config) is AutoModelForCausalLM else config

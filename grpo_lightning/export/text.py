@@ -1,0 +1,35 @@
+"""The files that make a model read prompts and end its answers as it did in training."""
+
+import copy
+import shutil
+from pathlib import Path
+from typing import Any
+
+from transformers import GenerationConfig
+from transformers.utils import GENERATION_CONFIG_NAME
+
+from grpo_lightning.checkpoint_io.schema import TextSettings
+from grpo_lightning.export.base import StoredBase
+
+# Servers do not start a model that has a vision tower without these.
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+
+
+def write_text_files(
+    model: Any, generation: GenerationConfig | None, tokenizer: Any, text: TextSettings | None, folder: Path
+) -> None:
+    if generation is not None:
+        generation = copy.deepcopy(generation)
+        declared: Any = generation.eos_token_id
+        declared = [] if declared is None else [declared] if isinstance(declared, int) else list(declared)
+        if text and (added := [token for token in text["stop_token_ids"] if token not in declared]):
+            generation.eos_token_id = [*declared, *added]
+        generation.to_json_file(folder / GENERATION_CONFIG_NAME)
+    if tokenizer is not None:
+        if text and text["chat_template"]:
+            tokenizer = copy.deepcopy(tokenizer)
+            tokenizer.chat_template = text["chat_template"]
+        tokenizer.save_pretrained(str(folder))
+    for filename in PROCESSOR_FILES if hasattr(getattr(model, "config", None), "vision_config") else ():
+        if path := StoredBase(model).file(filename):
+            shutil.copyfile(path, folder / filename)

@@ -1,0 +1,172 @@
+"""A chat as the text that the model continues, checked to hold every message."""
+
+import inspect
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from jinja2 import TemplateError
+
+from grpo_lightning._common.messages import Message, is_prefill, texts_of
+
+USUAL_ROLES = ("system", "user", "assistant", "tool")
+OTHER_TEMPLATE = 'give another template as `chat_template_kwargs={"chat_template": ...}`'
+# Stands in for a message's text, and is found again in the rendering.
+MARK = "4071935628"
+# What a template makes of a list of parts if it expects a string.
+PRINTED_PART = re.compile(rf"""["']text["']: ["']{MARK[:4]}""")
+# Templates act on some of these, such as </think> and /no_think, and then leave them out.
+SWITCH = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{1,40}\]|/[a-z_]{1,40}")
+
+Form = Callable[[Any], Any]
+
+
+class DroppedMessage(ValueError):
+    def __init__(self, role: str) -> None:
+        fix = "Move its text into another message" if role in USUAL_ROLES else f"Use one of {USUAL_ROLES}"
+        super().__init__(f"the chat template drops a message with the role {role!r}. {fix}, or {OTHER_TEMPLATE}")
+
+
+class ChatTemplate:
+    """The tokenizer's template, or the one among the `options`, which are those of `apply_chat_template`."""
+
+    def __init__(self, tokenizer: Any, options: Mapping[str, Any] | None = None) -> None:
+        self.tokenizer, self.options = tokenizer, dict(options or {})
+        # Before 5.20, transformers would take this option for a variable of the template, and say nothing.
+        self._sanitizes = "sanitize_control_tokens" in inspect.signature(tokenizer.apply_chat_template).parameters
+        self._forms: dict[object, Form] = {}
+
+    @property
+    def exists(self) -> bool:
+        return bool(self.options.get("chat_template") or self.tokenizer.chat_template)
+
+    @property
+    def source(self) -> str:
+        return self.tokenizer.get_chat_template(self.options.get("chat_template"), self.options.get("tools"))
+
+    def with_options(self) -> str | None:
+        """A template that does by default what this one does with its options. None if the tokenizer's own does."""
+        arguments = inspect.signature(self.tokenizer.apply_chat_template).parameters
+        defaults = "".join(
+            f"{{% set {name} = {name} if {name} is defined else {value!r} %}}\n"
+            for name, value in self.options.items()
+            if name not in arguments and type(value) in (bool, int, float, str)
+        )
+        return defaults + self.source if defaults or self.options.get("chat_template") else None
+
+    def prompt_text(self, chat: Sequence[Message]) -> str:
+        """It ends where the assistant's turn begins, or inside that turn if the chat ends with a part of it."""
+        if not self.exists:
+            raise ValueError(
+                "it is a chat, but the tokenizer has no chat template. Use an instruction-tuned model, set"
+                " `tokenizer.chat_template`, or give the prompts as plain strings"
+            )
+        text = self.render(chat, **_ending(chat))
+        for place, message in enumerate(chat, start=1):
+            is_past = message["role"] == "assistant" and place < len(chat)
+            if not all(self._shows(text, own, is_past) for own in _expected_texts(message)):
+                raise ValueError(f"the chat template cuts or changes message {place}. Edit it, or {OTHER_TEMPLATE}")
+        return text
+
+    def render(self, chat: Sequence[Message], **options: Any) -> str:
+        return self._apply(self._fitted(chat), tokenize=False, **options)
+
+    def trial(self, chat: Sequence[Message], **options: Any) -> str:
+        """The rendering of a chat that we made up, or no text: a user's own template need not take any but theirs."""
+        with suppress(DroppedMessage, TemplateError):
+            return self.render(chat, **options) if self.exists else ""
+        return ""
+
+    def sanitized_ids(self, chat: Sequence[Message], untrusted: Sequence[str]) -> list[int]:
+        """The ids of a prompt in which no message, and so none of the `untrusted` texts, can forge a turn."""
+        if not self._sanitizes and (token := next(filter(None, map(self.control_token_in, untrusted)), None)):
+            raise ValueError(
+                f"it holds the control token {token}. Install transformers 5.20 or later, which passes such a token on"
+                " as text"
+            )
+        return self._apply(self._fitted(chat), sanitize_control_tokens=True, return_dict=False, **_ending(chat))
+
+    def control_token_in(self, text: str) -> str | None:
+        """A special token, or an added one that the template writes."""
+        tokenizer = self.tokenizer
+        for token_id in set(tokenizer.encode(text, add_special_tokens=False)) & tokenizer.added_tokens_decoder.keys():
+            token = tokenizer.added_tokens_decoder[token_id]
+            # The unknown token also stands for any text that the vocabulary lacks.
+            is_spelled = token.content in text and not token.content.isspace()
+            if is_spelled and (token.special or token.content in self.source):
+                return token.content
+        return None
+
+    def _apply(self, chat: Sequence[Message], **options: Any) -> Any:
+        return self.tokenizer.apply_chat_template(chat, **self.options | options)
+
+    def _fitted(self, chat: Sequence[Message]) -> list[Message]:
+        """With its content as strings or as lists of parts, whichever the template shows."""
+        shape = tuple((one["role"], type(one.get("content")), len(_expected_texts(one))) for one in chat)
+        if shape not in self._forms:
+            self._forms[shape] = self._find_form(chat)
+        return _in_form(chat, self._forms[shape])
+
+    def _find_form(self, chat: Sequence[Message]) -> Form:
+        """Tried with marks, because a short text may be found in any rendering."""
+        marked = [_marked(message, place) for place, message in enumerate(chat)]
+        failures: dict[Form, Exception] = {}
+        for form in (_as_given, _as_string, _as_parts):
+            try:
+                text = self._apply(_in_form(marked, form), tokenize=False)
+            except Exception as error:  # A template can fail in any way.
+                failures[form] = error
+                continue
+            lost = [one["role"] for one in marked if any(mark not in text for mark in _expected_texts(one))]
+            if not lost and not PRINTED_PART.search(text):
+                return form
+            failures[form] = DroppedMessage(lost[0] if lost else chat[0]["role"])
+        raise failures[_as_string]  # Most templates are written for that form.
+
+    def _shows(self, rendered: str, text: str, is_past: bool) -> bool:
+        """Space may change. Of an earlier answer only the end must stay, because templates drop its thinking."""
+        if text.strip() in rendered:
+            return True
+        pieces = SWITCH.sub(lambda switch: "\0" if switch[0] in self.source else switch[0], text).split("\0")
+        rendered = "".join(rendered.split())
+        return all(
+            any("".join(form.split()) in rendered for form in (piece, json.dumps(piece, ensure_ascii=False)[1:-1]))
+            for piece in (pieces[-1:] if is_past else pieces)
+        )
+
+
+def _ending(chat: Sequence[Message]) -> dict[str, bool]:
+    return {"add_generation_prompt": not is_prefill(chat), "continue_final_message": is_prefill(chat)}
+
+
+def _expected_texts(message: Message) -> list[str]:
+    """Many templates show only the calls of a message that has some."""
+    return [] if message.get("tool_calls") else [text for text in texts_of(message.get("content")) if text.strip()]
+
+
+def _marked(message: Message, place: int) -> Message:
+    marks = [f"{MARK[:4]}{place}x{part}x" for part in range(len(_expected_texts(message)))]
+    if not marks:
+        return message
+    is_string = isinstance(message["content"], str)
+    return message | {"content": marks[0] if is_string else _as_parts(marks)}
+
+
+def _in_form(chat: Sequence[Message], form: Form) -> list[Message]:
+    return [one if one.get("content") is None else {**one, "content": form(one["content"])} for one in chat]
+
+
+def _as_given(content: Any) -> Any:
+    return content if isinstance(content, str) else _as_parts(content)
+
+
+def _as_string(content: Any) -> str:
+    """As vLLM's server joins them."""
+    return "\n".join(texts_of(content))
+
+
+def _as_parts(content: Any) -> list[dict[str, str]]:
+    """With no other keys: a table gives every part the key "image" if one has it, and templates look for that key."""
+    return [{"type": "text", "text": text} for text in texts_of(content)]

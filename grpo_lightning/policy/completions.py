@@ -1,0 +1,88 @@
+"""From sampled token ids to the completion that rewards see."""
+
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from grpo_lightning._common.messages import Message, Prompt, prefill_of
+from grpo_lightning.policy.chat_template import MARK, ChatTemplate
+
+# Enough tokens to spell "<think>" and the space after it, a byte at a time.
+OPENING_TOKENS = 12
+TAG = re.compile(r"</?(\w+)>")
+
+
+class CompletionReader:
+    """Keeps all that the model wrote, except the tokens that only frame a text or a turn."""
+
+    def __init__(self, template: ChatTemplate, stop_ids: frozenset[int]) -> None:
+        self._template, self._tokenizer, self._stop_ids = template, template.tokenizer, stop_ids
+
+    def read(self, prompt: Prompt, prompt_ids: list[int], token_ids: list[int]) -> Prompt:
+        """Text after a text, and one assistant message after a chat."""
+        if isinstance(prompt, str):
+            return self._text(token_ids, continues=True)
+        return [self.message(prompt_ids, token_ids, prefill_of(prompt))]
+
+    def message(self, prompt_ids: list[int], token_ids: list[int], prefill: str = "") -> Message:
+        """The turn that follows `prompt_ids`, of which the `prefill` is already written. Tool calls stay text."""
+        if self._response_template:
+            return self._parsed(prompt_ids, token_ids, prefill)
+        message: Message = {"role": "assistant", "content": self._text(token_ids, continues=bool(prefill))}
+        has_opened = self._decode(prompt_ids[-OPENING_TOKENS:]).rstrip().endswith("<think>")
+        if has_opened or "<think>" in prefill.rpartition("</think>")[2]:
+            message["thinking_opened"] = True
+        return message
+
+    def _parsed(self, prompt_ids: list[int], token_ids: list[int], prefill: str) -> Message:
+        template, kept = self._response_template, [token for token in token_ids if token not in self._stop_ids]
+        anchors = template.get("start_anchor") or ()
+        anchors = [anchors] if isinstance(anchors, str) else anchors
+        anchor = template.get("start_anchor_pattern") or "|".join(map(re.escape, anchors))
+        # Under another chat template the turn has no such start, and all of the prompt would be taken for a part of it.
+        has_start = re.search(anchor, self._decode(prompt_ids))
+        message = self._tokenizer.parse_response(kept or token_ids, template, prefix=prompt_ids if has_start else "")
+        content = self._framing.sub("", message.get("content") or "")
+        if content.lstrip().startswith(begun := prefill.rpartition("</think>")[2].strip()) and begun:
+            content = content.lstrip().removeprefix(begun)
+        return {"role": "assistant"} | message | {"content": content}
+
+    def _text(self, token_ids: Sequence[int], continues: bool) -> str:
+        """SentencePiece drops the space at the start of a text, so a continuation is decoded after another word."""
+        before = self._tokenizer.encode("a", add_special_tokens=False) if continues else []
+        kept = [token for token in token_ids if token not in self._framing_ids]
+        return self._decode(before + kept)[len(self._decode(before)) :]
+
+    def _decode(self, token_ids: Sequence[int]) -> str:
+        return self._tokenizer.decode(token_ids, clean_up_tokenization_spaces=False)
+
+    @cached_property
+    def _framing_ids(self) -> frozenset[int]:
+        """The tokenizer's own, such as padding, and those that the template puts around a turn. Tags are neither."""
+        tokenizer = self._tokenizer
+        written = self._template.trial([{"role": "user", "content": MARK}], add_generation_prompt=True)
+        special = {token.content: place for place, token in tokenizer.added_tokens_decoder.items() if token.special}
+
+        def is_tag(token: str) -> bool:
+            return (tag := TAG.fullmatch(token)) is not None and f"</{tag[1]}>" in special
+
+        named = [getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad", "unk", "sep", "cls", "mask")]
+        around = [place for token, place in special.items() if token in written and not is_tag(token)]
+        return frozenset({*named, *around} - {None} | self._stop_ids & tokenizer.added_tokens_decoder.keys())
+
+    @cached_property
+    def _framing(self) -> re.Pattern[str]:
+        return re.compile("|".join(re.escape(self._decode([token])) for token in self._framing_ids))
+
+    @cached_property
+    def _response_template(self) -> dict[str, Any]:
+        """Its fields of text alone, none of them required, so that no completion fails to parse."""
+        if not (template := getattr(self._tokenizer, "response_template", None)):
+            return {}
+        fields = {
+            name: field | {"optional": True}
+            for name, field in template["fields"].items()
+            if field.get("content", "text") == "text" and not field.get("transform") and name != "tool_calls"
+        }
+        return template | {"fields": fields} if "content" in fields else {}
