@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from grpo_lightning._common.messages import Message
-from grpo_lightning.data.rows import RowError
+from grpo_lightning.data.rows import MAPPINGS, RowError
 
 PRINTED_CHAT = re.compile(r"""\s*\[\s*\{(?=.*?["']role["']\s*:)(?=.*?["']content["']\s*:).*\]\s*""", re.DOTALL)
 # NumPy prints an array with no commas between its members, and names itself around an inner one.
@@ -22,7 +22,9 @@ TEXT_PARTS = (None, "text", "input_text", "output_text")
 
 def chat_in(cell: Any) -> list[Message] | None:
     """A table's cell holds it as JSON, or as pandas and datasets print it."""
-    if isinstance(cell, str) and cell.lstrip().startswith("["):
+    if isinstance(cell, str):
+        if not cell.lstrip().startswith("["):
+            return None
         cell = _parsed(cell)
     if not isinstance(cell, list | tuple) or not cell or not all(map(_is_message, cell)):
         return None
@@ -58,7 +60,7 @@ def _parsed(text: str) -> Any:
 
 
 def _is_message(message: Any) -> bool:
-    if not isinstance(message, dict | Mapping) or not isinstance(message.get("role"), str):
+    if not isinstance(message, MAPPINGS) or not isinstance(message.get("role"), str):
         return False
     return isinstance(message.get("content"), str | list) or bool(message.get("tool_calls"))
 

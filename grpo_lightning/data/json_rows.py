@@ -137,7 +137,7 @@ class _Reader:
             raise self.broken(str(error)) from None
         if end - self._place > LARGEST_ROW:
             raise too_large(self._path, self.line)
-        self._move_to(end)
+        self._move_to(end + self._text.startswith("\n", end))  # With its line's end, which spares a search for space.
         return value
 
     def has_a_list_a_line(self) -> bool:

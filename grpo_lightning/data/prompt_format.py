@@ -1,6 +1,6 @@
 """How a row becomes a prompt."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,7 +9,7 @@ from grpo_lightning._common.arguments import require_instance
 from grpo_lightning._common.messages import Message, text_in
 from grpo_lightning.data.chats import chat_in, refuse_media
 from grpo_lightning.data.prompt_template import PromptTemplate
-from grpo_lightning.data.rows import RowError, find_column
+from grpo_lightning.data.rows import MAPPINGS, RowError, find_column
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class PromptFormat:
 
     def apply(self, item: Any) -> dict[str, Any]:
         """The row with its `prompt`. A bare prompt is a row with no other column."""
-        row = dict(item) if isinstance(item, dict | Mapping) else {"prompt": item}
+        row = dict(item) if isinstance(item, MAPPINGS) else {"prompt": item}
         refuse_media(row)
         prompt: Any = self._template.fill(row) if self._template else self._from_column(row)
         if isinstance(prompt, str) and (self.chat or self.system_prompt is not None):

@@ -1,7 +1,8 @@
 """A checked table of prompts."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from array import array
+from collections.abc import Iterator
 from itertools import compress
 from typing import Any, Self
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from grpo_lightning.data.prompt_format import PromptFormat
 from grpo_lightning.data.row_views import each_row
-from grpo_lightning.data.rows import RowError
+from grpo_lightning.data.rows import MAPPINGS, RowError
 
 UNKNOWN_SIZE = 2**40
 
@@ -28,7 +29,7 @@ class Prompts:
         if not len(rows):
             raise ValueError(f"{name} has no prompts. Give it at least one.")
         self._kept = np.arange(len(rows))
-        self.sizes, self.shapes = np.zeros_like(self._kept), np.zeros_like(self._kept)
+        sizes, shape_numbers = array("q"), array("q")
 
         columns: dict[str, Any] = {}
         shapes: dict[tuple[str, ...], int] = {}
@@ -38,12 +39,14 @@ class Prompts:
             except RowError as error:
                 raise ValueError(f"{self.describe(index)} {error}") from None
             columns |= row
-            roles, self.sizes[index] = _roles_and_size(row["prompt"])
-            self.shapes[index] = shapes.setdefault(roles, len(shapes))
+            roles, size = _roles_and_size(row["prompt"])
+            sizes.append(size)
+            shape_numbers.append(shapes.setdefault(roles, len(shapes)))
             if len(shapes) > 1 and () in shapes:
                 raise ValueError(
                     f"{self.describe(index)} mixes chat and plain prompts. Give `chat=True` for all chats."
                 )
+        self.sizes, self.shapes = np.asarray(sizes), np.asarray(shape_numbers)
         self.columns, self.are_chats = list(columns), () not in shapes
 
     def __len__(self) -> int:
@@ -61,7 +64,7 @@ class Prompts:
         is_kept[self._kept] = True
         is_made = name in ("prompt", "answer")  # Such an answer is cut from the end of a chat.
         for item in compress(each_row(self._rows), is_kept.tolist()):
-            cell = item.get(name) if isinstance(item, dict | Mapping) and name != "prompt" else None
+            cell = item.get(name) if isinstance(item, MAPPINGS) and name != "prompt" else None
             yield self._form.apply(item).get(name) if cell is None and is_made else cell
 
     def select(self, is_kept: np.ndarray) -> Self:
@@ -79,11 +82,12 @@ class Prompts:
 def _roles_and_size(prompt: Any) -> tuple[tuple[str, ...], int]:
     if isinstance(prompt, str):
         return (), _size(prompt)
-    roles, size = [], 0
+    roles: tuple[str, ...] = ()
+    size = 0
     for message in prompt:
-        roles.append(message["role"])
+        roles += (message["role"],)
         size += _size(message.get("content")) if len(message) == 2 else UNKNOWN_SIZE
-    return tuple(roles), min(size, UNKNOWN_SIZE)
+    return roles, size if size < UNKNOWN_SIZE else UNKNOWN_SIZE
 
 
 def _size(text: Any) -> int:

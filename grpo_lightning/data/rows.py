@@ -1,8 +1,11 @@
 """What the readers of a row share."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from grpo_lightning.data.csv_rows import column_name
+
+# `dict` comes first because it is checked far more quickly, for each of what may be millions of rows.
+MAPPINGS = (dict, Mapping)
 
 
 class RowError(ValueError):

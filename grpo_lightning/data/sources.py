@@ -56,7 +56,9 @@ class HubDataset:
 
 
 if TYPE_CHECKING:
-    PlainSource: TypeAlias = Task | HubDataset | str | Path | list[Any]
+    import pandas
+
+    PlainSource: TypeAlias = Task | HubDataset | str | Path | list[Any] | pandas.DataFrame | torch_data.Dataset
 else:
     # The command line reads this type. With Path it would write a list as one string, and with Any read "42" as 42.
     PlainSource = Task | HubDataset | str | list[str | Task | HubDataset | dict | list]
