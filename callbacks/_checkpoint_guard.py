@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import shutil
 import signal
 import sys
 import warnings
@@ -13,11 +14,15 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import DeepSpeedStrategy, ModelParallelStrategy
 from typing_extensions import override
 
+from grpo_lightning._compat.lightning import is_local
 from grpo_lightning.checkpoint_io.files import check_shared
 from grpo_lightning.distributed.ranks import Ranks
+from grpo_lightning.distributed.weights import whole_shape
 
 # How long a failed rank may take to exit. Closing a process group can wait forever for the other ranks.
 EXIT_SECONDS = 30
+# A weight in fp32, and Adam's two moments.
+BYTES_PER_WEIGHT = 12
 
 
 def savers_of(trainer: L.Trainer) -> list[ModelCheckpoint]:
@@ -45,6 +50,8 @@ class CheckpointGuard(L.Callback):
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         if len(steps := set(Ranks.of(trainer).gather(trainer.global_step))) > 1:
             raise ValueError(f"The ranks resumed at steps {sorted(steps)}. Put checkpoints on a shared file system.")
+        if trainer.is_global_zero:
+            _warn_of_a_small_disk(trainer, pl_module)
 
     @override
     def on_before_optimizer_step(self, *_: Any) -> None:
@@ -66,6 +73,23 @@ class CheckpointGuard(L.Callback):
                 warnings.warn("No checkpoint can be saved safely here. Resume from the latest one.", stacklevel=2)
         if ranks.size > 1 and os.name == "posix":
             atexit.register(_end_all_ranks, trainer.strategy.launcher, id(exception))
+
+
+def _warn_of_a_small_disk(trainer: L.Trainer, module: L.LightningModule) -> None:
+    """A save needs space for two, because the old one goes only when the new one is whole."""
+    trained = sum(whole_shape(weight).numel() for weight in module.parameters() if weight.requires_grad)
+    for saver in savers_of(trainer):
+        if saver.dirpath and is_local(saver.dirpath):
+            folder = Path(saver.dirpath).resolve()
+            needed = max(2, saver.save_top_k + 1) * trained * (4 if saver.save_weights_only else BYTES_PER_WEIGHT)
+            held = sum(file.stat().st_size for file in folder.rglob("*") if ".ckpt" in str(file) and file.is_file())
+            free = shutil.disk_usage(next(one for one in (folder, *folder.parents) if one.exists())).free
+            if free + held < needed:
+                warnings.warn(
+                    f"This run's checkpoints need about {needed / 1e9:.3g} GB, and the disk of {folder} has only"
+                    f" {(free + held) / 1e9:.3g} GB for them. Make space, or choose another folder.",
+                    stacklevel=1,
+                )
 
 
 def _end_all_ranks(launcher: Any, exception_id: int) -> None:

@@ -1,4 +1,4 @@
-"""Ends a run without losing it, on SIGTERM and on SLURM's requeue signal."""
+"""Ends a run without losing it, on Ctrl-C, SIGTERM, SIGHUP and SLURM's requeue signal."""
 
 import logging
 import multiprocessing.util
@@ -8,9 +8,11 @@ import threading
 import weakref
 from enum import IntFlag
 from functools import partial, reduce
+from itertools import count
 from operator import or_
+from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 import lightning as L
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -20,10 +22,12 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from typing_extensions import override
 
+from grpo_lightning._common.interrupts import stop
 from grpo_lightning._compat.lightning import (
     batch_uncounted,
     call_between_steps,
     cluster_environment,
+    is_local,
     note_sigterm,
     ranks_are_child_processes,
     skip_finished_epoch,
@@ -34,12 +38,17 @@ from grpo_lightning._compat.lightning import (
 from grpo_lightning._compat.torch import signal_when_parent_dies
 from grpo_lightning.callbacks._checkpoint_guard import CheckpointGuard, savers_of
 from grpo_lightning.checkpoint_io import slurm
-from grpo_lightning.checkpoint_io.files import save_atomically
+from grpo_lightning.checkpoint_io.files import newest, save_atomically
+from grpo_lightning.checkpoint_io.integrity import step_and_state
+from grpo_lightning.checkpoint_io.writer import write_beside_target
+from grpo_lightning.distributed.meetings import meet
 from grpo_lightning.distributed.ranks import Ranks
 
 log = logging.getLogger(__name__)
 
 STOPPED_EARLY = "stopped_early"
+# What shells report for a process that Ctrl-C ended.
+INTERRUPTED_STATUS = 130
 
 
 class Request(IntFlag):
@@ -50,6 +59,7 @@ class Request(IntFlag):
 
 def add_graceful_exit(trainer: Any) -> None:
     """Once, and before the checkpoint callbacks."""
+    write_beside_target(trainer.strategy)
     if not any(type(callback) is GracefulExit for callback in trainer.callbacks):
         savers = trainer.checkpoint_callbacks
         others = [callback for callback in trainer.callbacks if callback not in savers]
@@ -72,6 +82,12 @@ class GracefulExit(L.Callback):
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
         self._request, self._is_listening = Request.NONE, False
 
+    def _meet(self, *_: Any, **__: Any) -> None:
+        """After the other callbacks, so that all ranks hear of it if one of those has failed on one rank."""
+        meet()
+
+    on_train_batch_start = on_train_batch_end = on_train_epoch_end = on_validation_end = _meet
+
     @override
     def on_train_start(self, trainer: Any, pl_module: L.LightningModule) -> None:
         self.on_sanity_check_start(trainer, pl_module)
@@ -92,15 +108,28 @@ class GracefulExit(L.Callback):
         if self._is_listening or not is_wanted or threading.current_thread() is not threading.main_thread():
             return
         self._is_listening = True
-        requests = {signal.SIGTERM: Request.EXIT}
+        stop.clear()
+        users_handlers, terminals = users_signal_handlers(trainer), [one for one in (1, 2) if os.isatty(one)]
+        # `nohup`, and a shell's background jobs, ignore these on purpose.
+        optional = [one for one in (signal.SIGINT, signal.SIGHUP) if users_handlers.get(one) is not signal.SIG_IGN]
+        requests = dict.fromkeys((signal.SIGTERM, *optional), Request.EXIT)
         environment = cluster_environment(trainer)
         if isinstance(environment, SLURMEnvironment) and environment.auto_requeue and environment.requeue_signal:
             requests[environment.requeue_signal] = Request.REQUEUE
-        users_handlers = users_signal_handlers(trainer)
+        interrupts = count()
 
         def take_note(number: int, frame: FrameType | None) -> None:
-            self._request |= requests[signal.Signals(number)]
-            if callable(handler := users_handlers.get(number)):
+            self._request |= (request := requests[signal.Signals(number)])
+            if request is Request.EXIT:
+                stop.request(number)
+            if number == signal.SIGINT:
+                if next(interrupts) or trainer.sanity_checking:
+                    raise KeyboardInterrupt
+                if trainer.is_global_zero:  # Not through `logging`, whose stream this may have interrupted.
+                    os.write(2, b"\nFinishing this step, to save it. Press Ctrl-C again to leave at once.\n")
+            for closed in [one for one in terminals if not os.isatty(one)]:  # Printing to it would raise.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), closed)
+            if callable(handler := users_handlers.get(number)) and handler is not signal.default_int_handler:
                 handler(number, frame)
 
         def leave_children_killable() -> None:
@@ -152,13 +181,44 @@ class GracefulExit(L.Callback):
         if not is_requeued and Request.EXIT not in request:
             self._request &= ~Request.REQUEUE
             return
-        if trainer.is_global_zero:
-            saved = "Checkpointing is off, so nothing was saved" if path is None else f"It continues from {path}"
-            log.warning("A signal stopped the run after step %d. %s.", trainer.global_step, saved)
-        if ranks_are_child_processes(trainer):
-            multiprocessing.util.Finalize(None, _end_worker, (trainer,), exitpriority=-100)
-        note_sigterm(trainer)
-        raise SIGTERMException
+        number = max(Ranks.of(trainer).gather(stop.number)) or cluster_environment(trainer).requeue_signal
+        leave(trainer, number, what_is_safe(trainer, path))
+
+
+def save_last_step(trainer: Any) -> Any:
+    """Every rank must ask. Returns the checkpoint's path, or None if checkpointing is off."""
+    return _save(trainer, Request.EXIT)
+
+
+def what_is_safe(trainer: Any, path: Any = None) -> str:
+    """And how to continue from it. `path` is that of a checkpoint of this very step, if there is one."""
+    folders = [Path(saver.dirpath) for saver in savers_of(trainer) if saver.dirpath and is_local(saver.dirpath)]
+    step = trainer.global_step
+    if path is None and (path := newest(folders)) is not None:
+        step = step_and_state(path)[0]
+    if path is None:
+        return "No step is saved yet." if savers_of(trainer) else "Checkpointing is off, so nothing was saved."
+    return (
+        f"Step {step} is safe in {path}. To continue, run the same `grpo-lightning fit` command again, or give that"
+        " path to `Trainer.fit` as `ckpt_path`."
+    )
+
+
+def leave(trainer: Any, number: int, saved: str) -> NoReturn:
+    """End the run for the signal with that `number`."""
+    if (bar := trainer.progress_bar_callback) is not None and not trainer.sanity_checking:
+        # Or it would be printed once more, after the last line.
+        bar.on_train_end(trainer, trainer.lightning_module)
+    is_interrupt = number == signal.SIGINT
+    if trainer.is_global_zero:
+        cause = "Ctrl-C" if is_interrupt else signal.Signals(number).name
+        log.warning("%s stopped the run after step %d. %s", cause, trainer.global_step, saved)
+    if ranks_are_child_processes(trainer):
+        multiprocessing.util.Finalize(None, _end_worker, (trainer,), exitpriority=-100)
+    note_sigterm(trainer)
+    stop.clear()
+    # Lightning kills every rank as soon as one that it started fails.
+    raise SIGTERMException(*[INTERRUPTED_STATUS] * (is_interrupt and trainer.is_global_zero))
 
 
 def _save(trainer: Any, request: Request) -> Any:
@@ -169,7 +229,7 @@ def _save(trainer: Any, request: Request) -> Any:
         path = slurm_resume_path(trainer)
     else:
         return None
-    save_atomically(trainer, path)
+    save_atomically(trainer, path, keep_previous=any(getattr(saver, "keep_previous", False) for saver in savers))
     if isinstance(writer := trainer.strategy.checkpoint_io, AsyncCheckpointIO):
         Ranks.of(trainer).attempt(writer.teardown)  # Waits for its thread, which the next save starts again.
     if savers and Request.REQUEUE in request:

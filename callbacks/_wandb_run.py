@@ -1,16 +1,18 @@
 """Keeps a resumed run in the W&B run that it started in."""
 
+from contextlib import suppress
 from typing import Any
 
 import lightning as L
 from lightning.pytorch.loggers import WandbLogger
 from typing_extensions import override
 
-from grpo_lightning._compat.lightning import continue_run, has_named_run
+from grpo_lightning._compat.lightning import checkpoint_to_load, continue_run, has_named_run
+from grpo_lightning.checkpoint_io.reading import read_header
 
 
 class SameWandbRun(L.Callback):
-    """Lightning starts the logger's run before it reads a checkpoint, so that run is left empty."""
+    """Saves the loggers' runs. If one has already begun another when a checkpoint is loaded, it goes back."""
 
     @override
     def on_save_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -28,6 +30,14 @@ class SameWandbRun(L.Callback):
             if trainer.state.fn == "fit" and saved != self._ids[place] and not has_named_run(logger):
                 continue_run(logger, saved)
                 self._ids[place] = saved
+
+
+def continue_saved_runs(trainer: L.Trainer) -> None:
+    """Before Lightning starts the loggers' runs, which it does before it reads a checkpoint."""
+    if trainer.state.fn == "fit" and _loggers(trainer) and (path := checkpoint_to_load(trainer)):
+        with suppress(ValueError, OSError):  # Loading it will say what is wrong with it.
+            for logger, saved in zip(_loggers(trainer), read_header(path).get("wandb_runs", ()), strict=False):
+                continue_run(logger, saved)
 
 
 def _loggers(trainer: L.Trainer) -> list[Any]:

@@ -20,6 +20,7 @@ from grpo_lightning._compat.lightning import (
 from grpo_lightning.callbacks._graceful_exit import add_graceful_exit
 from grpo_lightning.callbacks.zero3_cleanup import Zero3Cleanup
 from grpo_lightning.checkpoint_io import files
+from grpo_lightning.checkpoint_io.resuming import Newest, verified_checkpoint
 
 Inherited = Callable[..., Any]
 
@@ -28,25 +29,28 @@ Inherited = Callable[..., Any]
 class AlignedCheckpoint(ModelCheckpoint):
     """A `ModelCheckpoint`, with the same arguments, that never saves inside an accumulation window.
 
-    A save that falls due inside one waits for its end. Saves are atomic, and `ckpt_path="last"` finds the newest.
+    A save that falls due inside one waits for its end. Saves are atomic, and `ckpt_path="last"` finds the latest step.
 
     Args:
-        handle_signals: On SIGTERM and SLURM's requeue signal, let the step finish and then save. If False, the signals
-            are left to Lightning and to your own handlers.
+        handle_signals: On Ctrl-C, SIGTERM, SIGHUP and SLURM's requeue signal, let the step finish and then save. If
+            False, the signals are left to Lightning and to your own handlers.
+        keep_previous: When a checkpoint replaces one of the same name, such as last.ckpt, keep that as
+            last.previous.ckpt. A run continues from it if the newer one is damaged.
     """
 
-    handle_signals = True
+    handle_signals = keep_previous = True
     _is_due = False
 
-    def __init__(self, *args: Any, handle_signals: bool = True, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, handle_signals: bool = True, keep_previous: bool = True, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.handle_signals = handle_signals
+        self.handle_signals, self.keep_previous = handle_signals, keep_previous
 
     # So that `help` and notebooks list ModelCheckpoint's arguments too.
     __init__.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
         [
             *inspect.signature(ModelCheckpoint.__init__).parameters.values(),
             inspect.signature(__init__).parameters["handle_signals"],
+            inspect.signature(__init__).parameters["keep_previous"],
         ]
     )
 
@@ -60,6 +64,7 @@ class AlignedCheckpoint(ModelCheckpoint):
         super().setup(trainer, pl_module, stage)
         self._is_due = False
         add_graceful_exit(trainer)
+        verified_checkpoint(trainer)
         # Without it, DeepSpeed's windows are not the ones that Lightning counts.
         if not any(isinstance(callback, Zero3Cleanup) for callback in vars(trainer)["callbacks"]):
             Zero3Cleanup().setup(trainer, pl_module, stage)
@@ -100,7 +105,7 @@ class AlignedCheckpoint(ModelCheckpoint):
             inherited(trainer, monitor_candidates)
 
     def _write(self, inherited: Inherited, trainer: L.Trainer, filepath: str) -> None:
-        files.save_atomically(trainer, filepath, self.save_weights_only)
+        files.save_atomically(trainer, filepath, self.save_weights_only, self.keep_previous)
         note_saved(self, trainer.global_step, filepath)
         for logger in trainer.loggers if trainer.is_global_zero else ():
             logger.after_save_checkpoint(proxy(self))
@@ -118,4 +123,4 @@ class AlignedCheckpoint(ModelCheckpoint):
         # In all folders at once, or one callback's bare weights could be newer than another's whole run.
         aligned = [saver for saver in trainer.checkpoint_callbacks if isinstance(saver, AlignedCheckpoint)]
         folders = [Path(saver.dirpath) for saver in aligned if saver.dirpath]
-        return {str(path) for path in files.checkpoints_in(*folders)}
+        return {newest} if (newest := Newest.among(folders)) else set()

@@ -9,6 +9,7 @@ from typing_extensions import override
 
 from grpo_lightning._common.arguments import require_integer
 from grpo_lightning.callbacks._model import model_at
+from grpo_lightning.checkpoint_io.files import is_unwritten
 from grpo_lightning.distributed import zero
 from grpo_lightning.distributed.ranks import Ranks
 from grpo_lightning.export.folder import check_can_export, copy_for_export, dtype_named, write_export
@@ -73,6 +74,14 @@ class HFExport(L.Callback):
     def on_fit_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         """Not `on_train_end`, which a run that resumes at its last step never reaches."""
         self._export(trainer, pl_module, self.dirpath)
+
+    @override
+    def on_exception(self, trainer: L.Trainer, pl_module: L.LightningModule, exception: BaseException) -> None:
+        """The model is a third of a checkpoint or less, so it may fit where the last checkpoint did not."""
+        has_finished = trainer.state.fn == "fit" and is_unwritten(exception) and trainer.fit_loop.done
+        if has_finished and Ranks.of(trainer).all_raised(exception):
+            self._export(trainer, pl_module, self.dirpath)
+            exception.add_note(f"Training had finished, and the trained model is in {self.dirpath}.")
 
     def _export(self, trainer: Any, pl_module: L.LightningModule, folder: Path) -> None:
         if trainer.fast_dev_run:

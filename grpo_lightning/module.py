@@ -19,8 +19,10 @@ from grpo_lightning._common.stopwatch import Stopwatch
 from grpo_lightning._compat.lightning import trainer_of, window_is_open
 from grpo_lightning._compat.torch import module_casts
 from grpo_lightning.callbacks import ReferencePolicy
+from grpo_lightning.callbacks._wandb_run import continue_saved_runs
 from grpo_lightning.checkpoint_io import schema, weights
-from grpo_lightning.checkpoint_io.reading import read_checkpoint
+from grpo_lightning.checkpoint_io.reading import read_checkpoint, read_header
+from grpo_lightning.checkpoint_io.resuming import verified_checkpoint, verify
 from grpo_lightning.distributed.fsdp import replicas_as_tensors
 from grpo_lightning.engines import Engine, Sampling, TorchEngine
 from grpo_lightning.objective import AdvantageInputs, LossInputs, Objective
@@ -46,8 +48,10 @@ from grpo_lightning.training.hooks import always_runs, complete_overrides
 from grpo_lightning.training.metrics import StepMetrics
 from grpo_lightning.training.micro_batches import Plan, plan_steps
 from grpo_lightning.training.models import Models, add_reward_models
+from grpo_lightning.training.moving import Move
 from grpo_lightning.training.optimization import Optimization
 from grpo_lightning.training.optimizer import Decay, OptimizerOptions
+from grpo_lightning.training.rescue import Rescue
 from grpo_lightning.training.step import Step
 
 
@@ -93,7 +97,6 @@ class GRPOModule(L.LightningModule):
     """
 
     model: nn.Module
-    _this_step: Step
 
     def __init__(
         self,
@@ -142,7 +145,7 @@ class GRPOModule(L.LightningModule):
         self._rewards, self._reference = RewardSet(rewards, self._toolbox.rewards()), ReferencePolicy()
         self._stopwatch, self._step_metrics, self._health = Stopwatch(), StepMetrics(), Health()
         self._rollout_generator, self._queue = Generator(self._toolbox, self._stopwatch), RolloutQueue()
-        self._optimization, self._evaluation = Optimization(), Evaluation()
+        self._optimization, self._evaluation, self._rescue = Optimization(), Evaluation(), Rescue()
         self._run_state = RunState(self._rewards, self._toolbox, self._queue, self._optimization)
         self._hyperparameters = hyperparameters.Hyperparameters(self, source)
         self.save_hyperparameters(self._hyperparameters.describe(self))
@@ -154,9 +157,10 @@ class GRPOModule(L.LightningModule):
 
     def training_step(self, batch: Tensor, batch_idx: int) -> dict[str, Any]:
         """One rank's micro-batch of an optimizer step. `batch` is a placeholder: prompts follow from the step."""
-        run, micro_batch = self._run, batch_idx % self.trainer.accumulate_grad_batches
+        run, passes = self._run, self._rescue.passes
+        place = passes.place(batch_idx % self.trainer.accumulate_grad_batches)
         with replicas_as_tensors(self):
-            if micro_batch == 0:
+            if passes.begins_step(place):
                 self._begin_step(run)
                 if self._queue.needs_rollout(run):
                     rollout = self._generate_and_score(self._queue.prompts(run))
@@ -167,13 +171,13 @@ class GRPOModule(L.LightningModule):
                     self.compute_reference_logprobs(rollout)
                     self._health.observe(rollout, self.objective.mask_truncated_completions)
                     self._queue.current = rollout
-                self._this_step = self._plan_step(run)
+                passes.step = self._plan_step(run, passes.pieces)
 
-            inputs = self._this_step.loss_inputs(micro_batch)  # The policy's forward pass.
-            loss = self._this_step.reduce(micro_batch, inputs, checked_losses(self.compute_loss(inputs), inputs))
+            step: Any = passes.step
+            inputs = step.loss_inputs(place)  # The policy's forward pass.
+            loss = step.reduce(place, inputs, checked_losses(self.compute_loss(inputs), inputs))
 
-        is_last = micro_batch + 1 == self.trainer.accumulate_grad_batches
-        return {"loss": loss} | ({"completions": self._finish_step(run)} if is_last else {})
+        return {"loss": loss} | ({"completions": self._finish_step(run, step)} if step.is_last(place) else {})
 
     def _generate_and_score(self, prompts: PromptBatch) -> Rollout:
         """The ranks plan a step alike only from the same scores, so all take the first rank's."""
@@ -250,20 +254,23 @@ class GRPOModule(L.LightningModule):
         has_own_loss = getattr(self.compute_loss, "__func__", None) is not GRPOModule.compute_loss
         return plan_steps(rollout, self._run, has_own_loss)
 
-    def _plan_step(self, run: Run) -> Step:
+    def _plan_step(self, run: Run, pieces: int) -> Step:
         rollout, adaptive = self._queue.current, self._queue.tally.current.adaptive_entropy
         assert rollout is not None
-        return Step(run, self._policy, rollout, self._plans(rollout), adaptive, self._step_metrics)
+        return Step(run, self._policy, rollout, self._plans(rollout), adaptive, self._step_metrics, pieces)
 
-    def _finish_step(self, run: Run) -> list[dict[str, Any]]:
+    def _finish_step(self, run: Run, step: Step) -> list[dict[str, Any]]:
         """Logs the step, and returns the completions that no earlier step has shown."""
-        rollout, metrics = self._this_step.rollout, self._this_step.metrics()
+        if step.completions is not None:  # Memory ran out in its last backward pass, and it was done again.
+            self._step_metrics.reset()
+            return step.completions
+        rollout, metrics = step.rollout, step.metrics()
         check_logprob_gap(metrics, self.max_logprob_gap)
         self._health.observe_step(metrics)
-        completions = rollout.table() if rollout.is_new else []
+        step.completions = rollout.table() if rollout.is_new else []
         self._queue.finish_step(run)
         self._step_metrics.log(self, metrics | {"num_tokens": self._queue.tally.current.num_tokens})
-        return completions
+        return step.completions
 
     # Lightning's hooks. If an override does not call one that always runs, it runs after the override.
 
@@ -279,14 +286,23 @@ class GRPOModule(L.LightningModule):
             preflight.prepare_trainer(trainer, self.val_every_n_steps, self._optimizer_options)
 
     @always_runs
+    def prepare_data(self) -> None:
+        continue_saved_runs(self.trainer)
+
+    @always_runs
     def setup(self, stage: str) -> None:
         preflight.check_options(self, has_tools=bool(self._toolbox))
+        if path := verified_checkpoint(self.trainer):
+            self._models.continue_from(saved := schema.read(read_header(path)))
+            self._run.data.held_out_rule = saved["held_out_rule"]
         longest = preflight.admit_data(self._run, stage, self._rewards, self._toolbox, self.val_every_n_steps)
-        self._models.prepare(self.trainer, longest)
-        self._reference = wiring.add_callbacks(self._run, stage, self._reference, self._evaluation)
+        self._models.expect(longest)
+        self._reference = wiring.add_callbacks(self._run, stage, self._reference, self._evaluation, self._rescue)
+        self._rescue.passes.may_repeat = type(self).training_step is GRPOModule.training_step
+        self._optimization.reset(Move.if_needed(self.trainer, path))
         # An interrupted run can have left half a step behind.
-        for part in (self._optimization, self._step_metrics, self._rollout_generator):
-            part.reset()
+        self._step_metrics.reset()
+        self._rollout_generator.reset()
         self._queue.reset(is_new_run=stage == "fit" and self.global_step == 0)
 
     @always_runs
@@ -311,13 +327,14 @@ class GRPOModule(L.LightningModule):
     @always_runs
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         self._step_metrics.log(self, self._optimization.on_before_optimizer_step(self.trainer, optimizer))
+        self._rescue.passes.is_updating = not window_is_open(self.trainer)
 
     @always_runs
     def on_train_batch_end(self, outputs: Any, batch: Tensor, batch_idx: int) -> None:
         if not window_is_open(self.trainer):
             self._step_metrics.log(self, self._optimization.on_train_batch_end(self.trainer))
-            if hasattr(self, "_this_step"):  # A subclass may have a `training_step` that is all its own.
-                self._step_metrics.log(self, self._stopwatch.metrics(self._this_step.plan.written))
+            if step := self._rescue.passes.step:  # A subclass may have a `training_step` that is all its own.
+                self._step_metrics.log(self, self._stopwatch.metrics(step.plan.written))
 
     @always_runs
     def on_train_end(self) -> None:
@@ -377,10 +394,11 @@ class GRPOModule(L.LightningModule):
         `lr_scheduler`, `engine`, `tools`, `environment_factory`, `trust_remote_code`, or `objective` with a function.
         """
         kwargs.pop("weights_only", None)  # Lightning's flag. An unsharded checkpoint is always read that way.
+        verify(checkpoint_path)
         checkpoint, strict = read_checkpoint(checkpoint_path), strict is not False
         saved = schema.read(checkpoint)
         module = cls(**hyperparameters.restore(cls, checkpoint["hyper_parameters"], saved["fixed_arguments"], kwargs))
-        module._models.source.continue_from(saved["model_class"])
+        module._models.continue_from(saved)
         module.configure_model()
         weights.match_saved_model(module.model, saved, strict)
         module.on_load_checkpoint(checkpoint)
@@ -392,10 +410,6 @@ class GRPOModule(L.LightningModule):
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
         return self._models.source.tokenizer
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A step refers to the Trainer, which must not follow the module into a copy."""
-        return {name: value for name, value in super().__getstate__().items() if name != "_this_step"}
 
     def __getattr__(self, name: str) -> Any:
         """A model that was given by name is loaded when it is first read."""

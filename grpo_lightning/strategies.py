@@ -1,6 +1,6 @@
 """DeepSpeed on CPUs as well as GPUs, and what each of Lightning's strategies needs in order to train GRPO exactly."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +8,7 @@ import lightning as L
 import torch
 from lightning.pytorch import strategies
 from lightning.pytorch.accelerators import CPUAccelerator
-from torch import nn
+from torch import Tensor, nn
 from typing_extensions import override
 
 from grpo_lightning._compat.deepspeed import use_gloo_on_cpus
@@ -43,33 +43,35 @@ class DeepSpeedStrategy(strategies.DeepSpeedStrategy):
         module = self.lightning_module
         assert module is not None
         if self.zero_stage_3 and module.trainer.state.fn != "fit":
-            return self._load_weights(module, read_checkpoint(checkpoint_path, self.global_rank))
+            checkpoint = read_checkpoint(checkpoint_path, self.global_rank)
+            load_whole_weights(module.trainer, checkpoint["state_dict"])  # An engine with no optimizer loads nothing.
+            return checkpoint
         if not self.load_full_weights:
             check_can_continue(module.trainer, files.kind_of(Path(checkpoint_path)))
             self._check_layout(Path(checkpoint_path), is_fitting=module.trainer.state.fn == "fit")
         return super().load_checkpoint(checkpoint_path, weights_only)
 
     def _check_layout(self, folder: Path, is_fitting: bool) -> None:
-        ranks, is_stage_3 = len(list(folder.glob("*/*optim_states.pt"))), any(folder.glob("*/zero_pp*model_states.pt"))
+        ranks, is_stage_3 = files.zero_layout(folder)
         if ranks and (is_stage_3 != self.zero_stage_3 or (is_fitting and ranks != self.world_size)):
             raise ValueError(
                 f"The checkpoint is of ZeRO-{3 if is_stage_3 else '1 or 2'} on {ranks} ranks, and DeepSpeed"
                 " continues only the same. Use that, or `grpo-lightning export` it and start a new run from that model."
             )
 
-    @torch.no_grad()
-    def _load_weights(self, module: nn.Module, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        """A ZeRO-3 engine with no optimizer cannot load a checkpoint."""
-        zero.release(self.model)
-        weights = checkpoint["state_dict"]
-        for name, parameter in module.named_parameters():
-            if name in weights and weights[name].shape == whole_shape(parameter):
-                shard_of(parameter).copy_(shard_like(weights[name].detach(), parameter))
-            elif parameter.requires_grad:
-                raise ValueError(f"The checkpoint does not fit this model: it has no `{name}` of this shape.")
-        for name, buffer in module.named_buffers():
-            buffer.copy_(weights.get(name, buffer))
-        return checkpoint
+
+@torch.no_grad()
+def load_whole_weights(trainer: L.Trainer, weights: Mapping[str, Tensor]) -> None:
+    """Give each rank of a sharded module its part of them."""
+    module = trainer.lightning_module
+    zero.release(zero.engine_of(trainer))
+    for name, parameter in module.named_parameters():
+        if name in weights and weights[name].shape == whole_shape(parameter):
+            shard_of(parameter).copy_(shard_like(weights[name].detach(), parameter))
+        elif parameter.requires_grad:
+            raise ValueError(f"The checkpoint does not fit this model: it has no `{name}` of this shape.")
+    for name, buffer in module.named_buffers():
+        buffer.copy_(weights.get(name, buffer))
 
 
 def prepare_strategy(trainer: L.Trainer) -> None:

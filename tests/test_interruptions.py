@@ -363,7 +363,7 @@ def test_a_reward_that_raises_on_one_rank_is_named_on_all_and_the_run_is_saved(s
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "zero3", "fsdp2"])
-def test_any_other_exception_on_one_rank_ends_both_though_a_save_was_asked_for(strategy):
+def test_a_callback_that_raises_on_one_rank_ends_both_and_save_on_exception_works(strategy):
     class Fails(L.Callback):
         def on_train_batch_start(self, trainer, *_):
             if trainer.global_rank == 1 and trainer.global_step == 1:
@@ -371,7 +371,7 @@ def test_any_other_exception_on_one_rank_ends_both_though_a_save_was_asked_for(s
 
     with pytest.raises(RankFailure, match="one rank only"):
         on_ranks(lambda: train(strategy, Fails(), ModelCheckpoint("saved", save_on_exception=True)))
-    assert list(Path("saved").glob("*")) == []
+    assert {read_checkpoint(path)["global_step"] for path in Path("saved").iterdir()} == {1}
 
 
 class TestTheCommandLine:

@@ -123,13 +123,7 @@ def test_a_new_learning_rate_wins_over_a_sharded_checkpoint(strategy):
     assert row["learning_rate"] > 0
 
 
-def test_deepspeed_explains_that_it_cannot_continue_an_unsharded_checkpoint():
-    fit(build()[0]).save_checkpoint("stopped.ckpt")
-    with pytest.raises(RankFailure, match="no sharding, which one with DeepSpeed cannot continue"):
-        on_ranks(lambda: train("zero3", ckpt_path="stopped.ckpt"))
-
-
 def test_deepspeed_explains_that_it_cannot_change_its_stage():
     on_ranks(lambda: fit(build()[0], max_steps=1, **spread("zero2")).save_checkpoint("stopped.ckpt"))
-    with pytest.raises(RankFailure, match="ZeRO-1 or 2 on 2 ranks"):
+    with pytest.raises(RankFailure, match="ZeRO-1 and ZeRO-2 continue only their own"):
         on_ranks(lambda: train("zero3", ckpt_path="stopped.ckpt"))

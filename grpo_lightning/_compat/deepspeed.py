@@ -1,6 +1,8 @@
 """DeepSpeed's private names."""
 
-from torch import nn
+from typing import Any
+
+from torch import Tensor, nn
 
 from grpo_lightning._compat.library import Library
 from grpo_lightning._compat.torch import forward_hooks
@@ -11,6 +13,13 @@ deepspeed = Library("deepspeed")
 def use_gloo_on_cpus() -> None:
     """Its shared-memory collectives take minutes to compile, and gloo does the same job."""
     deepspeed.load("deepspeed.ops.__compatible_ops__")["deepspeed_shm_comm"] = False
+
+
+def merge_partitions(by_rank: list[list[Tensor]], layout: list[Any]) -> dict[str, Any]:
+    """From each rank's flat tensors under ZeRO-3 to one for each parameter, which `contiguous()` puts together."""
+    merged: dict[str, Any] = {}
+    deepspeed.load("deepspeed.utils.zero_to_fp32._zero3_merge_trainable_params")(merged, len(by_rank), by_rank, layout)
+    return merged
 
 
 def detach_old_engines(root: nn.Module) -> None:

@@ -93,6 +93,34 @@ def load_remote(url: str) -> dict[str, Any]:
     return lightning.load("lightning.fabric.utilities.cloud_io._load")(url, map_location="cpu", weights_only=True)
 
 
+def load_instead(trainer: Any, path: str) -> None:
+    """Make the running Trainer restore this checkpoint, and not the one that it was given."""
+    connector = lightning.get(trainer, "_checkpoint_connector")
+    _once(connector, "resume_start", lambda start, _, *args, **options: start(path, *args, **options))
+
+
+def read_with(trainer: Any, read: Callable[[], dict[str, Any]]) -> None:
+    """Make the running Trainer get its checkpoint from `read`, and not from its strategy."""
+    _once(trainer.strategy, "load_checkpoint", lambda *_, **__: read())
+
+
+def forget_replacements(trainer: Any) -> None:
+    """Those of a run that failed before it got to them."""
+    vars(trainer).pop("_run_stage", None)
+    vars(trainer.strategy).pop("load_checkpoint", None)
+    vars(lightning.get(trainer, "_checkpoint_connector")).pop("resume_start", None)
+
+
+def _once(owner: object, name: str, replacement: Callable[..., Any]) -> None:
+    """The next call of that method goes to `replacement`, which gets the method first."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        del vars(owner)[name]
+        return replacement(getattr(owner, name), *args, **kwargs)
+
+    lightning.set(owner, **{name: call})
+
+
 def slurm_resume_path(trainer: Any) -> str:
     """A free name from which Lightning, under SLURM, resumes by itself."""
     return lightning.get(trainer, "_checkpoint_connector.hpc_save_path")(trainer.default_root_dir)
@@ -130,6 +158,48 @@ def ranks_are_child_processes(trainer: Any) -> bool:
 
 
 # The training loop.
+
+
+def around_fit_loop(trainer: Any, wrapper: Callable[[Callable[[], None]], None]) -> None:
+    """`wrapper` gets what runs the sanity check and all of training, on every rank and under every launcher."""
+    _once(trainer, "_run_stage", wrapper)
+
+
+class BatchRunner:
+    """Runs `training_step` and the backward pass for one of Lightning's batches, as often as it is asked to."""
+
+    def __init__(self, loop: Any, optimizer: Any, index: int, arguments: Any) -> None:
+        self._loop, self._optimizer, self.index, self._arguments = loop, optimizer, index, arguments
+
+    def accumulate(self, zeroes_gradients: bool) -> None:
+        """With no exchange of gradients and no optimizer step."""
+        alone = lightning.load("lightning.pytorch.loops.utilities._block_parallel_sync_behavior")
+        with self._zeroing(zeroes_gradients), alone(self._loop.trainer.strategy, block=True):
+            lightning.get(self._loop, "_make_closure")(self._arguments, self._optimizer, self.index)()
+
+    def finish(self, zeroes_gradients: bool) -> Any:
+        """As Lightning would have."""
+        with self._zeroing(zeroes_gradients):
+            return type(self._loop).run(self._loop, self._optimizer, self.index, self._arguments)
+
+    @contextmanager
+    def _zeroing(self, is_wanted: bool) -> Iterator[None]:
+        make = lightning.get(self._loop, "_make_zero_grad_fn")
+        lightning.set(self._loop, _make_zero_grad_fn=lambda _, optimizer: make(0, optimizer) if is_wanted else None)
+        try:
+            yield
+        finally:
+            del vars(self._loop)["_make_zero_grad_fn"]
+
+
+@contextmanager
+def around_batches(trainer: Any, wrapper: Callable[[BatchRunner], Any]) -> Iterator[None]:
+    loop = trainer.fit_loop.epoch_loop.automatic_optimization
+    lightning.set(loop, run=lambda *arguments: wrapper(BatchRunner(loop, *arguments)))
+    try:
+        yield
+    finally:
+        del vars(loop)["run"]
 
 
 def window_is_open(trainer: Any) -> bool:

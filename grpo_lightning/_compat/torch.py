@@ -3,6 +3,7 @@
 import copy
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -24,6 +25,21 @@ module_casts = torch.overriding(_cast="_apply")
 def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
     """Those that run before `forward`, and those that run after it."""
     return torch.get(module, "_forward_pre_hooks"), torch.get(module, "_forward_hooks")
+
+
+def default_store() -> Any:
+    """The one through which the ranks found each other."""
+    return _load("torch.distributed.distributed_c10d._get_default_store")()
+
+
+def collectives_begun() -> int:
+    """How many this rank has entered, in all groups. Only the backends count them, and one written in Python cannot."""
+    total = 0
+    for group in list(_load("torch.distributed.distributed_c10d._world").pg_map):
+        for device in torch.get(group, "_device_types"):
+            with suppress(RuntimeError):
+                total += torch.get(torch.get(group, "_get_backend")(device), "_get_sequence_number_for_group")()
+    return total
 
 
 def parameter_table(module: nn.Module) -> dict[str, Any]:

@@ -1,17 +1,21 @@
 """Checkpoints on disk. At every instant of a save, the last good one is whole and can be found."""
 
+import math
 import os
 import shutil
 import time
 import uuid
-import zipfile
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import lightning as L
 from lightning.pytorch.plugins import AsyncCheckpointIO
+from torch.distributed.checkpoint import CheckpointException
 
 from grpo_lightning._compat.lightning import is_local
+from grpo_lightning.checkpoint_io.integrity import step_and_state
+from grpo_lightning.checkpoint_io.writer import BesideTarget
 from grpo_lightning.distributed.ranks import Ranks
 
 # The kinds of checkpoint.
@@ -22,22 +26,56 @@ SEALS = {DEEPSPEED: "latest", FSDP: "meta.pt"}
 NETWORK_DELAY_SECONDS = 65
 
 
-def save_atomically(trainer: L.Trainer, path: str | os.PathLike[str], weights_only: bool = False) -> None:
-    """Write under a hidden name, and rename once all of it is on disk. Every rank must call this."""
-    if not is_local(path) or isinstance(trainer.strategy.checkpoint_io, AsyncCheckpointIO):
+class CheckpointWriteError(OSError):
+    """The disk did not take a checkpoint."""
+
+
+def save_atomically(
+    trainer: L.Trainer, path: str | os.PathLike[str], weights_only: bool = False, keep_previous: bool = False
+) -> None:
+    """Write under a hidden name, and rename once all of it is on disk. Every rank must call this.
+
+    With `keep_previous`, the checkpoint that it replaces stays as "<its name>.previous.ckpt".
+    """
+    if not is_local(path) or isinstance(writer := trainer.strategy.checkpoint_io, AsyncCheckpointIO):
         # Neither can be renamed here: an object store has no such thing, and the other is not written yet.
         trainer.save_checkpoint(os.fspath(path), weights_only)
         return
     final, ranks = Path(path), Ranks.of(trainer)
     draft = _hidden(final, "partial")
-    ranks.on_first(lambda: _delete(draft))
+    keeps = ranks.on_first(lambda: _make_room(draft, final, trainer.global_step) and keep_previous)
+    errors: list[Any] = []
     try:
+        if isinstance(writer, BesideTarget):
+            writer.errors = errors
         trainer.save_checkpoint(draft, weights_only)
-    except BaseException:
+    except BaseException as error:
         if trainer.is_global_zero:
             _delete(draft)
+        if isinstance(error, OSError | CheckpointException) or isinstance(error.__context__, OSError):
+            raise _unwritten(final, error) from error
         raise
-    ranks.on_first(lambda: _commit(draft, final))
+    finally:
+        if isinstance(writer, BesideTarget):
+            writer.errors = None
+
+    def commit() -> None:
+        if errors:
+            raise _unwritten(final, errors[0]) from errors[0]
+        _commit(draft, final, keeps)
+
+    ranks.on_first(commit)
+
+
+def is_unwritten(error: BaseException) -> bool:
+    """Whether a checkpoint could not be written, on this rank or on the first."""
+    return isinstance(error, CheckpointWriteError) or f"with {CheckpointWriteError.__name__}:" in str(error)
+
+
+def set_aside(damaged: Path) -> None:
+    """Under a name that is no checkpoint's."""
+    remove(target := damaged.with_name(f"{damaged.name}.damaged"))
+    damaged.rename(target)
 
 
 def remove(path: Path) -> None:
@@ -56,14 +94,28 @@ def kind_of(path: Path) -> str | None:
     return next((kind for kind, seal in SEALS.items() if (path / seal).is_file()), None)
 
 
+def zero_layout(path: Path) -> tuple[int, bool]:
+    """How many ranks wrote a checkpoint of DeepSpeed's, or 0 for any other, and whether under stage 3."""
+    return len(list(path.glob("*/*optim_states.pt"))), any(path.glob("*/zero_pp*model_states.pt"))
+
+
 def checkpoints_in(*folders: Path) -> list[Path]:
-    """Those that a run can continue from or, if there are none, those that hold only weights."""
-    found = [path for folder in folders for path in folder.glob("[!.]*.ckpt") if kind_of(path)]
-    return list(filter(_has_training_state, found)) or found
+    """Those that a run can continue from or, if there are none, those that hold only weights. The latest step is first.
+
+    One whose step cannot be read comes before all, so that its damage is reported.
+    """
+    paths = {path.resolve(): path for folder in folders for path in sorted(folder.glob("[!.]*.ckpt")) if kind_of(path)}
+    found = {path: step_and_state(path) for path in paths.values()}
+    resumable = [path for path, (_, has_state) in found.items() if has_state] or list(found)
+
+    def recency(path: Path) -> tuple[float, int]:
+        return math.inf if (step := found[path][0]) is None else step, path.stat().st_mtime_ns
+
+    return sorted(resumable, key=recency, reverse=True)
 
 
 def newest(folders: Iterable[Path]) -> Path | None:
-    return max(checkpoints_in(*folders), key=lambda path: path.stat().st_mtime_ns, default=None)
+    return next(iter(checkpoints_in(*folders)), None)
 
 
 def check_shared(folder: Path, ranks: Ranks) -> None:
@@ -86,30 +138,36 @@ def check_shared(folder: Path, ranks: Ranks) -> None:
         raise ValueError(f"Rank {seen.index(False)} does not share {folder}. Put checkpoints on a shared file system.")
 
 
-def _has_training_state(path: Path) -> bool:
-    """Looks for a key in the pickle's bytes, so that no tensor is read and nothing is unpickled."""
-    index = path if path.is_file() else min([*path.glob(SEALS[FSDP]), *path.glob("*/*model_states.pt")], default=path)
-    try:
-        with zipfile.ZipFile(index) as archive:
-            return any(
-                b"lr_schedulers" in archive.read(name) for name in archive.namelist() if name.endswith("data.pkl")
-            )
-    except (OSError, zipfile.BadZipFile):
+def _unwritten(final: Path, error: BaseException) -> CheckpointWriteError:
+    cause = error.__context__ if isinstance(error.__context__, OSError) else error
+    return CheckpointWriteError(f"{final} could not be written ({cause!s:.300}). Check that its disk has space.")
+
+
+def _make_room(draft: Path, final: Path, step: int) -> bool:
+    """So that there are never more than two on the disk. Returns whether `final` is of an earlier step than `step`."""
+    _delete(draft)
+    if not kind_of(final) or (saved := step_and_state(final)[0]) == step:
         return False
+    remove(_beside(final, "previous"))
+    return saved is not None and saved < step and not final.is_symlink()
 
 
-def _commit(draft: Path, final: Path) -> None:
+def _commit(draft: Path, final: Path, keeps_previous: bool) -> None:
     if not draft.exists():  # Lightning swallows a PermissionError.
         raise PermissionError(f"The checkpoint {final} could not be written. Check its folder's permissions.")
     _flush(draft)
     # A folder cannot be replaced in one step, so the old one waits under a name that is still found.
-    previous = final.with_suffix(f".previous{final.suffix}")
-    if final.is_dir() or (draft.is_dir() and os.path.lexists(final)):
-        remove(previous)
-        final.rename(previous)
+    replaced = _beside(final, "replaced")
+    if keeps_previous or final.is_dir() or (draft.is_dir() and os.path.lexists(final)):
+        remove(old := _beside(final, "previous") if keeps_previous else replaced)
+        final.rename(old)
     draft.replace(final)
     _sync(final.parent)
-    remove(previous)
+    remove(replaced)
+
+
+def _beside(path: Path, state: str) -> Path:
+    return path.with_suffix(f".{state}{path.suffix}")
 
 
 def _flush(path: Path) -> None:

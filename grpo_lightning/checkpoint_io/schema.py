@@ -48,10 +48,16 @@ class SavedTally(TypedDict):
 
 
 class TextSettings(TypedDict):
-    """What an export needs to behave as in training. `chat_template` is None if it was the tokenizer's own."""
+    """What an export needs to behave as in training.
+
+    Attributes:
+        chat_template: None if it was the tokenizer's own.
+        long_rope: Whether every sequence had LongRoPE's long frequencies.
+    """
 
     chat_template: str | None
     stop_token_ids: list[int]
+    long_rope: bool
 
 
 class Saved(TypedDict):
@@ -65,8 +71,11 @@ class Saved(TypedDict):
         frozen: The saved weights that are not trained.
         fixed_arguments: Those of GRPOModule that a subclass's constructor gave it, and so takes from nobody.
         optimizer_settings: What the optimizer and the scheduler were configured with.
+        optimizer_order: The names of the parameters, as an unsharded optimizer numbers them.
         plateau_readings: The metrics that a plateau scheduler was about to get.
         settings: Everything else that an exact continuation depends on.
+        data_fingerprint: A checksum of the training prompts.
+        held_out_rule: How `val_fraction` chose its rows: see data/held_out.py.
         rollout: The rollout, if the next step trains on it again.
     """
 
@@ -79,8 +88,11 @@ class Saved(TypedDict):
     frozen: list[str]
     fixed_arguments: list[str]
     optimizer_settings: dict[str, Any] | None
+    optimizer_order: list[str] | None
     plateau_readings: dict[str, float]
     settings: dict[str, Any]
+    data_fingerprint: int | None
+    held_out_rule: int
     rollout: SavedRollout | None
     tally: SavedTally
 
@@ -89,7 +101,8 @@ def _from_format_1(saved: dict[str, Any]) -> dict[str, Any]:
     """It had nothing of subclasses, the data's rows, the model's class or its template."""
     if rollout := saved["rollout"]:
         rollout = rollout | {"rows": [{} for _ in rollout["prompts"]], "indices": None}
-    added: dict[str, Any] = {"plateau_readings": {}, "fixed_arguments": [], "model_class": None, "text": None}
+    added: dict[str, Any] = dict.fromkeys(("model_class", "text", "optimizer_order", "data_fingerprint"))
+    added |= {"plateau_readings": {}, "fixed_arguments": [], "held_out_rule": 1}
     return added | saved | {"rollout": rollout}
 
 

@@ -1,12 +1,14 @@
 """LightningCLI for GRPOModule."""
 
 import inspect
+import io
 import os
 import pkgutil
 import shlex
 import sys
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext, redirect_stderr
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -18,12 +20,13 @@ from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import Logger, WandbLogger
 from typing_extensions import override
 
+from grpo_lightning._common import secrets
 from grpo_lightning._compat.jsonargparse import cli_steps, list_in_help, set_help, subcommand_parser
 from grpo_lightning._compat.lightning import continue_run
 from grpo_lightning.callbacks import AlignedCheckpoint, CompletionLogger, HFExport
-from grpo_lightning.checkpoint_io.files import kind_of
 from grpo_lightning.cli.check import check, trial_trainer
 from grpo_lightning.cli.export import export
+from grpo_lightning.cli.folder_lock import locked
 from grpo_lightning.cli.metrics_file import MetricsFile
 from grpo_lightning.cli.predictions import PredictionFile
 from grpo_lightning.cli.report import report
@@ -32,10 +35,10 @@ from grpo_lightning.cli.run_record import RunRecord
 from grpo_lightning.cli.serve import serve
 from grpo_lightning.cli.shipped_configs import with_shipped_configs
 from grpo_lightning.cli.subclasses import names_a_class
+from grpo_lightning.cli.variables import with_variables, without_secrets
 from grpo_lightning.cli.yaml_checks import yaml_slips
 from grpo_lightning.data import PromptDataModule
 from grpo_lightning.module import GRPOModule
-from grpo_lightning.strategies import check_can_continue
 
 CHECKPOINT_INTERVAL = timedelta(minutes=10)
 # Subcommands that need no Trainer. Their options and help are their functions' arguments and docstrings.
@@ -43,6 +46,14 @@ TOOLS: dict[str, Callable[..., None]] = {"export": export, "report": report}
 
 
 def main() -> None:
+    try:
+        _run_command()
+    except BaseException as error:
+        secrets.scrub(error)
+        raise
+
+
+def _run_command() -> None:
     sys.argv[1:] = with_shipped_configs(sys.argv[1:])
     # As `python -m` does, so that YAML can name a reward in the user's own file.
     if str(Path.cwd()) not in sys.path:
@@ -88,7 +99,12 @@ class GRPOCommand(LightningCLI):
             set_help(subcommand_parser(self, name), "--ckpt_path", text)
         text = "A new JSON Lines file to write. By default, predictions.jsonl in the run's folder is replaced."
         subcommand_parser(self, "predict").add_argument("--output", type=str | None, help=text)
-        super().parse_arguments(parser, args)
+        complaints = io.StringIO()  # They quote the options, secrets and all.
+        try:
+            with redirect_stderr(complaints):
+                super().parse_arguments(parser, args)
+        finally:
+            sys.stderr.write(secrets.scrubbed_options(complaints.getvalue()))
 
     def _read_hyperparameters(self, inherited: Callable[[], None]) -> None:
         """Lightning would let a checkpoint's hyperparameters override the command line."""
@@ -114,13 +130,14 @@ class GRPOCommand(LightningCLI):
             model.model, options.ckpt_path = str(options.ckpt_path), None
             if "peft_config" in model:  # An exported adapter brings its own.
                 model.peft_config = None
+        self.config[self.subcommand] = with_variables(options)
 
     def _reproducible(self, options: Any) -> str:
         options = options.clone()
         options.ckpt_path = None if options.ckpt_path == "last" else options.ckpt_path
         if (model := _arguments_of(options.model)).get("engine.init_args.api_key"):
             model["engine.init_args.api_key"] = None
-        return subcommand_parser(self, str(self.subcommand)).dump(options, skip_unset=False)
+        return without_secrets(subcommand_parser(self, str(self.subcommand)).dump(options, skip_unset=False))
 
     def _with_defaults(self, config: str) -> str:
         parser = subcommand_parser(self, "fit")
@@ -174,16 +191,17 @@ class GRPOCommand(LightningCLI):
         if trainer.fast_dev_run:
             trainer.fit(model, datamodule=datamodule, ckpt_path=self._folder.find_checkpoint(ckpt_path), **kwargs)
             return
-        checkpoint = self._folder.starting_point(self._config_text, ckpt_path)
-        if checkpoint is not None:
-            check_can_continue(trainer, kind_of(checkpoint))
-            for logger in trainer.loggers:
-                if isinstance(logger, WandbLogger) and self._folder.wandb_id.exists():
-                    continue_run(logger, self._folder.wandb_id.read_text(encoding="utf-8").strip())
-            trainer.print(f"Continuing from {checkpoint}. To start afresh, use a new --trainer.default_root_dir.")
+        with locked(self._folder.path) if trainer.is_global_zero else nullcontext():
+            self._fit(model, datamodule, self._folder.starting_point(self._config_text, ckpt_path), **kwargs)
+
+    def _fit(self, model: GRPOModule, datamodule: PromptDataModule, checkpoint: Path | None, **kwargs: Any) -> None:
+        trainer: Any = self.trainer
+        for logger in trainer.loggers if checkpoint is not None else ():
+            if isinstance(logger, WandbLogger) and self._folder.wandb_id.exists():
+                continue_run(logger, self._folder.wandb_id.read_text(encoding="utf-8").strip())
         validates = datamodule.has_val and trainer.limit_val_batches != 0
 
-        trainer.fit(model, datamodule=datamodule, ckpt_path=checkpoint, **kwargs)
+        trainer.fit(model, datamodule=datamodule, ckpt_path=self._folder.to_load(checkpoint), **kwargs)
         if validates and trainer.global_step not in self._record.held_out:
             trainer.validate(model, datamodule=datamodule, verbose=False)
         self._print_result()

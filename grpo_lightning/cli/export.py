@@ -45,7 +45,7 @@ def export(
     if (text := schema.read(read_header(ckpt_path))["text"]) is None:  # Format 1 does not say what training used.
         template = ChatTemplate(module.tokenizer)
         stop_ids = stop_token_ids(module.model, template, chat=template.exists)
-        text = schema.TextSettings(chat_template=None, stop_token_ids=sorted(stop_ids))
+        text = schema.TextSettings(chat_template=None, stop_token_ids=sorted(stop_ids), long_rope=False)
     write_export(module.model, module.tokenizer, text, dirpath, merge, precision)
     print(f"Exported {ckpt_path} to {dirpath}")
 

@@ -2,12 +2,15 @@
 
 import csv
 from collections.abc import Mapping
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 from typing_extensions import override
+
+from grpo_lightning.data.text_files import open_text
 
 
 class MetricsFile(Logger):
@@ -69,10 +72,19 @@ class MetricsFile(Logger):
             return next(csv.reader(file), [])
 
     def rows(self) -> list[dict[str, Any]]:
-        if not self._path.exists():
+        """Also after a spreadsheet has saved the file again, perhaps with semicolons and decimal commas."""
+        if not self._path.exists() or not self._path.stat().st_size:
             return []
-        with self._path.open(newline="", encoding="utf-8") as file:
-            return list(csv.DictReader(file))
+        with open_text(self._path, None) as file:
+            lines = [line for line in file if line.strip(",;\t \n")]
+        lines = list(dropwhile(lambda line: not line.lstrip('"').startswith("step"), lines))
+        rows = csv.DictReader(lines, delimiter=max(",;\t", key="".join(lines[:1]).count))
+        return [
+            {name: cell and cell.replace(",", ".") for name, cell in row.items() if name}
+            | {"step": row.get("step") and row["step"].replace(",", ".").partition(".")[0]}
+            for row in rows
+            if (row.get("step") or "")[:1].isdigit()
+        ]
 
     def _rewrite(self, rows: list[dict[str, Any]]) -> None:
         self._path.parent.mkdir(parents=True, exist_ok=True)

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from grpo_lightning.checkpoint_io.files import newest
+from grpo_lightning.checkpoint_io.resuming import Newest
 
 CONFIG_HEADER = "# The full configuration of the grpo-lightning run in this folder.\n"
 
@@ -67,6 +68,13 @@ class RunFolder:
 
     def newest_checkpoint(self) -> Path | None:
         return newest([self.checkpoints, *self.extra_checkpoint_folders])
+
+    def to_load(self, checkpoint: Path | None) -> str | None:
+        """The path for the Trainer. If the newest checkpoint is damaged, it may take the one before."""
+        latest = Newest.among([self.checkpoints, *self.extra_checkpoint_folders])
+        if checkpoint is None:
+            return None
+        return latest if latest and checkpoint == Path(latest) else str(checkpoint)
 
     def find_checkpoint(self, ckpt_path: str | Path | None) -> Path | None:
         """The file that `--ckpt_path` means. Lightning would take a missing "last" as a wish to start from nothing."""

@@ -5,6 +5,7 @@ from typing import Any
 
 import lightning as L
 from lightning.pytorch.loggers import WandbLogger
+from lightning.pytorch.utilities import rank_zero_only
 from typing_extensions import override
 
 from grpo_lightning.checkpoint_io.files import save_atomically
@@ -29,6 +30,10 @@ class RunRecord(L.Callback):
     @override
     def on_load_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
         self.restored_at = checkpoint["global_step"]
+        if trainer.state.fn == "fit":
+            rank_zero_only(print)(
+                f"Continuing from {trainer.ckpt_path}. To start afresh, use a new --trainer.default_root_dir."
+            )
 
     @override
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
@@ -43,8 +48,9 @@ class RunRecord(L.Callback):
 
     @override
     def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        if trainer.checkpoint_callbacks:
-            save_atomically(trainer, self._folder.last_checkpoint)
+        if savers := trainer.checkpoint_callbacks:
+            keeps = all(getattr(saver, "keep_previous", True) for saver in savers)
+            save_atomically(trainer, self._folder.last_checkpoint, keep_previous=keeps)
 
     @override
     def on_validation_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:

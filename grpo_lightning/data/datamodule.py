@@ -5,27 +5,31 @@ import sys
 import warnings
 from collections.abc import Callable, Mapping
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, Union, get_args
 
 import lightning as L
-import numpy as np
 from typing_extensions import override
 
 from grpo_lightning._common.arguments import require_choice, require_instance, require_integer, require_number
 from grpo_lightning._common.lazy import datasets, is_datasets_instance
 from grpo_lightning.data.curriculum import Curriculum, CurriculumFn
+from grpo_lightning.data.held_out import BY_STRETCHES, is_held_out
 from grpo_lightning.data.lengths import LongPrompts, PromptEncoder
 from grpo_lightning.data.mix import Mix
 from grpo_lightning.data.prompt_format import PromptFormat
 from grpo_lightning.data.prompts import Prompts
+from grpo_lightning.data.rows import checksum
 from grpo_lightning.data.schedule import Schedule, Tickets
 from grpo_lightning.data.sources import PlainSource, name_of, open_source
 from grpo_lightning.data.stream import ENDLESS, PromptStream
 from grpo_lightning.policy.chat_template import ChatTemplate
 
-# The command line reads this type. Its quoted names are looked up in this file, where the constructor is.
-Source: TypeAlias = Union[PlainSource, "datasets.Dataset", "datasets.IterableDataset"]
-CACHED = ("_train_and_held_out", "_opened", "train_prompts", "_curriculum")
+# The command line reads these types. Their quoted names are looked up in this file, where the constructor is.
+# Without Path it would read a data file as a config, and with Path any earlier it would write a list as one string.
+Source: TypeAlias = Union[PlainSource, "datasets.Dataset", "datasets.IterableDataset", Path]
+Sources: TypeAlias = Union[PlainSource, "datasets.Dataset", "datasets.IterableDataset", dict[str, Source], Path, None]
+CACHED = ("_train_and_held_out", "_opened", "train_prompts", "_curriculum", "fingerprint")
 PURPOSES = {"train": "train", "val": "validate", "test": "test or predict"}
 
 
@@ -64,12 +68,12 @@ class PromptDataModule(L.LightningDataModule):
 
     def __init__(
         self,
-        train: Source | dict[str, Source] | None = None,
-        val: Source | dict[str, Source] | None = None,
+        train: Sources = None,
+        val: Sources = None,
         prompts_per_step: int = 4,
         shuffle: bool = True,
         *,
-        test: Source | dict[str, Source] | None = None,
+        test: Sources = None,
         prompt_column: str | None = None,
         prompt_template: str | None = None,
         system_prompt: str | None = None,
@@ -108,11 +112,11 @@ class PromptDataModule(L.LightningDataModule):
         self._chat_template_kwargs = dict(chat_template_kwargs or {})
         self._max_prompt_length, self._long_prompts = max_prompt_length, long_prompts
         self.held_out: dict[str, list[HeldOutBatch]] = {"val": [], "test": []}
-        self.has_chats = False
+        self.has_chats, self.held_out_rule = False, BY_STRETCHES
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A subclass may assign `train`, `val` and `test` later, as in `setup`. They are then read anew."""
-        if name in PURPOSES:
+        if name in PURPOSES or (name == "held_out_rule" and value != vars(self).get(name)):
             for read in CACHED:
                 vars(self).pop(read, None)
         super().__setattr__(name, value)
@@ -155,7 +159,8 @@ class PromptDataModule(L.LightningDataModule):
         sets = {name: prompts for name, (prompts, _) in admitted.items()}
         if split == "train":
             self.train_prompts = _as_one(sets)
-            vars(self).pop("_curriculum", None)
+            for stale in ("_curriculum", "fingerprint"):
+                vars(self).pop(stale, None)
         else:
             self.held_out[split] = [
                 HeldOutBatch(name, prompts, range(len(prompts))[start : start + self.prompts_per_step])
@@ -177,6 +182,12 @@ class PromptDataModule(L.LightningDataModule):
     def train_prompts(self) -> Any:
         """What `admit` left. Outside of `fit`, where DeepSpeed and checkpoints ask how many there are, all."""
         return range(ENDLESS) if self.train is None or self.is_streaming else _as_one(self._train_and_held_out[0])
+
+    @cached_property
+    def fingerprint(self) -> int | None:
+        """A checksum of the training prompts with their columns, or of a stream's first block."""
+        prompts = self.train_prompts
+        return None if isinstance(prompts, range) else checksum(prompts.first_block if self.is_streaming else prompts)
 
     @property
     def schedule(self) -> Schedule:
@@ -249,7 +260,9 @@ class PromptDataModule(L.LightningDataModule):
             prompts.columns = columns  # So that a reward gets None for a set that lacks its column.
         if self._val_fraction is None:
             return sets, {}
-        held_out = {name: _is_held_out(len(prompts), self._val_fraction) for name, prompts in sets.items()}
+        held_out = {
+            name: is_held_out(len(prompts), self._val_fraction, self.held_out_rule) for name, prompts in sets.items()
+        }
         return (
             {name: prompts.select(~held_out[name]) for name, prompts in sets.items()},
             {name: prompts.select(held_out[name]) for name, prompts in sets.items()},
@@ -289,12 +302,6 @@ def _by_name(sources: Any) -> dict[str, Source]:
 
 def _as_one(sets: Mapping[str, Prompts]) -> Prompts | Mix:
     return sets[""] if list(sets) == [""] else Mix(sets)
-
-
-def _is_held_out(size: int, fraction: float) -> np.ndarray:
-    if (count := max(1, round(fraction * size))) == size:
-        raise ValueError(f"`val_fraction` leaves none of the {count} prompts to train on. Lower it.")
-    return np.random.default_rng(0).permutation(size) < count
 
 
 def _admitted(prompts: Prompts, encoder: PromptEncoder) -> tuple[Prompts, int]:

@@ -67,11 +67,16 @@ def _has_suffix(item: Any) -> bool:
 
 
 def _is_file_name(text: str) -> bool:
-    """A sentence may end in a file's name too, so with spaces it must start with a folder or exist."""
+    """A sentence may end in a file's name too, so with spaces it must exist, or start with a folder that does."""
     if not _has_suffix(text) or "\n" in text:
         return False
     first, *rest = text.split(" ")
-    return not rest or "/" in first or _exists(text) or (is_pattern(text) and bool(_glob(text)))
+    return (
+        not rest
+        or ("/" in first and _exists(first.partition("/")[0] or "/"))
+        or _exists(text)
+        or (is_pattern(text) and bool(_glob(text)))
+    )
 
 
 def _exists(name: str | os.PathLike[str]) -> bool:

@@ -24,6 +24,7 @@ class PromptEncoder:
         limit: The most tokens in a prompt, if there is a limit.
         why: Where the limit comes from.
         vocabulary_size: The number of tokens that the model has embeddings for.
+        exact_beyond: A length below the limit beyond which a bound will not do, because it decides something.
     """
 
     template: ChatTemplate
@@ -31,6 +32,7 @@ class PromptEncoder:
     limit: int | None
     why: str
     vocabulary_size: int
+    exact_beyond: int = UNKNOWN_SIZE
 
     def __call__(self, prompt: Prompt) -> list[int]:
         """The end stays, because that is where the question and the start of the answer are."""
@@ -84,7 +86,7 @@ class PromptEncoder:
         if len(prompts) > MOST_PROMPTS_ALL_MEASURED:
             _, examples, shapes = np.unique(prompts.shapes, return_index=True, return_inverse=True)
             lengths = prompts.sizes + np.array([self._length(prompts, index) for index in examples.tolist()])[shapes]
-            unsure = np.flatnonzero(lengths > (self.limit or UNKNOWN_SIZE))
+            unsure = np.flatnonzero(lengths > min(self.limit or UNKNOWN_SIZE, self.exact_beyond))
         lengths[unsure] = [self._length(prompts, index) for index in unsure.tolist()]
         return lengths
 

@@ -1,6 +1,7 @@
 """Several named sets of training prompts as one."""
 
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ class Mix:
         return self.sets[self._names[number]][index - int(self._starts[number])]
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        return map(self.__getitem__, range(len(self)))
+        return chain.from_iterable(self.sets.values())
 
     def set_of(self, index: int) -> str:
         return self._names[self._number_of(index)]

@@ -9,8 +9,8 @@ from grpo_lightning.data.rows import RowError, find_column
 BRACES = re.compile(r"\{(\{[^{}\n]+\})\}|\{([^{}\n]+)\}")
 WORD = re.compile(r"[^\W\d]\w*")
 # What its writer surely meant as a field, such as {Answer Choices} or {price:.2f}. JSON and sets need no escapes.
-NAME = re.compile(r"\s*[^\W\d][\w .()\[\]-]*(?:[!:]\S+)?")
-BEFORE_LATEX_ARGUMENT = re.compile(r"(?:\\[A-Za-z]+|\\[A-Za-z]+\{[^{}]*\}|[\^_\\])$")
+NAME = re.compile(r"\s*\d*[^\W\d][\w .()\[\]#%$?&-]*(?:[!:]\S+)?")
+BEFORE_LATEX_ARGUMENT = re.compile(r"(?:\\[A-Za-z]+|\\[A-Za-z]+\{[^{}]*\}|\\|(?<!\})[\^_])$")
 
 
 class PromptTemplate:

@@ -56,16 +56,20 @@ class Prompts:
         return dict.fromkeys(self.columns) | self._form.apply(self._rows[int(self._kept[index])])
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        return map(self.__getitem__, range(len(self)))
+        blank = dict.fromkeys(self.columns)
+        return (blank | self._form.apply(item) for item in self._kept_items())
 
     def column(self, name: str) -> Iterator[Any]:
         """Many times faster than reading whole rows."""
-        is_kept = np.zeros(len(self._rows), dtype=bool)
-        is_kept[self._kept] = True
         is_made = name in ("prompt", "answer")  # Such an answer is cut from the end of a chat.
-        for item in compress(each_row(self._rows), is_kept.tolist()):
+        for item in self._kept_items():
             cell = item.get(name) if isinstance(item, MAPPINGS) and name != "prompt" else None
             yield self._form.apply(item).get(name) if cell is None and is_made else cell
+
+    def _kept_items(self) -> Iterator[Any]:
+        is_kept = np.zeros(len(self._rows), dtype=bool)
+        is_kept[self._kept] = True
+        return compress(each_row(self._rows), is_kept.tolist())
 
     def select(self, is_kept: np.ndarray) -> Self:
         part = copy.copy(self)

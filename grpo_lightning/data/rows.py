@@ -1,6 +1,9 @@
 """What the readers of a row share."""
 
-from collections.abc import Collection, Mapping
+import json
+import zlib
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 from grpo_lightning.data.csv_rows import column_name
 
@@ -10,6 +13,15 @@ MAPPINGS = (dict, Mapping)
 
 class RowError(ValueError):
     """Its message continues a sentence that begins by saying where the row is."""
+
+
+def checksum(rows: Iterable[Mapping[str, Any]]) -> int:
+    """It ignores the order of the columns, and the values that JSON has no form for, which may differ at each start."""
+    encode, total = json.JSONEncoder(skipkeys=True, default=lambda value: type(value).__name__).encode, 0
+    for row in rows:
+        cells = sorted((str(name), cell) for name, cell in row.items() if cell is not None)
+        total = zlib.crc32(encode(cells).encode(), total)
+    return total
 
 
 def find_column(name: str, columns: Collection[str]) -> str | None:

@@ -60,7 +60,7 @@ if TYPE_CHECKING:
 
     PlainSource: TypeAlias = Task | HubDataset | str | Path | list[Any] | pandas.DataFrame | torch_data.Dataset
 else:
-    # The command line reads this type. With Path it would write a list as one string, and with Any read "42" as 42.
+    # The command line reads this type. With Any it would read "42" as 42.
     PlainSource = Task | HubDataset | str | list[str | Task | HubDataset | dict | list]
 
 

@@ -33,7 +33,7 @@ class PromptStream:
         """`admit` checks a block, and returns what stays of it. With no `seed`, the order is the stream's own."""
         self._rows, self._name, self._form, self._admit, self._seed = rows, name, form, admit, seed
         self._restart()
-        self.columns = list(self._block[0])
+        self.columns, self.first_block = list(self._block[0]), self._block
 
     def __len__(self) -> int:
         return ENDLESS

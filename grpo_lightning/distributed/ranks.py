@@ -10,27 +10,30 @@ from typing import Any, TypeVar
 import lightning as L
 import torch.distributed as dist
 
+from grpo_lightning.distributed.meetings import OtherRankError, meet
+
 T = TypeVar("T")
 PAUSE_AT_EXIT_SECONDS = 0.5
 
 
-class OtherRankError(RuntimeError):
-    """This rank stops because another one failed."""
-
-
 @dataclass(frozen=True)
 class Ranks:
-    """Every method but `share` must be called by all ranks, in the same order."""
+    """Every method but `share` must be called by all ranks, in the same order.
+
+    Attributes:
+        meets: Whether they meet before each exchange, and so hear of a failure. That is too slow for every token.
+    """
 
     rank: int = 0
     size: int = 1
+    meets: bool = False
 
     @classmethod
     def of(cls, trainer: L.Trainer) -> "Ranks":
         """Not read from the process group, which can outlive its Trainer and meet a single-process one."""
         if trainer.world_size > 1:
             _pause_at_exit()
-        return cls(trainer.global_rank, trainer.world_size)
+        return cls(trainer.global_rank, trainer.world_size, meets=True)
 
     def share(self, count: int) -> range:
         """This rank's part of `count` items: consecutive, in the order of the ranks, and perhaps empty."""
@@ -40,6 +43,7 @@ class Ranks:
         """Every rank's `value`, in the order of the ranks. Tensors in it must be on the CPU."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
+            self._meet()
             dist.all_gather_object(values, value)
         return values
 
@@ -47,6 +51,7 @@ class Ranks:
         """The first rank's `value`."""
         values = [value]
         if self.size > 1:
+            self._meet()
             dist.broadcast_object_list(values)
         return values[0]
 
@@ -68,7 +73,7 @@ class Ranks:
         for rank, (_, failure) in enumerate(outcomes):
             if failure is not None:
                 error = OtherRankError(f"Rank {rank} failed with {failure}") if error is None else error
-                vars(error)["raised_on_every_rank"] = True
+                mark_raised_on_every_rank(error)
                 raise error
         return [result for result, _ in outcomes]
 
@@ -80,6 +85,14 @@ class Ranks:
     def all_raised(self, error: BaseException) -> bool:
         """Whether every rank is known to be handling this failure, so that they can still act together."""
         return self.size == 1 or "raised_on_every_rank" in vars(error)
+
+    def _meet(self) -> None:
+        if self.meets:
+            meet()
+
+
+def mark_raised_on_every_rank(error: BaseException) -> None:
+    vars(error)["raised_on_every_rank"] = True
 
 
 @cache

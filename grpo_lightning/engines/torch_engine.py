@@ -1,12 +1,15 @@
 """Generation with the policy's own weights."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from torch import Tensor
 from typing_extensions import override
 
 from grpo_lightning._common.arguments import require_number
+from grpo_lightning._common.memory import retrying
 from grpo_lightning._common.models import causal_lm
 from grpo_lightning._common.modes import without_gradients
 from grpo_lightning.distributed.ranks import Ranks
@@ -19,6 +22,8 @@ from grpo_lightning.policy.capacity import capacity_within, default_gigabytes
 from grpo_lightning.policy.paths import FAST
 from grpo_lightning.policy.policy import Policy
 from grpo_lightning.policy.types import Capacity
+
+log = logging.getLogger(__name__)
 
 # Keeps a rank with fewer prompts than the others running its part of a sharded model.
 IDLE = Request(prompt=[0, 0], seeds=[0])
@@ -34,6 +39,9 @@ class TorchEngine(Engine):
             finish. By default a quarter of the GPU, or 4 on a CPU.
     """
 
+    # Set once memory has run out.
+    _most_rows: int | None = None
+
     def __init__(self, ds3_gather_for_generation: bool = True, decoding_gigabytes: float | None = None) -> None:
         if decoding_gigabytes is not None:
             require_number("decoding_gigabytes", decoding_gigabytes, above=0)
@@ -47,7 +55,7 @@ class TorchEngine(Engine):
     @override
     def generate(self, requests: Sequence[Request], sampling: Sampling, stop_ids: frozenset[int]) -> list[Completion]:
         ending = Ending(stop_ids, sampling, self.tokenizer)
-        policy = self._policy.unsharded() if self.ds3_gather_for_generation else self._policy
+        policy = retrying(self._policy.unsharded, _cannot_gather) if self.ds3_gather_for_generation else self._policy
         ranks = ranks_sharing(policy.model)
         if not (prompts := ranks.maximum(len(requests))):
             return []
@@ -64,8 +72,44 @@ class TorchEngine(Engine):
                 completion_length=sampling.max_completion_length,
                 shares_prompts=policy.path is FAST,
             )
-            waves = [requests] if ranks.size == 1 else _waves(requests, capacity, group_size, ranks)
-            return [one for wave in waves for one in _complete(policy, wave, sampling, ending, capacity, ranks)]
+            if ranks.size > 1:
+                waves = _waves(requests, capacity, group_size, ranks)
+                done = (partial(_complete, policy, wave, sampling, ending, capacity, ranks) for wave in waves)
+                return [one for work in done for one in retrying(work, _cannot_repeat)]
+            rows = min(capacity.rows, sum(len(request.seeds) for request in requests))
+            return retrying(
+                lambda: _complete(policy, requests, sampling, ending, self._bounded(capacity), ranks),
+                partial(self._halve, rows),
+            )
+
+    def _bounded(self, capacity: Capacity) -> Capacity:
+        if self._most_rows is None:
+            return capacity
+        rows = min(capacity.rows, self._most_rows)
+        return Capacity(rows, min(capacity.prompts, rows), prompts_per_pass=1, copies_weights=False)
+
+    def _halve(self, rows: int, error: BaseException) -> bool:
+        """A completion's tokens follow from its seed, so they do not depend on how many are decoded at once."""
+        if self._most_rows == 1:
+            error.add_note("Even one completion does not fit in memory. Lower `max_completion_length`.")
+            return False
+        self._most_rows = max(1, min(rows, self._most_rows or rows) // 2)
+        log.warning(
+            "Generation ran out of memory, so it is done again with %d completions at once. To avoid this, lower"
+            " TorchEngine's `decoding_gigabytes`.",
+            self._most_rows,
+        )
+        return True
+
+
+def _cannot_gather(error: BaseException) -> bool:
+    error.add_note("The whole model does not fit on one rank. Set TorchEngine's `ds3_gather_for_generation=False`.")
+    return False
+
+
+def _cannot_repeat(error: BaseException) -> bool:
+    error.add_note("The ranks of a sharded model cannot repeat a generation. Lower TorchEngine's `decoding_gigabytes`.")
+    return False
 
 
 def _waves(requests: Sequence[Request], capacity: Capacity, group_size: int, ranks: Ranks) -> list[list[Request]]:

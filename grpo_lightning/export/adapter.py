@@ -9,8 +9,9 @@ from peft import get_peft_model, get_peft_model_state_dict
 from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file, save_file
 from torch import Tensor
+from transformers import AutoModelForCausalLM
 
-from grpo_lightning._common.models import causal_lm, misplaced, quantization_of
+from grpo_lightning._common.models import auto_class_for, causal_lm, misplaced, quantization_of
 from grpo_lightning.export.base import StoredBase
 from grpo_lightning.export.read_back import check_placed, check_same, reading_back
 
@@ -34,6 +35,17 @@ def compared_layers(model: Any) -> dict[str, Any]:
     return dict(layers if _splits_base(model.active_peft_config) else layers[:1] + layers[-1:])
 
 
+def check_can_undo_split(model: Any) -> None:
+    """PEFT can repeat an exact PiSSA or OLoRA when it loads the adapter, but none of the others."""
+    config = model.active_peft_config
+    is_repeatable = not _splits_base(config) or config.init_lora_weights.lower() in ("pissa", "olora")
+    if not is_repeatable and not StoredBase(causal_lm(model), config.revision).has_weights:
+        raise ValueError(
+            f"{config.init_lora_weights!r} takes a part out of the base, which an exported adapter can put back only if"
+            " the base is at the top of its folder or hub repository, as safetensors. Give HFExport `merge=True`."
+        )
+
+
 def write_adapter(model: Any, folder: Path) -> None:
     stored = StoredBase(causal_lm(model), model.active_peft_config.revision)
     model.save_pretrained(str(folder), save_embedding_layers=stored.is_resized or "auto")
@@ -51,8 +63,9 @@ def write_adapter(model: Any, folder: Path) -> None:
             _warn_of_a_changed_base(config, compared_layers(model), stored)
         _untie(config, weights, model.active_peft_config)
         old, new = stored.renaming
-        if old != new:
+        if old != new or auto_class_for(causal_lm(model).config) is not AutoModelForCausalLM:
             weights = {name.replace(PREFIX + old, PREFIX + new, 1): weight for name, weight in weights.items()}
+            # With whole names, loading it onto the language model alone is an error, and does not silently do nothing.
             config.target_modules = {_renamed(name, old, new) for name in model.base_model.targeted_module_names}
             config.auto_mapping = config.layers_to_transform = config.layers_pattern = None
         save_file(weights, folder / WEIGHTS_FILE, {"format": "pt"})
@@ -74,7 +87,7 @@ def _make_plain_lora(config: Any, weights: dict[str, Tensor], layers: dict[str, 
     for name, layer in layers.items():
         rest, rank = layer.get_base_layer().weight.detach(), layer.r["default"]
         if (whole := stored.weight(f"{name}.weight", rest)) is None:
-            raise FileNotFoundError(f"its base is not on disk, so it does not undo {config.init_lora_weights!r}")
+            raise FileNotFoundError("its base has no safetensors, so only PEFT can load it and repeat its split")
         taken = whole.to(rest.dtype).float() - rest.float()
         left, sizes, right = torch.svd_lowrank(taken.T if layer.fan_in_fan_out else taken, 2 * rank + 8, niter=4)
         roots = (sizes[:rank] / layer.scaling["default"]).sqrt()

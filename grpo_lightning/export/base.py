@@ -32,6 +32,10 @@ class StoredBase:
         return Path(path) if path else None
 
     @property
+    def has_weights(self) -> bool:
+        return any(map(self.file, (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME)))
+
+    @property
     def is_resized(self) -> bool:
         stored = self._config.get("text_config") or self._config
         return stored.get("vocab_size") not in (None, getattr(self._model.config.get_text_config(), "vocab_size", None))

@@ -1,6 +1,8 @@
 """Writes an export, reads it back, and only then puts it in place."""
 
+import copy
 import shutil
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ from grpo_lightning._common.models import causal_lm, quantization_of
 from grpo_lightning.checkpoint_io.schema import TextSettings
 from grpo_lightning.distributed import fsdp
 from grpo_lightning.distributed.weights import unsharded_copy
-from grpo_lightning.export.adapter import compared_layers, write_adapter
+from grpo_lightning.export.adapter import check_can_undo_split, compared_layers, write_adapter
 from grpo_lightning.export.read_back import ExportError
 from grpo_lightning.export.text import write_text_files
 from grpo_lightning.export.whole import write_whole
@@ -43,6 +45,8 @@ def check_can_export(model: Any, folder: Path, merge: bool, dtype: torch.dtype |
             "Merging into quantized weights would round the adapter away. Export the adapter, and merge it into the"
             " unquantized model."
         )
+    if is_adapter:
+        check_can_undo_split(model)
     if is_adapter and dtype is not None:
         raise ValueError("`dtype` applies to whole weights, and an adapter is small. Leave it unset, or set `merge`.")
 
@@ -68,6 +72,8 @@ def write_export(
     draft, generation = folder / ".partial", getattr(base, "generation_config", None)
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
+    if text and text["long_rope"]:
+        _keep_long_frequencies(base, is_adapter)
     try:
         try:
             if is_adapter:
@@ -82,6 +88,19 @@ def write_export(
         _move_in(draft, folder, is_adapter)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def _keep_long_frequencies(model: Any, is_adapter: bool) -> None:
+    """transformers would give a short text LongRoPE's short ones, with which the model was not trained."""
+    model.config = copy.deepcopy(model.config)
+    rope = model.config.get_text_config().rope_parameters
+    rope["short_factor"] = rope["long_factor"]
+    if is_adapter:
+        warnings.warn(
+            "The adapter was trained with LongRoPE's long frequencies, as vLLM serves it by default. To load it in"
+            " transformers, set its base's `short_factor` to the `long_factor`, or export it with `merge`.",
+            stacklevel=1,
+        )
 
 
 def _move_in(draft: Path, folder: Path, is_adapter: bool) -> None:

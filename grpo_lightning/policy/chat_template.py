@@ -9,7 +9,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from grpo_lightning._common.messages import Message, is_prefill, texts_of
+from grpo_lightning._common.messages import Message, is_prefill, prefill_of, texts_of
 
 USUAL_ROLES = ("system", "user", "assistant", "tool")
 OTHER_TEMPLATE = 'give another template as `chat_template_kwargs={"chat_template": ...}`'
@@ -63,6 +63,9 @@ class ChatTemplate:
                 "it is a chat, but the tokenizer has no chat template. Use an instruction-tuned model, set"
                 " `tokenizer.chat_template`, or give the prompts as plain strings"
             )
+        if (prefill := prefill_of(chat)).lstrip().startswith("<think>") and "</think>" not in prefill:
+            # Qwen's templates would put an empty thought before it.
+            return re.sub(r"<think>\s*$", "", self.prompt_text(chat[:-1])) + prefill
         text = self.render(chat, **_ending(chat))
         for place, message in enumerate(chat, start=1):
             is_past = message["role"] == "assistant" and place < len(chat)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from grpo_lightning._common.messages import Message, Prompt, prefill_of
+from grpo_lightning._common.messages import Message, Prompt, prefill_of, thought_in
 from grpo_lightning.policy.chat_template import MARK, ChatTemplate
 
 # Enough tokens to spell "<think>" and the space after it, a byte at a time.
@@ -27,13 +27,17 @@ class CompletionReader:
 
     def message(self, prompt_ids: list[int], token_ids: list[int], prefill: str = "") -> Message:
         """The turn that follows `prompt_ids`, of which the `prefill` is already written. Tool calls stay text."""
-        if self._response_template:
-            return self._parsed(prompt_ids, token_ids, prefill)
         message: Message = {"role": "assistant", "content": self._text(token_ids, continues=bool(prefill))}
         has_opened = self._decode(prompt_ids[-OPENING_TOKENS:]).rstrip().endswith("<think>")
         if has_opened or "<think>" in prefill.rpartition("</think>")[2]:
             message["thinking_opened"] = True
-        return message
+        text = "<think>" * ("thinking_opened" in message) + message["content"].lstrip()
+        # Parsing would hide from the rewards that a <think> came late, or came twice.
+        if not self._response_template or "<think>" in text[1:]:
+            return message
+        parsed = self._parsed(prompt_ids, token_ids, prefill)
+        has_lost_tags = text.startswith("<think>") and "<think>" not in thought_in(parsed) + parsed["content"]
+        return parsed | {"reasoning_content": ""} if has_lost_tags else parsed
 
     def _parsed(self, prompt_ids: list[int], token_ids: list[int], prefill: str) -> Message:
         template, kept = self._response_template, [token for token in token_ids if token not in self._stop_ids]
@@ -43,6 +47,7 @@ class CompletionReader:
         # Under another chat template the turn has no such start, and all of the prompt would be taken for a part of it.
         has_start = re.search(anchor, self._decode(prompt_ids))
         message = self._tokenizer.parse_response(kept or token_ids, template, prefix=prompt_ids if has_start else "")
+        message |= {name: "\n".join(filter(None, message[name])) for name in message.keys() & template["fields"].keys()}
         content = self._framing.sub("", message.get("content") or "")
         if content.lstrip().startswith(begun := prefill.rpartition("</think>")[2].strip()) and begun:
             content = content.lstrip().removeprefix(begun)
@@ -77,12 +82,12 @@ class CompletionReader:
 
     @cached_property
     def _response_template(self) -> dict[str, Any]:
-        """Its fields of text alone, none of them required, so that no completion fails to parse."""
+        """Its fields of text alone, none required and each any number of times, so that no text is lost."""
         if not (template := getattr(self._tokenizer, "response_template", None)):
             return {}
         fields = {
-            name: field | {"optional": True}
+            name: {key: value for key, value in field.items() if key != "join"} | {"optional": True, "repeats": True}
             for name, field in template["fields"].items()
             if field.get("content", "text") == "text" and not field.get("transform") and name != "tool_calls"
         }
-        return template | {"fields": fields} if "content" in fields else {}
+        return template | {"fields": fields, "defaults": {"role": "assistant"}} if "content" in fields else {}

@@ -21,6 +21,7 @@ from transformers import (
 )
 from transformers.utils import cached_file
 
+from grpo_lightning._common import secrets
 from grpo_lightning._common.arguments import require_choice
 from grpo_lightning._common.models import auto_class_for, causal_lm
 from grpo_lightning._compat.transformers import NONE_IF_MISSING
@@ -29,6 +30,8 @@ from grpo_lightning.policy.adapters import SavedAdapter, add_adapter
 
 # The options of `from_pretrained` that say where files come from, and so apply to the config and tokenizer too.
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
+# Earlier versions of transformers saved these, which are computed and never learned.
+OLD_CONSTANTS = re.compile(r"\.(masked_bias|(attn|attention)\.bias|causal_mask|position_ids|inv_freq)$")
 # Weights that a classifier's checkpoint often keeps from the model that it was made of.
 SPARE_IN_CLASSIFIERS = re.compile(r"(^|\.)(pooler|lm_head|cls)\.")
 
@@ -44,7 +47,12 @@ def context_length(config: PreTrainedConfig) -> int | None:
 
 
 class ModelSource:
-    """Where a model comes from. Its config and tokenizer are read without its weights, so input is checked early."""
+    """Where a model comes from. Its config and tokenizer are read without its weights, so input is checked early.
+
+    Attributes:
+        has_long_rope: Whether some run has needed LongRoPE's long frequencies. Later ones then keep them.
+        is_language_model_alone: Whether to leave out the class around it, because a new adapter's targets do.
+    """
 
     def __init__(
         self,
@@ -72,7 +80,9 @@ class ModelSource:
             )
         self._tokenizer = tokenizer
         self._saved_class: str | None = None
+        self.has_long_rope = self.is_language_model_alone = False
         self.init_kwargs = dict(init_kwargs)
+        secrets.remember(self.init_kwargs)
         given = init_kwargs.get("quantization_config")
         if self._is_policy and isinstance(given, BitsAndBytesConfig | Mapping):
             self.init_kwargs["quantization_config"] = quantization.plain_options(given)
@@ -140,7 +150,8 @@ class ModelSource:
         if self._saved_class is not None:
             is_whole = self._saved_class in (self.config.architectures or ())
         else:
-            is_whole = not self.saved_adapter or any("language_model." in name for name in self.saved_adapter.shapes)
+            names = self.saved_adapter.shapes if self.saved_adapter else ["language_model."]
+            is_whole = not self.is_language_model_alone and any("language_model." in name for name in names)
         return named if is_whole else self._auto_class
 
     def continue_from(self, model_class: str | None) -> None:
@@ -165,7 +176,8 @@ class ModelSource:
         """transformers only logs these, and goes on with random weights."""
         missing = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
         missing = [key for key in missing if not (self.saved_adapter and self.saved_adapter.brings(key))]
-        unused = [key for key in report["unexpected_keys"] if self._is_policy or not SPARE_IN_CLASSIFIERS.search(key)]
+        unused = [key for key in report["unexpected_keys"] if not OLD_CONSTANTS.search(key)]
+        unused = [key for key in unused if self._is_policy or not SPARE_IN_CLASSIFIERS.search(key)]
         if missing and not self._is_policy:
             raise ValueError(
                 f"{name} has no `{min(missing)}`, so it would give random scores. Use a trained sequence classifier."

@@ -1,5 +1,6 @@
 """The one door to the model: every pass goes through here, in eval mode and on the path that holds for it."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import cached_property
@@ -8,6 +9,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from grpo_lightning._common.memory import is_out_of_memory
 from grpo_lightning._common.models import causal_lm
 from grpo_lightning._common.modes import evaluating, without_gradients
 from grpo_lightning.distributed.fsdp import as_one_pass
@@ -15,7 +17,7 @@ from grpo_lightning.distributed.weights import is_sharded, unsharded_copy
 from grpo_lightning.policy.longrope import long_frequencies
 from grpo_lightning.policy.paths import Path, choose_path
 from grpo_lightning.policy.recomputation import recomputing, repeated_layers
-from grpo_lightning.policy.types import Capacity, Chooser, Group, Summarise, TokenLogprobs
+from grpo_lightning.policy.types import Capacity, Chooser, Group, Summarise, TokenLogprobs, part_of
 
 T = TypeVar("T")
 
@@ -59,19 +61,40 @@ class Policy:
         compute, groups = self.path.logprobs, [group.read_to_the_end() for group in groups] if routing else groups
         recomputes = self._recomputes and torch.is_grad_enabled()
         with evaluating(self.model), recomputing(self.model) if recomputes else nullcontext():
-            return self._one_pass(self.model, lambda: compute(self.model, groups, temperature, summarise, routing))
+            return self._in_halves(
+                self.model, groups, lambda own: compute(self.model, own, temperature, summarise, routing)
+            )
 
     def logprobs_under(self, reference: nn.Module, groups: Sequence[Group], temperature: float) -> TokenLogprobs:
         """The same, without gradients, under another model of this architecture."""
         compute = self.path.logprobs
         with evaluating(reference), without_gradients():
-            return self._one_pass(reference, lambda: compute(reference, groups, temperature, None, False))
+            return self._in_halves(reference, groups, lambda own: compute(reference, own, temperature, None, False))
 
     def decode(self, prompts: Sequence[list[int]], counts: Sequence[int], chooser: Chooser, capacity: Capacity) -> None:
         """Run `counts[i]` completions of each `prompts[i]`, whose tokens `chooser` picks."""
         decode = self.path.decode
         with evaluating(self.model), without_gradients():
             self._one_pass(self.model, lambda: decode(self.model, prompts, counts, chooser, capacity))
+
+    def _in_halves(
+        self, model: nn.Module, groups: Sequence[Group], compute: Callable[[Sequence[Group]], TokenLogprobs]
+    ) -> TokenLogprobs:
+        """In one pass, unless memory runs out. With gradients, parts would save nothing: `Passes` cuts those."""
+        count = sum(len(group.completions) for group in groups)
+        try:
+            return self._one_pass(model, lambda: compute(groups))
+        except Exception as error:
+            if not is_out_of_memory(error) or torch.is_grad_enabled() or count == 1 or is_sharded(model):
+                raise
+        warnings.warn("A pass without gradients ran out of memory, and is done in two halves.", stacklevel=1)
+        first, second = (
+            self._in_halves(model, part_of(groups, half), compute)
+            for half in (range(count // 2), range(count // 2, count))
+        )
+        routing = None if first.routing is None or second.routing is None else first.routing + second.routing
+        logprobs, entropy, summary = (torch.cat(pair) for pair in zip(first[:3], second[:3], strict=True))
+        return TokenLogprobs(logprobs, entropy, summary, routing=routing)
 
     def _one_pass(self, model: nn.Module, work: Callable[[], T]) -> T:
         with long_frequencies(model) if self.is_long else nullcontext():

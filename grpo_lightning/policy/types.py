@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -34,6 +35,16 @@ class Group:
         observations = self.observations or [()] * len(self.completions)
         ends = [[*places, len(tokens)] for places, tokens in zip(observations, self.completions, strict=True)]
         return Group(self.prompt, [[*completion, 0] for completion in self.completions], ends)
+
+
+def part_of(groups: Sequence[Group], members: range) -> list[Group]:
+    """With only those completions, which are numbered through all the groups."""
+    starts = accumulate((len(group.completions) for group in groups), initial=0)
+    parts = (
+        group.select([at for at in range(len(group.completions)) if start + at in members])
+        for group, start in zip(groups, starts, strict=False)
+    )
+    return [part for part in parts if part.completions]
 
 
 class TokenLogprobs(NamedTuple):

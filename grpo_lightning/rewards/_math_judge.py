@@ -57,7 +57,7 @@ def agree(expected: str, given: str | None) -> bool:
 
 def main() -> None:
     # These reach the whole process group, and the trainer may still finish its step. Its exit ends the input.
-    for name in ("SIGINT", "SIGTERM", "SIGUSR1"):
+    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
     logging.disable()

@@ -107,7 +107,7 @@ def regex_match(completions: Sequence[Any], pattern: str | Sequence[str | None])
     """1 where `pattern`, which may be a column, is found in a completion within a second, else 0. It sees thinking."""
     patterns = [pattern] * len(completions) if isinstance(pattern, str) else pattern
     return [
-        float(_is_found(own, text_of(completion))) if own else None
+        float(_is_found(own, _with_thinking(completion))) if own else None
         for own, completion in zip(map(_pattern_in, patterns), completions, strict=True)
     ]
 
@@ -164,6 +164,10 @@ def repetition_penalty(completion_ids: Sequence[Sequence[int]], ngram_size: int 
         return len(set(runs)) / len(runs) - 1 if runs else 0.0
 
     return list(map(penalty, completion_ids))
+
+
+def _with_thinking(completion: Any) -> str:
+    return ("" if isinstance(completion, str) else thought_in(completion[-1])) + text_of(completion)
 
 
 def _expected_number(cell: Any) -> Decimal | None:

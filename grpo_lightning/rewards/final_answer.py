@@ -23,6 +23,9 @@ REWRITES: dict[str, Any] = {
     r"(?<=\w)\*\*(?=\d)": "^",
     r"<=|>=|(?<= )!=": lambda sign: {"<": r"\le ", ">": r"\ge ", "!": r"\ne "}[sign[0][0]],
     r"\*\*|`|<<[^<>]{1,80}>>|\\(?:left|right)\b|\^\\circ|\^\{\\circ\}": "",
+    # A unit after a value, but no variable, time of day or second answer.
+    r"(?<=[\d}]|\\pi) ?\\(?:text|mathrm|mbox)\{(?! ?(?:or\b|and\b|[ap]\.m|[eixy] ?\}))[^{}\d]{1,40}\}"
+    r"(?:\^[23]|\^\{[23]\})?(?= ?(?:[,.}\n<]|\\text|\p{L}{2}|$))": "",
     r"\\(?:text[a-z]{0,6}|math(?:rm|bf|it)|mbox) ?\{([^{}]*+)\}": r" \1 ",
     r"(?<![a-zA-Z\\])(?=(?:sin|cos|tan|log|ln|exp|pi)\b)": r"\\",
     r"(?<=\d)[eE]\+?(-?)0*(\d{1,3})\b": r"\\cdot 10^{\1\2}",  # It would read 1e-05 as e - 5,
@@ -31,19 +34,28 @@ REWRITES: dict[str, Any] = {
     r"[ ~]++": " ",
     r" (?=\^)": "",
 }
+UNIT = r"(?<=[\d}][ ]?)(?:[cmk]m|[km]g|m[lL]|ft|lbs?|mph|[kMGT]B|st|nd|rd|th)\b(?:\^[23])?"
+# What follows the value in "18 eggs a day". Letters with no vowel, as in 2 xy, are a product.
+WORDS_AFTER = rf"{UNIT}|(?<=[\d}}%]) (?!{OR}\b|and\b)(?=\p{{L}}*[aeiou])\p{{L}}{{3,}}+(?: \p{{L}}++)*+(?=\.?$|,| or )"
+# Letters that stand apart, and are not the end of a formula as in \pi rh or x + yz.
+WORD = regex.compile(
+    r"(?<![^\s(])(?!(?<=(?:[-+*/=}]|\\[a-z]{2,6}) )\p{L}{2,3}\b)\p{L}{2,}+(?=[,.:]?(?:$|\n| (?![-+*/=] )))"
+    r"|(?<=[-/])(?=\p{L}*[aeiou])\p{L}{3,}+(?![({])"  # As in a 60-year-old, or 5/day.
+)
 PROSE = regex.compile(
     r"""
     \\(?:begin|end|mathbb|operatorname)\{\w+\} (*SKIP)(*FAIL)
     | (?:\\[a-zA-Z]++|sqrt) (*SKIP)(*FAIL)
-    | (?<=[\d}]\ ?) (?:[cmk]m|[km]g|m[lL]|ft|lbs?|mph|st|nd|rd|th) \b (?:\^[23])?  # A unit.
+    | UNIT
     | (?<=[-+*/=]\ ?|[\d}^_{]) (?!of|to|the|old|day) [a-z]{2,3} \b (*SKIP)(*FAIL)  # A product, as in x + yz,
-    | [a-z]{2,3} (?=[\^_}] | \ ?[+*] | \ -\ ) (*SKIP)(*FAIL)  # or in xy + z.
+    | [a-z]{2,3} (?=[\^_}] | \ ?[+*] | \ -\  | [-/]\d) (*SKIP)(*FAIL)  # or in xy + z.
     | (?:\b[A-Z]-)? \p{L}[\p{L}']++ (?:\^[23])? | \b[aI](?=\ \p{L}{2}|\ \d)  # A word.
     | </?[a-z]{1,9}> | [-=]> | [\n?;] | [.:!](?!\S)
-    """,
+    """.replace("UNIT", UNIT),
     regex.VERBOSE,
 )
 HAS_VALUE = regex.compile(r"\d|\\(?:pi|infty|frac|sqrt|emptyset)")
+# Outside of a box it is no answer, because it may only repeat the question.
 CALCULATION = regex.compile(r"[\d.( ]++(?:(?:[-+*]|\\times|\\cdot|\\div)[\d.() ]++)++")
 BRACE = regex.compile(r"\\(?:boxed|fbox) ?\{|\\.|[{}]")
 TAGGED = regex.compile(r"<answer>((?:[^<]++|<(?!/?answer>))*+)</answer>")
@@ -80,14 +92,26 @@ def _boxed(text: str) -> str:
             start = opened.pop()
             if start[0] != "{" and (not boxes or boxes[-1][1] <= start.start()):  # Of nested boxes, the inner one.
                 boxes.append((start.start(), brace.end(), text[start.end() : brace.start()]))
-    # Every formula in a box is offered, whichever words stand between them.
-    return _listed([_listed([own for *_, own in _formulas(box)]) or _bare(box) for box in _last_together(boxes, text)])
+    return _listed([_whole(box) for box in _last_together(boxes, text)])
+
+
+def _whole(answer: str) -> str:
+    """All of a text that holds nothing but an answer, without its units."""
+    answer = regex.sub(WORDS_AFTER, "", _bare(answer))
+    if HAS_VALUE.search(answer):
+        answer = regex.sub(rf",?(?: (?:{OR}|and)\b)++ ", ", ", answer)
+    return _with_plain_numbers(answer.strip())
 
 
 def _unmarked(text: str, gold: str | None) -> str:
-    if (gold is None or HAS_VALUE.search(gold)) and (formulas := _formulas(text)):
-        if gold is not None and formulas[-1][2] != gold and CALCULATION.fullmatch(formulas[-1][2]):
-            return ""  # It may only repeat the question.
+    # One word is no sentence in a gold answer such as "June 20".
+    whole = _whole(text)
+    is_sentence = WORD.search(text) if gold is not None or "=" in text else len(WORD.findall(whole)) > 1
+    if not is_sentence and "\n" not in text.strip():
+        return "" if gold not in (None, whole) and CALCULATION.fullmatch(whole) else whole
+    if (gold is None or (HAS_VALUE.search(gold) and not WORD.search(gold))) and (formulas := _formulas(text)):
+        if gold not in (None, formulas[-1][2]) and CALCULATION.fullmatch(formulas[-1][2]):
+            return ""
         if gold is not None and ", " not in gold:  # Then values that only follow each other are no list.
             text = regex.sub(r"[.\n]|\band\b", lambda part: "&" * len(part[0]), text)
         return _listed(_last_together(formulas, text))
@@ -112,12 +136,16 @@ def _last_together(answers: list[Span], text: str) -> list[str]:
 
 
 def _trimmed(formula: str) -> str:
-    """Without the dashes and brackets of the sentence around it, and with commas only between the entries of a list."""
+    """Without the dashes and brackets of the sentence around it."""
     formula = regex.sub(r"^(?:[ *=)\]/,]|- )++", "", formula).rstrip(" -*/=([,")
     extra = sum(map(formula.count, "([")) - sum(map(formula.count, ")]"))
-    formula = formula.lstrip("([") if extra > 0 else formula.rstrip(")]") if extra else formula
-    if ", " in formula or not regex.search(r"[(\[]|\\\{", formula):  # In brackets, [1,100] is two numbers.
-        formula = regex.sub(rf"(?<![\d_^]){DIGITS}", lambda number: regex.sub("[, ]", "", number[0]), formula)
+    return _with_plain_numbers(formula.lstrip("([") if extra > 0 else formula.rstrip(")]") if extra else formula)
+
+
+def _with_plain_numbers(formula: str) -> str:
+    """With commas only between the entries of a list. In brackets, [1,100] is two numbers."""
+    pair = r"(?:[(\[]|\\\{)(?:[^,()\[\]]|,(?! )){1,200}?(?:[)\]]|\\\})(*SKIP)(*FAIL)"
+    formula = regex.sub(rf"{pair}|(?<![\d_^])(?:{DIGITS})", lambda number: regex.sub("[, ]", "", number[0]), formula)
     return regex.sub(r"(?<=(?<![\w^]|frac )\d{1,30}) (?=\d)", ", ", formula)  # It would add 3 4 up.
 
 

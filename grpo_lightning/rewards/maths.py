@@ -29,8 +29,10 @@ from grpo_lightning.rewards.text import (
 SECONDS_TO_READ = 30.0
 LONGEST_ANSWER = 1000
 # As formulas, "silent" would equal "listen", 4:30 would equal 2:15, and 11_2 would equal 11_3.
-WORDS = r"(?=.*\p{L}{3})[\p{L} ,'-]++|[^\p{ASCII}\P{L}]++"
-TEXT = regex.compile(rf"{WORDS}|\d\d?:[0-5]\d(?: [ap]\.m)?|\d[\dA-F.]*+_\{{?\d++\}}?|\d*+\.\d*+\\overline\{{\d++\}}")
+TEXT = regex.compile(
+    r"(?i:no)|\p{L}{3,}+(?:[ ,'-]++[\p{L}\d]++)*+|[\p{L}\d ,'-]+ \p{L}{3,}+[\p{L}\d ,'-]*+|[^\p{ASCII}\P{L}]++"
+    r"|\d\d?(?::[0-5]\d(?: [ap]\.m)?| [ap]\.m)|\d[\dA-F.]*+_\{?\d++\}?|\d*+\.\d*+\\overline\{\d++\}"
+)
 CHOICE = regex.compile(r"\(? ?([A-E]) ?(?:\)(?! ?(?:or|and|[-+*/^,]\D))(?!.*\b[A-E]\)) ?(.*))?")
 # After a plain number and a space, such a letter is a unit and no variable. A percent sign may be left out too.
 UNIT = regex.compile(r"(?<=[\d}])(?: (?:[mgshlL]|m/s)(?:\^[23])?| ?\\?%)$")
@@ -64,7 +66,7 @@ def _expected(solution: str) -> str:
     if not regex.search(r"\p{L}", gold):
         gold = gold.rpartition("=")[2].strip()  # Of a calculation, the result.
     is_simple = any(pattern.fullmatch(gold) for pattern in (NUMBER, TEXT, CHOICE))
-    if not (is_simple or _judge.ask(gold, None, SECONDS_TO_READ)):
+    if not (is_simple or _judge.ask(UNIT.sub("", gold), None, SECONDS_TO_READ)):
         raise ValueError(
             f"Its answer, `{gold[:80]}`, cannot be read as a number, a formula or words. Write it in LaTeX, and put"
             " it in `\\boxed{}` if other text surrounds it."
@@ -86,14 +88,15 @@ def _is_right(text: str, solution: str, seconds: float) -> bool:
     if all(choices := [CHOICE.fullmatch(side) for side in (gold, given)]):
         return choices[0][1] == choices[1][1]
     gold, given = ((choice and choice[2]) or side for choice, side in zip(choices, (gold, given), strict=True))
-    if all(TEXT.fullmatch(side) for side in (gold, given)):
+    if TEXT.fullmatch(gold) and ("_" not in gold or "_" in given):
         return len({regex.sub(r"(?<=:\d\d) p\.m|[ {}]", "", side.casefold()) for side in (gold, given)}) == 1
     numbers = [NUMBER.fullmatch(UNIT.sub("", side)) for side in (gold, regex.sub(r"(?<=\d)(?=[mg]$)", " ", given))]
     if all(numbers) and value_of(numbers[0]) == value_of(numbers[1]):
         return True
     if all(numbers) and not regex.search(r"%|\.\d{6}", f"{gold} {given}"):  # Only a longer decimal may be rounded.
         return False
-    return _judge.ask(gold, given, seconds)
+    pairs = dict.fromkeys([(gold, given), (regex.sub(r" ?\\?%$", "", gold), regex.sub(r" ?\\?%$", "", given))])
+    return any(_judge.ask(*pair, seconds) for pair in pairs)
 
 
 class _Judge:

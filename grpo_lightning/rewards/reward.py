@@ -16,7 +16,9 @@ from typing import Any, Literal, get_args
 import numpy as np
 import torch
 
+from grpo_lightning._common import secrets
 from grpo_lightning._common.arguments import accepted_by, require_choice, require_number
+from grpo_lightning._common.interrupts import Interrupted, interruptible
 from grpo_lightning.rewards.background import run_in_background
 from grpo_lightning.rewards.notes import Notes
 
@@ -45,7 +47,8 @@ class Reward:
         name: Its name in the metrics. Defaults to the function's.
         weight: Its factor in the total reward.
         kwargs: More keyword arguments for every call.
-        timeout: Seconds after which a call of an async function has failed. 600 if unset.
+        timeout: Seconds after which a call has failed. If unset, 600 for an async function. Any other is then only
+            reported.
         on_failure: What a call that raises or times out does: "stop" the run, or "skip", which warns and leaves its
             completions unscored. Five failures in a row stop the run either way.
         columns: The column that an argument gets, where their names differ: `{"answer": "solution"}`.
@@ -75,8 +78,8 @@ class Reward:
         self._is_async = inspect.iscoroutinefunction(inner) or inspect.iscoroutinefunction(type(inner).__call__)
         if timeout is not None:
             require_number("timeout", timeout, above=0)
-            if not self._is_async:
-                raise ValueError(f"The reward `{self.name}` is not async, so no `timeout` can interrupt it.")
+        self._has_timeout = timeout is not None
+        secrets.remember([self.kwargs, _unwrapped(fn)[2]])
         self.timeout, self.on_failure = timeout or DEFAULT_TIMEOUT, on_failure
         self._failures_in_a_row, self._has_reported_nan = 0, False
 
@@ -130,10 +133,7 @@ class Reward:
 
         def finish() -> Scored:
             try:
-                scores = wait()
-                if inspect.isawaitable(scores):  # From a plain wrapper of an async function.
-                    scores = self._in_background(scores)()
-                scores = _as_list(scores)
+                scores = self._result_of(wait)
                 notes.check_columns(count)
             except Exception as error:
                 self._fail(error)
@@ -144,6 +144,21 @@ class Reward:
             return self._checked_scores(scores, count), notes
 
         return finish
+
+    def _result_of(self, wait: Callable[[], Any]) -> Any:
+        timeout = self.timeout if self._has_timeout and not self._is_async else None
+        patience = math.inf if self._is_async else self.timeout
+        try:
+            with interruptible(f"The reward `{self.name}`", timeout, patience):
+                scores = wait()
+                if inspect.isawaitable(scores):  # From a plain wrapper of an async function.
+                    scores = self._in_background(scores)()
+                return _as_list(scores)
+        except Interrupted as interruption:
+            if not interruption.is_timeout:
+                warnings.warn(f"The reward `{self.name}` is given up, because the run is to stop.", stacklevel=1)
+                raise
+            raise TimeoutError(f"it had not finished within its `timeout` of {self.timeout:g} s") from interruption
 
     def _in_background(self, awaitable: Awaitable[Any]) -> Callable[[], Any]:
         future, deadline = run_in_background(awaitable), time.monotonic() + self.timeout
@@ -160,7 +175,7 @@ class Reward:
 
     def _fail(self, error: Exception) -> None:
         self._failures_in_a_row += 1
-        message = f"The reward `{self.name}` raised {type(error).__name__}: {error}"
+        message = secrets.scrubbed(f"The reward `{self.name}` raised {type(error).__name__}: {error}")
         if self.on_failure == "stop":
             raise RewardError(message) from error
         if self._failures_in_a_row == FAILURES_BEFORE_STOPPING:

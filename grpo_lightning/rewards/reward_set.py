@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from grpo_lightning._common.interrupts import Interrupted, StopRequested, stop
 from grpo_lightning.distributed.ranks import Ranks
 from grpo_lightning.rewards.model import RewardModel
 from grpo_lightning.rewards.notes import Notes
@@ -75,15 +76,21 @@ class RewardSet:
         share = ranks.share(len(rows))
         own = {name: values[share.start * size : share.stop * size] for name, values in inputs.items()}
 
-        def call_functions() -> list[Scored]:
+        def call_functions() -> list[Scored] | int:
+            """Or the number of the signal for which they were given up."""
             if not share:
                 return [([], Notes()) for _ in functions]
             own_rows = repeated[share.start * size : share.stop * size]
             started = [reward.start(own | reward.inputs_from(own_rows), trainer_state) for reward in functions]
-            return [finish() for finish in started]
+            try:
+                return [finish() for finish in started]
+            except Interrupted:
+                return stop.number
 
         functions = [reward for reward in self._rewards if isinstance(reward, Reward)]
-        by_rank = ranks.attempt(call_functions)
+        by_rank: list[Any] = ranks.attempt(call_functions)
+        if signals := [result for result in by_rank if isinstance(result, int)]:
+            raise StopRequested(signals[0])
         results, columns, notes = zip(*by_rank, strict=True), [], Notes()
         for reward in self._rewards:
             if isinstance(reward, RewardModel):

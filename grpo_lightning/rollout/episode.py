@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+from grpo_lightning._common import secrets
 from grpo_lightning._common.messages import Message, is_prefill, prefill_of, text_in
 from grpo_lightning._common.seeds import Stream, derive_seed
 from grpo_lightning.data.lengths import PromptEncoder
@@ -18,6 +19,8 @@ from grpo_lightning.rollout.worker import TimedOut, Worker
 
 # Each `start_` method returns what waits for it, so that episodes can be waited for side by side, on other threads.
 Wait = Callable[[], None]
+# A text with more characters than this for each token that is left cannot fit, and is not even tokenized.
+MOST_CHARACTERS_PER_TOKEN = 32
 
 
 class EnvironmentFailure(RuntimeError):
@@ -64,6 +67,8 @@ class Episode:
         if observation is not None:
             if not isinstance(observation, str):
                 raise EnvironmentFailure(f"An environment's `reset` must return text or None, not {observation!r:.80}.")
+            if len(observation) > (most := MOST_CHARACTERS_PER_TOKEN * (self._encoder.limit or len(observation))):
+                observation = observation[-most:]  # What is left is still too long, and is refused or cut as such.
             last, prompt, observation = -1 - is_prefill(prompt), list(prompt), _encodable(observation)
             prompt[last] = prompt[last] | {"content": text_in(prompt[last]) + observation}
         self.sample = Sample(prompt, self._encode(prompt, observation), self._messages, [], [], calls=self._outcomes)
@@ -111,6 +116,14 @@ class Episode:
     def pass_results_on(self) -> None:
         """The episode ends without them if they leave no room to reply, or its environment is still in a call."""
         results, self._results, token_ids = self._results, [], self.sample.token_ids
+        if sum(len(result["content"]) for result in results) > MOST_CHARACTERS_PER_TOKEN * self._tokens_left:
+            warnings.warn(
+                f"A tool's answer had over {MOST_CHARACTERS_PER_TOKEN} characters for each token that was left, so its"
+                " completion is cut off. Have the tool return less, or raise `max_completion_length`.",
+                stacklevel=1,
+            )
+            self.is_running, self.sample.truncated = False, True
+            return
         encode = partial(self._chat.answer_ids, schemas=list(self._schemas.values()), after=token_ids[-1])
         try:
             observation = encode(results)
@@ -177,7 +190,7 @@ class Episode:
     def _answer(self, call: Call, outcome: str, text: str) -> None:
         self._outcomes.append(outcome)
         name = call.name if call.name in self._schemas else "unknown"  # The template may write it out.
-        content = text if outcome == "answered" else _as_error(text)
+        content = text if outcome == "answered" else _as_error(secrets.scrubbed(text))
         self._results.append({"role": "tool", "name": name, "content": _encodable(content)})
 
     def _fault_in_arguments(self, call: Call) -> str | None:

@@ -1,6 +1,6 @@
 """What a piece of work needs to know about the run that it is part of."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import lightning as L
 from torch import nn
@@ -13,6 +13,7 @@ from grpo_lightning.distributed.ranks import Ranks
 from grpo_lightning.engines import Engine, Sampling
 from grpo_lightning.objective import Objective
 from grpo_lightning.policy.loading import ModelSource, context_length
+from grpo_lightning.policy.longrope import short_limit
 from grpo_lightning.policy.routing import balance_coefficient
 from grpo_lightning.policy.tokens import stop_token_ids
 
@@ -50,12 +51,14 @@ class Run:
 
     def encoder(self, split: str) -> PromptEncoder:
         positions, longest = context_length(self.source.config), self.sampling_for(split).max_completion_length
-        return self.data.encoder(self.source.tokenizer, positions, longest, self.source.vocabulary_size)
+        encoder = self.data.encoder(self.source.tokenizer, positions, longest, self.source.vocabulary_size)
+        return replace(encoder, exact_beyond=short - longest) if (short := short_limit(self.source.config)) else encoder
 
     def text_settings(self, model: nn.Module) -> TextSettings:
         template, chat = self.encoder("train").template, self.data.has_chats
         stop_ids = sorted(stop_token_ids(model, template, chat))
-        return TextSettings(chat_template=template.with_options() if chat else None, stop_token_ids=stop_ids)
+        source = template.with_options() if chat else None
+        return TextSettings(chat_template=source, stop_token_ids=stop_ids, long_rope=self.source.has_long_rope)
 
     def trainer_state(self) -> TrainerState:
         """As TRL's reward functions expect it. Outside of `fit`, the run's length is unknown."""

@@ -13,6 +13,7 @@ from grpo_lightning._common.messages import readable
 from grpo_lightning._common.models import class_name, quantization_of
 from grpo_lightning._compat.lightning import rewind_to_step
 from grpo_lightning.checkpoint_io import schema, weights
+from grpo_lightning.data.sources import name_of
 from grpo_lightning.objective.entropy import AdaptiveEntropy
 from grpo_lightning.rewards.notes import Notes
 from grpo_lightning.rewards.reward_set import RewardSet
@@ -45,8 +46,11 @@ class RunState:
             frozen=sorted(weights.frozen_weights(model) - weights.base_weights(model)),
             fixed_arguments=fixed_arguments,
             optimizer_settings=optimizer_settings,
+            optimizer_order=self._optimization.order(run.trainer),
             plateau_readings=plateau_readings,
             settings=self._settings(run),
+            data_fingerprint=run.data.fingerprint,
+            held_out_rule=run.data.held_out_rule,
             rollout=_saved_rollout(rollout) if rollout and is_reused else None,
             tally=schema.SavedTally(
                 num_tokens=tally.num_tokens,
@@ -62,12 +66,17 @@ class RunState:
             rank_zero_warn(weights.OTHER_BASE)
         if trainer.state.fn != "fit":
             return
-        strategies.check_can_continue(trainer, saved["kind"])
         self._optimization.restore(checkpoint, saved)
         tally, adaptive = saved["tally"], saved["tally"]["adaptive_entropy"]
         entropy = AdaptiveEntropy(adaptive["coefficient"], adaptive["last_entropy"])
         queue.tally, queue.current = RunningTally(Tally(tally["num_tokens"], tally["groups_replaced"], entropy)), None
         has_changed = _warn_of_changes(saved["settings"], self._settings(run), "an exact continuation")
+        if saved["data_fingerprint"] not in (None, run.data.fingerprint):
+            has_changed = True
+            rank_zero_warn(
+                f"The prompts of {name_of(run.data.train, 'train')} differ from those that the checkpoint's run was"
+                " trained on, so this is not an exact continuation. If that is not meant, restore the data."
+            )
         if (rollout := saved["rollout"]) and not has_changed:
             scheduled = None if rollout["replaced"] else queue.prompt_indices(run, checkpoint["global_step"])
             queue.current = _restored_rollout(rollout, run, rollout["indices"] or scheduled)

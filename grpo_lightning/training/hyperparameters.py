@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch.utilities.parsing import collect_init_args
 from peft import PeftConfig, PeftModel
 
+from grpo_lightning._common import secrets
 from grpo_lightning.checkpoint_io.schema import is_plain
 from grpo_lightning.engines import Sampling
 from grpo_lightning.objective import Objective
@@ -44,7 +45,9 @@ class Hyperparameters:
         described = {
             "model": source.location,
             "tokenizer": source.tokenizer_location,
-            "model_init_kwargs": {name: x for name, x in source.init_kwargs.items() if name not in NEVER_SAVED},
+            "model_init_kwargs": {
+                name: x for name, x in source.init_kwargs.items() if name not in NEVER_SAVED and _is_no_secret(name, x)
+            },
             "peft_config": adapter and adapter.to_dict(),
             **{name: own[name] for name in OTHER_OPTIONS},
             **{name: UNSAVED for name in CODE if own[name]},
@@ -67,8 +70,16 @@ class Hyperparameters:
             checkpoint["datamodule_hyper_parameters"] = _plain(checkpoint["datamodule_hyper_parameters"])
 
 
+def _is_no_secret(name: str, value: Any) -> bool:
+    return not is_plain(value) or repr(secrets.hidden(value, name)) == repr(value)
+
+
 def _plain(hyperparameters: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value if is_plain(value) else UNSAVED for name, value in hyperparameters.items()}
+    """A secret counts as an object does: whoever loads the checkpoint gives it again."""
+    return {
+        name: value if is_plain(value) and _is_no_secret(name, value) else UNSAVED
+        for name, value in hyperparameters.items()
+    }
 
 
 def restore(cls: type, saved: Mapping[str, Any], fixed: list[str], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -82,7 +93,7 @@ def restore(cls: type, saved: Mapping[str, Any], fixed: list[str], given: Mappin
     arguments = {name: saved[name] for name in wanted if name not in unwanted}
     for name, value in arguments.items():
         if value == UNSAVED or (isinstance(value, dict) and UNSAVED in value.values()):
-            raise ValueError(f"A checkpoint holds no code or objects. Give `{name}` again.")
+            raise ValueError(f"A checkpoint holds no code, objects or secrets. Give `{name}` again.")
     if arguments.get("model") == "":
         raise ValueError("This run's model was built in memory. Give `model` and `tokenizer` again.")
     if "quantization_config" in given and (options := arguments.get("model_init_kwargs")):

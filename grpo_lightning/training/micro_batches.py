@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from grpo_lightning.objective.loss import token_weights
-from grpo_lightning.policy.types import Group
+from grpo_lightning.policy.types import Group, part_of
 from grpo_lightning.rollout.run import Run
 from grpo_lightning.rollout.types import Rollout, Row, Sample, token_group
 
@@ -43,6 +43,15 @@ class MicroBatch:
     @property
     def lengths(self) -> list[int]:
         return [sample.length for sample in self.samples]
+
+    def piece(self, members: range) -> tuple["MicroBatch", slice]:
+        """Some consecutive samples, and where their tokens are in this one. With none, a filler."""
+        tokens = slice(*(sum(self.lengths[:at]) for at in (members.start, members.stop)))
+        if not members:
+            return MicroBatch.filler(self.samples[0], self.rows[0], self.advantages[: self.lengths[0]]), tokens
+        own = slice(members.start, members.stop)
+        groups, samples, rows = part_of(self.groups, members), self.samples[own], self.rows[own]
+        return MicroBatch(groups, samples, rows, self.advantages[tokens], self.weights[tokens], self.is_filler), tokens
 
     def record(self, **values: Tensor) -> None:
         """Keep per-token values with the samples, for every step on them."""

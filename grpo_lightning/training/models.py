@@ -1,8 +1,8 @@
 """Loads the policy and the reward models as late as possible, when the Trainer's precision and strategy are known."""
 
+import re
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, Self
 
 import lightning as L
@@ -13,10 +13,8 @@ from typing_extensions import override
 
 from grpo_lightning._common.arguments import require_instance
 from grpo_lightning._common.seeds import Stream, derive_seed
-from grpo_lightning._compat.lightning import checkpoint_to_load, is_local, trainer_of
-from grpo_lightning.checkpoint_io import schema
-from grpo_lightning.checkpoint_io.files import kind_of
-from grpo_lightning.checkpoint_io.reading import read_header
+from grpo_lightning._compat.lightning import trainer_of
+from grpo_lightning.checkpoint_io.schema import Saved
 from grpo_lightning.distributed import zero
 from grpo_lightning.policy.loading import ModelSource, load_policy
 from grpo_lightning.policy.longrope import short_limit
@@ -32,15 +30,17 @@ class Models:
             require_instance("peft_config", peft_config, PeftConfig)
         self.source, self.peft_config, self._policy_options = source, peft_config, policy_options
         self._policy: Policy | None = None
-        self._is_long = False
+        targets = str(getattr(peft_config, "target_modules", ""))
+        source.is_language_model_alone = bool(re.search(r"(?<!language_)model\\?\.layers", targets))
 
-    def prepare(self, trainer: L.Trainer, longest_sequence: int) -> None:
-        """Settle what depends on the run, before the model is loaded."""
-        if (path := checkpoint_to_load(trainer)) and is_local(path) and kind_of(Path(path)):
-            self.source.continue_from(schema.read(read_header(path))["model_class"])
-        limit = short_limit(self.source.config)
-        self._is_long = limit is not None and longest_sequence > limit
-        if self._is_long:
+    def continue_from(self, saved: Saved) -> None:
+        """Before the model is loaded."""
+        self.source.continue_from(saved["model_class"])
+        self.source.has_long_rope |= bool(saved["text"] and saved["text"]["long_rope"])
+
+    def expect(self, longest_sequence: int) -> None:
+        if (limit := short_limit(self.source.config)) and longest_sequence > limit:
+            self.source.has_long_rope = True
             rank_zero_warn(
                 f"A prompt and its completion may take {longest_sequence} tokens, so all of them get LongRoPE's long"
                 f" frequencies, as in vLLM. For the short ones, keep `max_prompt_length` and `max_completion_length`"
@@ -55,7 +55,7 @@ class Models:
             module.model = model
         if self._policy is None or self._policy.model is not module.model:
             self._policy = Policy(module.model, **self._policy_options)
-        self._policy.is_long = self._is_long
+        self._policy.is_long = self.source.has_long_rope
         return self._policy
 
 

@@ -13,6 +13,7 @@ from grpo_lightning._compat.lightning import window_is_open
 from grpo_lightning.checkpoint_io.schema import Saved
 from grpo_lightning.distributed import fsdp, zero
 from grpo_lightning.training.health import GradientGuard, gradient_norm, warn_of_coarse_weights, warn_of_untied_adapter
+from grpo_lightning.training.moving import Move
 from grpo_lightning.training.optimizer import AFTER_VALIDATION
 
 # A fused optimizer keeps its state on other devices, so a resumed one has to stay as it was saved.
@@ -25,9 +26,10 @@ class Optimization:
     def __init__(self) -> None:
         self._guard = GradientGuard()
         self._saved: Saved | None = None
+        self._move: Move | None = None
 
-    def reset(self) -> None:
-        self._saved = None
+    def reset(self, move: Move | None) -> None:
+        self._saved, self._move = None, move
 
     def on_fit_start(self, trainer: L.Trainer) -> None:
         engine = zero.engine_of(trainer)
@@ -43,6 +45,10 @@ class Optimization:
         if _is_fsdp_before_first_step(trainer):
             trainer.optimizers[0].state.clear()
         if self._saved and (settings := self._saved["optimizer_settings"]):
+            if self._move is not None:
+                self._settings.check_can_restore(settings)
+                self._move.restore_optimizer()
+                self._move = None
             self._settings.restore(settings, self._saved_schedules, trainer)
             _step_plateau_schedulers(trainer, self._saved["plateau_readings"])
 
@@ -87,6 +93,13 @@ class Optimization:
             and config.scheduler.last_epoch < trainer.global_step
         }
         return self._settings.describe() if trainer.optimizers else None, readings
+
+    def order(self, trainer: L.Trainer) -> list[str] | None:
+        """The parameters' names as the optimizer has them. None under DeepSpeed, which saves the names itself."""
+        if not trainer.optimizers or zero.is_deepspeed(trainer):
+            return None
+        names = {id(parameter): name for name, parameter in trainer.lightning_module.named_parameters()}
+        return [names.get(id(one), "") for group in trainer.optimizers[0].param_groups for one in group["params"]]
 
     def restore(self, checkpoint: dict[str, Any], saved: Saved) -> None:
         """The schedulers' states wait for `on_train_start`, when they are known to be of the same kind."""

@@ -113,6 +113,14 @@ def _trainable(module: nn.Module) -> list[tuple[str, nn.Parameter]]:
     return sorted(named, key=lambda pair: not pair[0].startswith("model."))
 
 
+def default_order(module: nn.Module, groups: int) -> list[str]:
+    """The parameters' names in the order of an optimizer with that many groups, if it was built here."""
+    names = {id(parameter): name for name, parameter in _trainable(module)}
+    if groups == 1:
+        return list(names.values())
+    return [names[id(parameter)] for group in decay_groups(module, 0.0) for parameter in group["params"]]
+
+
 def decay_groups(module: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
     """The trainable parameters, with no decay on biases, norms and other vectors."""
     decayed: list[nn.Parameter] = []

@@ -8,6 +8,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from grpo_lightning import strategies
 from grpo_lightning._common.arguments import require_instance, require_integer, require_number
+from grpo_lightning._compat.lightning import forget_replacements
 from grpo_lightning.callbacks import AlignedCheckpoint
 from grpo_lightning.data import PromptDataModule
 from grpo_lightning.data.prompts import Prompts
@@ -58,6 +59,7 @@ def check_options(module: Any, has_tools: bool) -> None:
 
 def prepare_trainer(trainer: Any, val_every_n_steps: int | None, optimizer: OptimizerOptions) -> None:
     """What has to be settled before the ranks connect and the callbacks are set up."""
+    forget_replacements(trainer)
     is_fitting, finders = trainer.state.fn == "fit", callbacks.LearningRateFinder | callbacks.BatchSizeFinder
     if any(isinstance(callback, finders) for callback in trainer.callbacks):
         trainer.callbacks = [callback for callback in trainer.callbacks if not isinstance(callback, finders)]

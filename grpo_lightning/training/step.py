@@ -7,6 +7,7 @@ from grpo_lightning import strategies
 from grpo_lightning._common.messages import readable
 from grpo_lightning._common.modes import without_gradients
 from grpo_lightning.data.mix import Mix
+from grpo_lightning.distributed.ranks import Ranks
 from grpo_lightning.engines.sampler import candidates_log_mass
 from grpo_lightning.objective import LossInputs
 from grpo_lightning.objective.correction import importance_correction
@@ -14,14 +15,18 @@ from grpo_lightning.objective.entropy import AdaptiveEntropy
 from grpo_lightning.policy.policy import Policy
 from grpo_lightning.policy.types import TokenLogprobs
 from grpo_lightning.rollout.run import Run
-from grpo_lightning.rollout.types import Rollout, columns_of
+from grpo_lightning.rollout.types import Rollout, Row, columns_of
 from grpo_lightning.training.metrics import StepMetrics, metrics_by_set
 from grpo_lightning.training.micro_batches import ONE_TOKEN, MicroBatch, Plan
 from grpo_lightning.training.step_terms import StepTerms
 
 
 class Step:
-    """`plans` are those of all steps on `rollout`. A method's `place` is that of a micro-batch in this step's."""
+    """`plans` are those of all steps on `rollout`. Each micro-batch takes `pieces` passes, which `place` numbers.
+
+    Attributes:
+        completions: What the step shows, once its last forward pass is over and it has been logged.
+    """
 
     def __init__(
         self,
@@ -31,6 +36,7 @@ class Step:
         plans: list[Plan],
         adaptive: AdaptiveEntropy,
         metrics: StepMetrics,
+        pieces: int,
     ) -> None:
         self._run, self._policy, self._metrics = run, policy, metrics
         self.rollout, self.plan = rollout, plans[run.data.schedule.place(run.step).part]
@@ -40,12 +46,34 @@ class Step:
                 for batch in [batch for plan in plans if plan is not self.plan for batch in plan.micro_batches]:
                     self._forward(batch, as_old=True)
         self._terms = StepTerms(run, adaptive, self.plan, self._forward)
+        self.completions: list[Row] | None = None
+        self._cut(pieces)
+
+    @property
+    def can_be_cut(self) -> bool:
+        return any(len(batch.samples) > 1 for batch, _ in self._passes)
+
+    def start_again(self, pieces: int) -> None:
+        self._metrics.reset()
+        self._terms.start_again()
+        self._cut(pieces)
+
+    def is_last(self, place: int) -> bool:
+        return place + 1 == len(self._passes)
+
+    def _cut(self, pieces: int) -> None:
+        """Into passes, each with its part of the entropy mask."""
+        self._passes: list[tuple[MicroBatch, Tensor | None]] = []
+        for batch, mask in zip(self.plan.micro_batches, self._terms.entropy_masks, strict=True):
+            for piece in range(pieces):
+                part, tokens = batch.piece(members := Ranks(piece, pieces).share(len(batch.samples)))
+                self._passes.append((part, mask[tokens] if mask is not None and members else None))
 
     def loss_inputs(self, place: int) -> LossInputs:
         """Runs the forward pass."""
-        batch, objective = self.plan.micro_batches[place], self._run.objective
+        (batch, mask), objective = self._passes[place], self._run.objective
         result = self._forward(batch, as_old=self.rollout.is_new)
-        self._own_terms, device = self._terms.loss(place, result), result.logprobs.device
+        self._own_terms, device = self._terms.loss(batch, mask, result), result.logprobs.device
         old, mismatch = batch.recorded("old", device), batch.recorded("mismatch", device)
         corrections, is_exact = torch.ones_like(old), self._run.engine.is_the_policy
         if objective.vllm_importance_sampling_correction and not is_exact:
@@ -63,7 +91,7 @@ class Step:
             lengths=batch.lengths,
             token_ids=torch.tensor([token for sample in batch.samples for token in sample.written_ids], device=device),
             hidden_states=result.hidden_states,
-            entropy_mask=self._terms.entropy_masks[place],
+            entropy_mask=mask,
             completions=[sample.text for sample in batch.samples],
             prompts=[readable(sample.prompt) for sample in batch.samples],
             columns=columns_of(batch.rows),
@@ -72,7 +100,7 @@ class Step:
 
     def reduce(self, place: int, inputs: LossInputs, token_losses: Tensor) -> Tensor:
         """The micro-batch's share of the step's loss, scaled so that no strategy's averaging changes it."""
-        batch, device = self.plan.micro_batches[place], token_losses.device
+        batch, device = self._passes[place][0], token_losses.device
         loss = (token_losses * batch.weights.to(device)).sum()
         sampler_gap = batch.recorded("mismatch", device).abs() if self.rollout.is_new else None
         self._metrics.losses.update(batch, loss, inputs.metrics, inputs.entropy, sampler_gap)

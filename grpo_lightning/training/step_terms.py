@@ -41,17 +41,19 @@ class StepTerms:
             with without_gradients():
                 self._survey(list(map(forward, self._batches)))
 
-    def loss(self, place: int, result: TokenLogprobs) -> Tensor | float:
-        """The share of the micro-batch at `place`."""
+    def start_again(self) -> None:
+        self._parts = []
+
+    def loss(self, batch: MicroBatch, mask: Tensor | None, result: TokenLogprobs) -> Tensor | float:
+        """The share of one pass, with its part of the entropy `mask`."""
         if not self._is_on:
             return 0.0
         entropy = balance = result.logprobs.new_zeros(())
         if self._objective.has_entropy_bonus:
-            mask = self.entropy_masks[place]
             entropy = (result.entropy if mask is None else result.entropy * mask).sum() / max(self._tokens, 1)
         if result.routing is not None and self._crowding is not None:
             balance = (result.routing[1] * self._crowding.to(result.routing)).sum()
-        parts = torch.stack([entropy, balance]) * (not self._batches[place].is_filler)
+        parts = torch.stack([entropy, balance]) * (not batch.is_filler)
         self._parts.append(parts.detach())
         return (parts * parts.new_tensor(self._coefficients)).sum()
 

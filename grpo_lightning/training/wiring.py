@@ -12,10 +12,16 @@ from grpo_lightning.distributed import zero
 from grpo_lightning.rollout.run import Run
 from grpo_lightning.training.evaluation import Evaluation
 from grpo_lightning.training.owed_validation import OwedValidation
+from grpo_lightning.training.rescue import Rescue
 from grpo_lightning.weight_sync.receiver import WeightReceiver
 
+# A step is whole only once these have had their turn.
+FINISH_A_STEP = (Zero3Cleanup, ReferencePolicy, OwedValidation)
 
-def add_callbacks(run: Run, stage: str, reference: ReferencePolicy, evaluation: Evaluation) -> ReferencePolicy:
+
+def add_callbacks(
+    run: Run, stage: str, reference: ReferencePolicy, evaluation: Evaluation, rescue: Rescue
+) -> ReferencePolicy:
     """Return the ReferencePolicy to use: the user's own, or else `reference`.
 
     It runs after the other callbacks have been set up, so it also sees those of a subclass's `configure_callbacks`.
@@ -30,6 +36,11 @@ def add_callbacks(run: Run, stage: str, reference: ReferencePolicy, evaluation: 
         trainer.callbacks.insert(len(present(Zero3Cleanup)), callback)  # That one has to stay first.
         callback.setup(trainer, trainer.lightning_module, stage)
 
+    # Before the user's callbacks, as far as can be. Those that are added below end up before it.
+    trainer.callbacks = [callback for callback in trainer.callbacks if not isinstance(callback, Rescue)]
+    finishers = [at for at, one in enumerate(trainer.callbacks, 1) if isinstance(one, FINISH_A_STEP)]
+    trainer.callbacks.insert(max(finishers, default=0), rescue)
+    rescue.setup(trainer, trainer.lightning_module, stage)
     if own := [callback for callback in present(ReferencePolicy) if callback.model_attr == "model"]:
         reference = own[-1]
         if reference.sync_ref_model and not needs_reference and stage == "fit":

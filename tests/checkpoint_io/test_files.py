@@ -27,8 +27,9 @@ def write_folder(path, text):
         (path / name).write_text(text)
 
 
+@pytest.mark.parametrize("keeps_previous", [False, True])
 @pytest.mark.parametrize("old_is_a_file", [False, True])
-def test_a_kill_before_any_file_operation_of_a_folders_replacement(old_is_a_file):
+def test_a_kill_before_any_file_operation_of_a_folders_replacement(old_is_a_file, keeps_previous):
     for allowed in itertools.count():
         folder = Path(str(allowed))
         folder.mkdir()
@@ -49,15 +50,16 @@ def test_a_kill_before_any_file_operation_of_a_folders_replacement(old_is_a_file
         with pytest.MonkeyPatch.context() as patch, contextlib.suppress(Killed):
             for name in ("rename", "replace", "unlink", "rmdir"):
                 patch.setattr(os, name, limited(getattr(os, name)))
-            files._commit(draft, final)
+            files._commit(draft, final, keeps_previous)
 
         found = files.newest([folder])
         contents = [path.read_text() for path in (found.iterdir() if found.is_dir() else [found, found])]
         assert contents in (["old", "old"], ["new", "new"])
         if len(done) < allowed:
             break
-    assert allowed > 3
-    assert (contents, [path.name for path in folder.iterdir()]) == (["new", "new"], ["last.ckpt"])
+    assert allowed > 2
+    assert contents == ["new", "new"]
+    assert sorted(path.name for path in folder.iterdir()) == ["last.ckpt", *["last.previous.ckpt"] * keeps_previous]
 
 
 def train(strategy, saver=None, ckpt_path=None):
@@ -90,7 +92,7 @@ def test_a_save_that_fails_half_way(strategy, fault):
     steps, resumed = on_ranks(lambda: train(strategy, Failing, "last"))[0]
     assert steps == [1, 2]
     assert_identical(resumed, unbroken_weights(strategy))
-    assert [path.name for path in Path("saved").iterdir()] == ["last.ckpt"]
+    assert {path.name for path in Path("saved").iterdir()} == {"last.ckpt", "last.previous.ckpt"}
 
 
 def test_last_passes_over_a_checkpoint_of_weights_alone():

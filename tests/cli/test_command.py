@@ -265,7 +265,9 @@ def test_a_published_recipe_goes_on_top_of_a_run(recipe, metric):
 
 
 def test_tools_and_an_environment_from_yaml(capsys):
-    tiny.tokenizer(talking.VOCABULARY, chat_template=talking.TEMPLATE).save_pretrained("talking")
+    tiny.tokenizer(talking.VOCABULARY, chat_template=talking.TEMPLATE.replace("[:10]", "[:14]")).save_pretrained(
+        "talking"
+    )
     options = ["--model.tokenizer", "talking", "--data.chat", "true", "--model.tools", "[tests.rollout.talking.double]"]
     options += [
         "--model.environment_factory",
@@ -279,3 +281,15 @@ def test_tools_and_an_environment_from_yaml(capsys):
     assert column("rewards/Door/mean") == [(step, -1) for step in range(3)]
     assert max(value for _, value in column("tools/call_frequency")) > 0
     assert yaml.safe_load((FOLDER / "config.yaml").read_text())["model"]["sampling"]["stop_strings"] == ["007"]
+
+
+@pytest.mark.parametrize("text", ["prompt\n1+2\n7\n", "prompt,answer\n1+2,3\n"])
+def test_data_files_stay_names_in_the_saved_config_and_the_run_continues(text, capsys):
+    Path("a.csv").write_text(text)
+    Path("b.json").write_text('["7", "8"]')
+    data = {"train": {"one": "a.csv", "two": ["a.csv", "b.json"]}, "val": "b.json", "weights": {"one": 1, "two": 2}}
+    options = [word for name, value in data.items() for word in (f"--data.{name}", json.dumps(value).strip('"'))]
+    run(*options)
+    assert yaml.safe_load((FOLDER / "config.yaml").read_text())["data"].items() >= data.items()
+    run(*options)
+    assert "Nothing was trained" in capsys.readouterr().out

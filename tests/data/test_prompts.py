@@ -1,13 +1,17 @@
 import json
 import pickle
+import random
 from pathlib import Path
 
 import datasets
 import pandas
 import pytest
+import torch
 
 from grpo_lightning import PromptDataModule
+from grpo_lightning.checkpoint_io import schema
 from grpo_lightning.data import Addition, HubDataset, lengths
+from grpo_lightning.data.held_out import BY_STRETCHES, is_held_out
 from tests import tiny
 from tests.data.reading import admitted, held_out, read
 from tests.runs import fit, grpo, prompts
@@ -104,6 +108,29 @@ def test_a_held_out_fraction_is_always_the_same_and_never_trained_on():
     assert held_out(admitted(texts, val_fraction=0.2)) == held_out(data)
 
 
+def test_appending_rows_moves_none_into_or_out_of_the_held_out_set():
+    chance = random.Random(0)
+    for _ in range(300):
+        size, fraction = chance.randint(20, 500), chance.uniform(0.001, 0.9)
+        before, after = (is_held_out(rows, fraction, BY_STRETCHES) for rows in (size, size + chance.randint(1, 50)))
+        assert before.tolist() == after[:size].tolist()
+        assert abs(before.sum() - fraction * size) <= 1
+
+
+def test_a_run_that_began_with_format_1_keeps_its_split():
+    def continued(path):
+        data = prompts(list(map(str, range(10))), val_fraction=0.3)
+        fit(grpo(), data, ckpt_path=path).save_checkpoint("again.ckpt")
+        return [text for _, text in held_out(data)]
+
+    assert continued(None) != (of_format_1 := ["2", "7", "9"])
+    checkpoint = torch.load("again.ckpt")
+    del checkpoint[schema.KEY]["held_out_rule"], checkpoint[schema.KEY]["data_fingerprint"]
+    checkpoint[schema.KEY]["format_version"] = 1
+    torch.save(checkpoint, "old.ckpt")
+    assert continued("old.ckpt") == continued("again.ckpt") == of_format_1
+
+
 @pytest.mark.parametrize("most_measured", [0, 100])
 @pytest.mark.parametrize("chat", [False, True])
 def test_long_prompts_are_all_found_whether_or_not_all_are_tokenized(most_measured, chat, monkeypatch):
@@ -167,6 +194,7 @@ def test_a_chat_that_was_cut_short_is_no_plain_prompt():
     ("text", "expected"),
     [
         ("{Question} {Answer Choices}", "1 a b"),
+        ("{Question}_{Answer Choices} x_{a b}", "1_a b x_{a b}"),
         ("{ question }: {Price ($)} {{Answer Choices}}", "1: 2 {Answer Choices}"),
         (
             r"{question} \boxed{Answer Choices} \frac{a b}{c d} {1, 2}",
@@ -180,7 +208,10 @@ def test_template_fields_are_written_as_the_titles_are(text, expected):
     assert read([row], prompt_template=text)[0]["prompt"] == expected
 
 
-@pytest.mark.parametrize("field", ["{Answer Options}", "{q.text}", "{q[0]}", "{q:.2f}", "{sub-topic}", "{{ q }}"])
+@pytest.mark.parametrize(
+    "field",
+    ["{Answer Options}", "{q.text}", "{q[0]}", "{q:.2f}", "{sub-topic}", "{Question #}", "{2nd part}", "{{ q }}"],
+)
 def test_a_field_that_is_not_filled_is_an_error(field):
     with pytest.raises(ValueError, match=r"has no `.*` for `prompt_template`|is not Jinja"):
         read([{"q": 1}], prompt_template="{q} " + field)

@@ -178,3 +178,17 @@ def test_a_base_that_was_changed_in_memory_is_reported():
     vars(merged).pop("peft_config", None)
     with warnings.catch_warnings(), pytest.warns(UserWarning, match="only on the base as you changed it"):
         fit(grpo(merged, peft_config=tiny.lora()), callbacks=[HFExport("out")])
+
+
+def test_fast_pissa_without_its_base_on_disk_is_refused_before_training():
+    module = grpo(peft_config=tiny.lora(init_lora_weights="pissa_niter_2"))
+    with pytest.raises(ValueError, match="merge=True"):
+        fit(module, callbacks=[HFExport("out")])
+    assert module.global_step == 0
+
+
+def test_loading_it_onto_the_language_model_alone_is_an_error_and_not_the_base():
+    module = grpo(tiny.saved(tiny.with_tower("qwen3_5"), "base"), peft_config=tiny.narrow_lora())
+    fit(module, max_steps=1, callbacks=[HFExport("out")])
+    with pytest.raises(ValueError, match="not found in the base model"):
+        reloaded("out")

@@ -64,6 +64,13 @@ def test_a_last_assistant_message_is_continued():
     assert run.completion == [assistant(" eight")]
 
 
+@pytest.mark.parametrize("opening", ["", "<think>\n"])
+def test_a_thought_that_was_begun_is_the_only_one(opening):
+    source = template("{{ '<think></think>' * (m.role == 'assistant') + m.content }}", opening=opening)
+    text = ChatTemplate(tokenizer(source)).prompt_text([user("?"), assistant("<think>\nLet me")])
+    assert text.endswith("<open>assistant\n<think>\nLet me")
+
+
 def test_an_answer_in_parts_is_graded_as_text():
     rows = [{"messages": [user(parts("5 times 5?")), assistant(parts("25"))]}]
     assert talk(tokenizer(SHAPES["qwen"].replace("<think>", "")), rows, "25<shut>", [exact_match]).score("exact_match")

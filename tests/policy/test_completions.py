@@ -5,10 +5,10 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from grpo_lightning import RewardModel
+from grpo_lightning import Reward, RewardModel
 from grpo_lightning.policy.chat_template import ChatTemplate
 from grpo_lightning.policy.completions import CompletionReader
-from grpo_lightning.rewards import last_number, math_answer, think_answer_format
+from grpo_lightning.rewards import last_number, math_answer, regex_match, think_answer_format
 from tests import tiny
 from tests.chats import SHAPES, assistant, talk, template, tokenizer, user
 
@@ -47,6 +47,7 @@ def test_tags_that_are_special_tokens_stay(opening):
     [
         (template(), ASIDE, "<aside>4 times 9</aside>36<shut>", {"reasoning_content": "4 times 9", "content": "36"}),
         (template(), ASIDE, "<aside>it may be 36", {"reasoning_content": "it may be 36", "content": ""}),
+        (template(), ASIDE, "12<aside>no</aside>36<shut>", {"reasoning_content": "no", "content": "12\n36"}),
         (template(), ASIDE, "36<eos>", {"content": "36"}),
         (template(), ASIDE, "<call>{ 36<shut>", {"content": "<call>{ 36"}),
         (template(opening="<aside>"), ASIDE, "9</aside>36<shut>", {"reasoning_content": "9", "content": "36"}),
@@ -64,6 +65,23 @@ def test_a_response_template_parts_thinking_and_answer(source, fields, text, exp
     run = talk(tokenizer(source, response_template=START | {"fields": fields}), ROWS, text, [last_number])
     assert run.completion == [{"role": "assistant"} | expected]
     assert run.score("last_number") == bool(expected["content"])
+
+
+@pytest.mark.parametrize(
+    ("text", "scores"),
+    [
+        ("<think>a</think><answer>36</answer>", (1, 1, 1)),
+        ("<think></think><answer>36</answer>", (1, 1, 1)),
+        ("<answer>36</answer><think>a</think>", (0, 1, 0)),
+        ("<think>a</think>36<think>wait, maybe", (0, 1, 0)),
+        ("<answer>36</answer>", (0, 0, 1)),
+    ],
+)
+def test_format_rewards_still_see_where_the_thinking_stood(text, scores):
+    fields = ASIDE | {"reasoning_content": {"open": "<think>", "close": "</think>"}}
+    rewards = [think_answer_format, Reward(regex_match, kwargs={"pattern": "<think>.*</think>"}), last_number]
+    run = talk(tokenizer(response_template=START | {"fields": fields}), ROWS, f"{text}<shut>", rewards)
+    assert tuple(map(run.score, ("think_answer_format", "regex_match", "last_number"))) == scores
 
 
 def test_a_prefill_is_not_part_of_a_parsed_completion():

@@ -191,3 +191,14 @@ def test_an_adapter_whose_change_to_the_base_cannot_be_repeated_is_refused(model
     base = AutoModelForCausalLM.from_pretrained(model_folder)
     with pytest.raises(ValueError, match="cannot be repeated"):
         fit(grpo(tiny.saved(tiny.trained_adapter(base, init_lora_weights="pissa_niter_2"), "adapter")))
+
+
+def test_constants_that_old_checkpoints_hold_are_no_unused_weights():
+    file = Path(tiny.saved(tiny.model("gpt2"), "old"), "model.safetensors")
+    edit_weights(file, lambda weights: weights | {"transformer.h.0.attn.masked_bias": torch.ones(())})
+    assert_same_logits(grpo("old").model, tiny.model("gpt2"))
+
+
+def test_targets_may_name_the_language_model_alone():
+    lora = tiny.lora(target_modules=r"model\.layers\.\d+\.mlp\.down_proj")
+    assert len(weights(grpo(tiny.saved(tiny.with_tower("qwen3_5"), "base"), peft_config=lora).model)) == 4

@@ -125,8 +125,8 @@ def test_async_rewards_run_inside_a_notebooks_loop_and_behind_a_wrapper():
 def test_a_timeout_stops_the_run_by_default():
     with pytest.raises(RewardError, match=r"`slow` raised TimeoutError: .* `timeout` of 0.05 s"):
         score(Reward(slow, kwargs={"seconds": 100}, timeout=0.05))
-    with pytest.raises(ValueError, match="not async"):
-        Reward(len, timeout=1)
+    with pytest.raises(RewardError, match=r"`waits` raised TimeoutError: .* `timeout` of 0.05 s"):
+        score(Reward(lambda completions: threading.Event().wait(), name="waits", timeout=0.05))
 
 
 def test_failures_are_skipped_on_request_but_not_for_ever():

@@ -21,6 +21,7 @@ from transformers import PreTrainedTokenizerFast
 from grpo_lightning import Reward, RewardModel, Sampling
 from grpo_lightning._common.messages import readable
 from grpo_lightning.rewards import think_answer_format
+from grpo_lightning.rollout.chat_format import ChatFormat
 from grpo_lightning.rollout.episode import EnvironmentFailure
 from tests import tiny
 from tests.rollout.talking import TEMPLATE, call, chats, double, scripted, talker
@@ -196,6 +197,17 @@ def test_limits_on_turns_and_tokens(limits, answered, cut_off):
     talk = Talk(*[call("double", number=1)] * 5, **limits)
     assert (len(talk.heard), talk.completions[0][-1]["role"]) == (answered, "assistant")
     assert talk.metrics["val/completions/clipped_ratio"] == cut_off
+
+
+def test_an_answer_that_cannot_fit_is_never_tokenized(monkeypatch):
+    def fetch() -> str:
+        """Fetches a page."""
+        return "lorem ipsum " * 400_000
+
+    monkeypatch.setattr(ChatFormat, "answer_ids", None)
+    with pytest.warns(UserWarning, match="over 32 characters for each token that was left"):
+        talk = Talk(call("fetch"), tools=[fetch])
+    assert (talk.heard, talk.metrics["val/completions/clipped_ratio"]) == ([], 1)
 
 
 @pytest.mark.parametrize("is_async", [False, True])

@@ -1,0 +1,57 @@
+"""What a checkpoint's bytes say without being loaded: its step, and whether all of it is as it was written."""
+
+import io
+import pickletools
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch.distributed.checkpoint as dcp
+
+DAMAGE = (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile, zlib.error, NotImplementedError, RuntimeError)
+
+
+def step_and_state(path: Path) -> tuple[int | None, bool]:
+    """Its `global_step`, or None if that cannot be read, and whether it has more than weights. Nothing is unpickled."""
+    index = path if path.is_file() else min([*path.glob("meta.pt"), *path.glob("*/*model_states.pt")], default=path)
+    try:
+        with zipfile.ZipFile(index) as archive:
+            pickled = archive.read(next(name for name in archive.namelist() if name.endswith("data.pkl")))
+        values = (value for code, value, _ in pickletools.genops(pickled) if not code.name.endswith("PUT"))
+        step = next(values) if "global_step" in values else None
+    except (*DAMAGE, StopIteration):
+        return None, True
+    return step if isinstance(step, int) else None, b"lr_schedulers" in pickled
+
+
+def damage_in(path: Path, part: int = 0, parts: int = 1) -> str | None:
+    """What is wrong with it, by the checksums that torch writes. Of a folder, it reads one of `parts` shares."""
+    try:
+        for file, start, length in list(_archives(path))[part::parts]:
+            with file.open("rb") as stream:
+                stream.seek(start)
+                with zipfile.ZipFile(stream if length is None else io.BytesIO(stream.read(length))) as archive:
+                    # `torch.serialization.set_crc32_options(False)` writes none.
+                    if any(entry.CRC for entry in archive.infolist()) and archive.testzip():
+                        return f"a part of {file.name} fails its checksum"
+    except Exception as error:  # Damaged bytes can fail in any way.
+        return f"it cannot be read ({type(error).__name__}: {error})"
+    return None
+
+
+def _archives(path: Path) -> Iterator[tuple[Path, int, int | None]]:
+    """Each as a file, an offset and a length. FSDP2's files hold one for each shard of each tensor."""
+    if path.is_file():
+        yield path, 0, None
+        return
+    files = sorted(path.rglob("*.pt"))
+    yield from ((file, 0, None) for file in files)
+    if (path / "meta.pt").exists():
+        for place in dcp.FileSystemReader(path).read_metadata().storage_data.values():
+            yield path / place.relative_path, place.offset, place.length
+        return
+    # DeepSpeed numbers its ranks' files from 0. Stage 3 has two for each rank, and the others one and a shared one.
+    optimizers = sum(file.name.endswith("optim_states.pt") for file in files)
+    if not optimizers or len(files) - optimizers not in (1, optimizers):
+        raise FileNotFoundError("a rank's file is missing")

@@ -1,0 +1,48 @@
+"""Secrets in a config: `${env:NAME}` brings one in, and none is written out."""
+
+import os
+import re
+from typing import Any
+
+import yaml
+from jsonargparse import Namespace
+
+from grpo_lightning._common import secrets
+
+# The second spelling is OmegaConf's.
+VARIABLE = re.compile(r"\$\{(?:oc\.)?env:(\w+)\}")
+
+
+def with_variables(value: Any, key: str = "") -> Any:
+    """A copy of the options with each variable's value in its place."""
+    if isinstance(value, Namespace | dict):
+        members = vars(value) if isinstance(value, Namespace) else value
+        filled = {name: with_variables(member, f"{key}.{name}".lstrip(".")) for name, member in members.items()}
+        return Namespace(**filled) if isinstance(value, Namespace) else filled
+    if type(value) is list:
+        return [with_variables(member, key) for member in value]
+    if not isinstance(value, str):
+        return value
+    if secrets.HIDDEN in value:
+        raise ValueError(
+            f"`{key}` had a secret, which was left out when this config was written. Put it in an environment variable,"
+            f" and write ${{env:ITS_NAME}} in place of {secrets.HIDDEN}."
+        )
+    for name in VARIABLE.findall(value):
+        if name not in os.environ:
+            raise ValueError(f"`{key}` names the environment variable {name}, which is not set. Set it first.")
+        secrets.remember(os.environ[name], name)
+    text = VARIABLE.sub(lambda variable: os.environ[variable[1]], value) if "${" in value else value
+    secrets.remember(text, key.rpartition(".")[2])
+    return text
+
+
+def without_secrets(config: str) -> str:
+    """Rows of data stay as they are: a column may well be called "password"."""
+    options = yaml.safe_load(config)
+    data = options["data"].get("init_args", options["data"])
+    rows = {split: data.pop(split) for split in ("train", "val", "test") if isinstance(data.get(split), list)}
+    if (shown := secrets.hidden(options)) == options:
+        return config
+    shown["data"].get("init_args", shown["data"]).update(rows)
+    return yaml.safe_dump(shown, sort_keys=False, allow_unicode=True)
