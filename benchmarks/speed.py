@@ -16,6 +16,7 @@ COMPARED_FOR_MEMORY = 4
 CPU_ACCUMULATIONS = {
     "few-shot": {"grpo-lightning": [2, 4], "TRL": [4]},
     "zero-shot": {"grpo-lightning": [2, 4], "TRL": [2, 4]},
+    "preamble": {"grpo-lightning": [1, 4], "TRL": [4]},
 }
 GPU_ACCUMULATIONS = (1, 2, 4)
 

@@ -26,6 +26,7 @@ class Workload:
     accumulation: int = 2
     learning_rate: float = 1e-6
     seed: int = 0
+    shares_examples: bool = False
 
     def peft_config(self) -> LoraConfig | None:
         return (
@@ -33,12 +34,12 @@ class Workload:
         )
 
     def prompts(self, problems: list[dict[str, str]], steps: int) -> Rows:
-        """Problems in file order. No two prompts share an example, so there is no common prefix to exploit."""
+        """Problems in file order. Unless it `shares_examples`, no two prompts have one in common."""
         size, rows = self.worked_examples + 1, []
         for start in range(0, steps * self.prompts_per_step * size, size):
             *examples, problem = problems[start : start + size]
             chat = []
-            for example in examples:
+            for example in problems[: size - 1] if self.shares_examples else examples:
                 chat.append({"role": "user", "content": example["question"]})
                 chat.append({"role": "assistant", "content": example["answer"]})
             rows.append({"prompt": [*chat, {"role": "user", "content": problem["question"]}]})
@@ -48,6 +49,7 @@ class Workload:
 WORKLOADS = {
     "few-shot": Workload(worked_examples=3, max_completion_length=64, beta=0.04, lora=True),
     "zero-shot": Workload(worked_examples=0, max_completion_length=192, beta=0.0, lora=False),
+    "preamble": Workload(3, 32, 0.04, lora=True, prompts_per_step=4, num_generations=4, shares_examples=True),
 }
 QUICK_START = Workload(0, 12, beta=0.0, lora=True, prompts_per_step=4, accumulation=1, learning_rate=2e-4)
 

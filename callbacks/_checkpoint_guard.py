@@ -15,7 +15,8 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, ModelParallelStrateg
 from typing_extensions import override
 
 from grpo_lightning._compat.lightning import is_local
-from grpo_lightning.checkpoint_io.files import check_shared
+from grpo_lightning.checkpoint_io.files import check_shared, newest
+from grpo_lightning.checkpoint_io.integrity import BRANCH, progress_of
 from grpo_lightning.distributed.ranks import Ranks
 from grpo_lightning.distributed.weights import whole_shape
 
@@ -29,11 +30,15 @@ def savers_of(trainer: L.Trainer) -> list[ModelCheckpoint]:
     return [callback for callback in trainer.checkpoint_callbacks if isinstance(callback, ModelCheckpoint)]
 
 
+def newest_saved(trainer: L.Trainer) -> Path | None:
+    return newest(Path(saver.dirpath) for saver in savers_of(trainer) if saver.dirpath and is_local(saver.dirpath))
+
+
 class CheckpointGuard(L.Callback):
     """Runs before the checkpoint callbacks, so that it can hold back their `save_on_exception`."""
 
     def __init__(self) -> None:
-        self._is_updating = False
+        self._is_updating, self._branch = False, 0
         self._held_back: list[ModelCheckpoint] = []
 
     @override
@@ -52,6 +57,24 @@ class CheckpointGuard(L.Callback):
             raise ValueError(f"The ranks resumed at steps {sorted(steps)}. Put checkpoints on a shared file system.")
         if trainer.is_global_zero:
             _warn_of_a_small_disk(trainer, pl_module)
+        self._branch = Ranks.of(trainer).on_first(lambda: self._own_branch(trainer))
+
+    def _own_branch(self, trainer: L.Trainer) -> int:
+        """A new one unless this run goes on from the newest checkpoint, whose higher step would else hide its saves."""
+        if (path := newest_saved(trainer)) is None:
+            return self._branch
+        branch, step, _ = progress_of(path)
+        is_ahead = (self._branch, trainer.global_step) >= (branch, step or 0)
+        return self._branch if is_ahead else branch + 1
+
+    @override
+    def on_save_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._branch:
+            checkpoint[BRANCH] = self._branch
+
+    @override
+    def on_load_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._branch = checkpoint.get(BRANCH, 0)
 
     @override
     def on_before_optimizer_step(self, *_: Any) -> None:

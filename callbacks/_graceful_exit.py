@@ -3,14 +3,16 @@
 import logging
 import multiprocessing.util
 import os
+import select
 import signal
+import stat
 import threading
 import weakref
+from contextlib import suppress
 from enum import IntFlag
 from functools import partial, reduce
 from itertools import count
 from operator import or_
-from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -27,7 +29,6 @@ from grpo_lightning._compat.lightning import (
     batch_uncounted,
     call_between_steps,
     cluster_environment,
-    is_local,
     note_sigterm,
     ranks_are_child_processes,
     skip_finished_epoch,
@@ -36,10 +37,10 @@ from grpo_lightning._compat.lightning import (
     window_is_open,
 )
 from grpo_lightning._compat.torch import signal_when_parent_dies
-from grpo_lightning.callbacks._checkpoint_guard import CheckpointGuard, savers_of
+from grpo_lightning.callbacks._checkpoint_guard import CheckpointGuard, newest_saved, savers_of
 from grpo_lightning.checkpoint_io import slurm
-from grpo_lightning.checkpoint_io.files import newest, save_atomically
-from grpo_lightning.checkpoint_io.integrity import step_and_state
+from grpo_lightning.checkpoint_io.files import save_atomically
+from grpo_lightning.checkpoint_io.integrity import progress_of
 from grpo_lightning.checkpoint_io.writer import write_beside_target
 from grpo_lightning.distributed.meetings import meet
 from grpo_lightning.distributed.ranks import Ranks
@@ -49,6 +50,10 @@ log = logging.getLogger(__name__)
 STOPPED_EARLY = "stopped_early"
 # What shells report for a process that Ctrl-C ended.
 INTERRUPTED_STATUS = 130
+TERMINAL_SIGNALS = [one for one in signal.Signals if one.name in ("SIGINT", "SIGHUP")]
+# How long `tee`, at the other end of a pipe, may take to die of the same signal.
+PIPE_MILLISECONDS = 200
+SAME_COMMAND = "run the same `grpo-lightning fit` command again"
 
 
 class Request(IntFlag):
@@ -111,7 +116,7 @@ class GracefulExit(L.Callback):
         stop.clear()
         users_handlers, terminals = users_signal_handlers(trainer), [one for one in (1, 2) if os.isatty(one)]
         # `nohup`, and a shell's background jobs, ignore these on purpose.
-        optional = [one for one in (signal.SIGINT, signal.SIGHUP) if users_handlers.get(one) is not signal.SIG_IGN]
+        optional = [one for one in TERMINAL_SIGNALS if users_handlers.get(one) is not signal.SIG_IGN]
         requests = dict.fromkeys((signal.SIGTERM, *optional), Request.EXIT)
         environment = cluster_environment(trainer)
         if isinstance(environment, SLURMEnvironment) and environment.auto_requeue and environment.requeue_signal:
@@ -122,13 +127,12 @@ class GracefulExit(L.Callback):
             self._request |= (request := requests[signal.Signals(number)])
             if request is Request.EXIT:
                 stop.request(number)
+            _leave_closed_outputs(terminals)
             if number == signal.SIGINT:
                 if next(interrupts) or trainer.sanity_checking:
                     raise KeyboardInterrupt
                 if trainer.is_global_zero:  # Not through `logging`, whose stream this may have interrupted.
                     os.write(2, b"\nFinishing this step, to save it. Press Ctrl-C again to leave at once.\n")
-            for closed in [one for one in terminals if not os.isatty(one)]:  # Printing to it would raise.
-                os.dup2(os.open(os.devnull, os.O_WRONLY), closed)
             if callable(handler := users_handlers.get(number)) and handler is not signal.default_int_handler:
                 handler(number, frame)
 
@@ -190,18 +194,14 @@ def save_last_step(trainer: Any) -> Any:
     return _save(trainer, Request.EXIT)
 
 
-def what_is_safe(trainer: Any, path: Any = None) -> str:
+def what_is_safe(trainer: Any, path: Any = None, command: str = SAME_COMMAND) -> str:
     """And how to continue from it. `path` is that of a checkpoint of this very step, if there is one."""
-    folders = [Path(saver.dirpath) for saver in savers_of(trainer) if saver.dirpath and is_local(saver.dirpath)]
     step = trainer.global_step
-    if path is None and (path := newest(folders)) is not None:
-        step = step_and_state(path)[0]
+    if path is None and (path := newest_saved(trainer)) is not None:
+        step = progress_of(path).step
     if path is None:
         return "No step is saved yet." if savers_of(trainer) else "Checkpointing is off, so nothing was saved."
-    return (
-        f"Step {step} is safe in {path}. To continue, run the same `grpo-lightning fit` command again, or give that"
-        " path to `Trainer.fit` as `ckpt_path`."
-    )
+    return f"Step {step} is safe in {path}. To continue, {command}, or give that path to `Trainer.fit` as `ckpt_path`."
 
 
 def leave(trainer: Any, number: int, saved: str) -> NoReturn:
@@ -218,7 +218,22 @@ def leave(trainer: Any, number: int, saved: str) -> NoReturn:
     note_sigterm(trainer)
     stop.clear()
     # Lightning kills every rank as soon as one that it started fails.
-    raise SIGTERMException(*[INTERRUPTED_STATUS] * (is_interrupt and trainer.is_global_zero))
+    raise SystemExit(INTERRUPTED_STATUS) if is_interrupt and trainer.is_global_zero else SIGTERMException()
+
+
+def _leave_closed_outputs(terminals: list[int]) -> None:
+    """Printing to a closed terminal or pipe would raise, in whatever code prints next."""
+    closed = [one for one in terminals if not os.isatty(one)]
+    with suppress(OSError, AttributeError):  # There is no such output, or this is Windows.
+        watcher, pipes = select.poll(), [one for one in (1, 2) if stat.S_ISFIFO(os.fstat(one).st_mode)]
+        for pipe in pipes:
+            watcher.register(pipe, select.POLLERR)
+        closed += [pipe for pipe, _ in watcher.poll(PIPE_MILLISECONDS if pipes else 0)]
+    for output in closed:
+        try:
+            os.dup2(os.open("/dev/tty", os.O_WRONLY), output)
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), output)
 
 
 def _save(trainer: Any, request: Request) -> Any:

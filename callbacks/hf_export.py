@@ -9,7 +9,6 @@ from typing_extensions import override
 
 from grpo_lightning._common.arguments import require_integer
 from grpo_lightning.callbacks._model import model_at
-from grpo_lightning.checkpoint_io.files import is_unwritten
 from grpo_lightning.distributed import zero
 from grpo_lightning.distributed.ranks import Ranks
 from grpo_lightning.export.folder import check_can_export, copy_for_export, dtype_named, write_export
@@ -78,6 +77,8 @@ class HFExport(L.Callback):
     @override
     def on_exception(self, trainer: L.Trainer, pl_module: L.LightningModule, exception: BaseException) -> None:
         """The model is a third of a checkpoint or less, so it may fit where the last checkpoint did not."""
+        from grpo_lightning.checkpoint_io.files import is_unwritten  # Nothing else here needs checkpoints' code.
+
         has_finished = trainer.state.fn == "fit" and is_unwritten(exception) and trainer.fit_loop.done
         if has_finished and Ranks.of(trainer).all_raised(exception):
             self._export(trainer, pl_module, self.dirpath)

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from grpo_lightning import strategies
 from grpo_lightning._common.arguments import require_instance
+from grpo_lightning._common.interrupts import spoiled_by_stop
 from grpo_lightning._common.lazy import lightning_cli
 from grpo_lightning._common.modes import keeping_rotary_precision
 from grpo_lightning._common.stopwatch import Stopwatch
@@ -182,7 +183,7 @@ class GRPOModule(L.LightningModule):
     def _generate_and_score(self, prompts: PromptBatch) -> Rollout:
         """The ranks plan a step alike only from the same scores, so all take the first rank's."""
         ranks = self._run.ranks
-        with self._rollout_generator.environments, replicas_as_tensors(self):
+        with self._rollout_generator.environments, replicas_as_tensors(self), spoiled_by_stop(ranks.gather):
             rollout = checked_rollout(self.generate(prompts), prompts, ranks)
             with self._stopwatch.phase("reward"):
                 rollout.scores = ranks.of_first(checked_scores(self.compute_rewards(rollout), rollout))
@@ -245,6 +246,7 @@ class GRPOModule(L.LightningModule):
 
     def _begin_step(self, run: Run) -> None:
         self._stopwatch.restart(self.device)
+        self._optimization.free_gradients(self.trainer)
         self._step_metrics.forget_logged(self.trainer)
         self._queue.tally.begin(run.step)
         for prompts in self._queue.prompts_to_start(run) if self.engine.overlap else ():

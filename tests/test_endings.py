@@ -4,6 +4,7 @@ import logging
 import os
 import pty
 import signal
+import subprocess
 import threading
 import time
 from functools import cache
@@ -121,9 +122,45 @@ def test_a_second_ctrl_c_leaves_at_once():
         send(signal.SIGINT, signal.SIGINT)
         Path("went on").touch()
 
-    assert isinstance(launch(None, lambda: train(None, twice))[0], SystemExit)
+    assert (
+        "Ctrl-C stopped the run at once. No step is saved yet."
+        in launch(None, lambda: logged(lambda: train(None, twice)))[0]
+    )
     assert not Path("went on").exists()
     assert not Path(LAST).exists()
+
+
+@pytest.mark.parametrize("strategy", LAYOUTS)
+def test_a_step_whose_reward_lost_a_child_process_to_the_signal_is_not_trained_on(strategy):
+    def run_tests():
+        child = subprocess.Popen(["sleep", "60"])
+        child.send_signal(signal.SIGKILL)
+        send(signal.SIGINT)
+        child.wait()
+
+    *_, line, _ = launch(strategy, lambda: logged(lambda: train(strategy, run_tests)))[0]
+    assert line.startswith("Ctrl-C stopped the run after step 2. Step 2 is safe")
+    check_continues(strategy, 2)
+
+
+def test_nor_is_one_whose_reward_would_be_skipped_for_failing_after_the_signal():
+    launch(None, lambda: train(None, lambda: fail(send(signal.SIGINT)), on_failure="skip"))
+    check_continues(None, 2)
+
+
+def test_a_pipe_whose_reader_dies_of_the_same_ctrl_c_does_not_stop_the_save():
+    def run():
+        reader, writer = os.pipe()
+        os.dup2(writer, 1), os.dup2(writer, 2)
+
+        def interrupt():
+            threading.Timer(0.02, os.close, [reader]).start()
+            send(signal.SIGINT)
+
+        return train(None, interrupt, [LambdaCallback(on_train_batch_end=lambda *_: os.write(1, b" "))])
+
+    assert launch(None, run)[0].code == 130
+    check_continues(None, 3)
 
 
 def test_a_run_under_nohup_trains_on():

@@ -316,7 +316,7 @@ class TestSlurm:
         on_ranks(lambda: job(signal_in_step(1, signal.SIGUSR1)))
         on_ranks(lambda: job(signal_in_step(STEPS)))
         assert read_checkpoint("run/hpc_ckpt_1.ckpt")["global_step"] == STEPS
-        assert [path.name for path in Path("saved").glob("last*")] == ["last.ckpt"]
+        assert {path.name for path in Path("saved").glob("last*")} == {"last.ckpt", "last.previous.ckpt"}
 
     def test_a_job_that_cannot_be_requeued_trains_on(self, monkeypatch):
         monkeypatch.setenv("SCONTROL_STATUS", "1")

@@ -168,5 +168,5 @@ def test_a_model_that_an_earlier_module_adapted_is_refused():
 
 def test_a_role_that_the_template_drops_is_refused():
     template = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}<assistant>"
-    with pytest.raises(ValueError, match="drops the role 'human'"):
+    with pytest.raises(ValueError, match="drops a message with the role 'human'"):
         fit(grpo(tokenizer=tiny.tokenizer(chat_template=template)), prompts([[{"role": "human", "content": "1"}]]))

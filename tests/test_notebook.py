@@ -29,7 +29,7 @@ def test_it_runs_and_trains_again_after_its_end_and_after_an_interrupt(model_fol
     def printed(place):
         return "".join(output.get("text", "") for output in notebook.cells[place].outputs)
 
-    assert [printed(place) for place in (5, 8, 10)] == ["2 False\n", "0 True\n", "2 False\n"]
+    assert [printed(place) for place in (5, 8, 10)] == ["2 False\n", "1 True\n", "2 False\n"]
     assert "Held-out reward" in printed(3)
     assert "Held-out reward" in printed(11)
     assert any("advantage" in output.get("data", {}).get("text/html", "") for output in notebook.cells[2].outputs)

@@ -123,7 +123,8 @@ def test_the_references_pass():
 def test_what_cannot_be_made_smaller_is_saved(is_too_much, advice):
     _, note, last_line = failure(lambda: train(None, lambda one: limit(one, is_too_much)))
     assert advice in note
-    assert "OutOfMemoryError stopped the run after step 1. Step 1 is safe" in last_line
+    assert "Running out of memory stopped the run after step 1. Step 1 is safe" in last_line
+    assert "with that change and `--ckpt_path last`" in last_line
     check_saved_the_first_step()
 
 

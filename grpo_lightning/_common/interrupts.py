@@ -5,11 +5,12 @@ The function stays on that thread, because many need it: for `signal.alarm`, a d
 
 import math
 import signal
+import sys
 import threading
 import time
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -48,6 +49,26 @@ class Stop:
 
 
 stop = Stop()
+
+
+@contextmanager
+def spoiled_by_stop(gather: Callable[[int], list[int]]) -> Iterator[None]:
+    """Raises `StopRequested` on all ranks if a child process has ended in here and the run was told to stop.
+
+    A terminal sends its signals to the children too. A test run that one of them kills looks like a wrong answer.
+    """
+    before = _work_of_ended_children()
+    yield
+    if number := max(gather(stop.number if _work_of_ended_children() != before else 0)):
+        raise StopRequested(number)
+
+
+def _work_of_ended_children() -> object:
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_CHILDREN)
 
 
 def stack_of(thread: threading.Thread, frames: int = 8) -> str:

@@ -10,9 +10,13 @@ NAME = (
     r"(?:[\w-]*[_-])?(?:api[_-]?key|access[_-]key|secret[_-]key|private[_-]key|secret|password|passwd|authorization)"
     r"|(?:(?:[\w-]*[_-])?(?:hf|hub|auth|access|api|bearer|github|session)[_-])?token"
 )
+# Under these names, such as `answer_key`, only a value that looks like a key is one.
+LOOSE_NAME = r"[\w-]*(?:key|token|auth|pass|credentials?)"
+LIKE_A_KEY = r"(?=[\w+/=.~-]*\d)(?=[\w+/=.~-]*[a-z])[\w+/=.~-]{16,}"
 IN_TEXT = re.compile(
     r"(?<=://)[^\s/:@]*:(?P<secret>[^\s/]+)@"
-    rf"|[?&](?:{NAME}|key)=(?P<query>[^\s&'\"]+)"
+    rf"|(?<=://)(?P<user>{LIKE_A_KEY.replace('/', '')})@"
+    rf"|[?&](?:{NAME}|key|sig|signature)=(?P<query>[^\s&'\"]+)"
     r"|\b(?P<shaped>hf_[A-Za-z0-9]{30,}|sk-[\w-]{20,})",
     re.IGNORECASE,
 )
@@ -25,8 +29,15 @@ SHORTEST = 6
 _known: set[str] = set()
 
 
-def is_secret_name(name: object) -> bool:
-    return isinstance(name, str) and re.fullmatch(NAME, name, re.IGNORECASE) is not None
+def is_secret(name: object, value: str) -> bool:
+    """Whether all of that option's value is one."""
+    pattern = f"{NAME}|{LOOSE_NAME}" if re.fullmatch(LIKE_A_KEY, value, re.IGNORECASE) else NAME
+    return isinstance(name, str) and re.fullmatch(pattern, name, re.IGNORECASE) is not None
+
+
+def was_hidden(value: str) -> bool:
+    """Whether `hidden` has been at this value. A prompt may well speak of a <secret> too."""
+    return value == HIDDEN or re.search(rf"://\S*{HIDDEN}", value) is not None
 
 
 def remember(value: Any, name: object = None) -> None:
@@ -38,7 +49,7 @@ def remember(value: Any, name: object = None) -> None:
         for member in value:
             remember(member, name)
     elif isinstance(value, str):
-        found = [value, value.rpartition(" ")[2]] if is_secret_name(name) else _in_text(value)
+        found = [value, value.rpartition(" ")[2]] if is_secret(name, value) else _in_text(value)
         _known.update(secret for secret in found if len(secret) >= SHORTEST and not secret.startswith("${"))
 
 
@@ -61,7 +72,7 @@ def hidden(value: Any, name: object = None) -> Any:
         return type(value)(hidden(member, name) for member in value)
     if not isinstance(value, str):
         return value
-    return HIDDEN if value and is_secret_name(name) and "${" not in value else IN_TEXT.sub(_without_secret, value)
+    return HIDDEN if value and is_secret(name, value) and "${" not in value else IN_TEXT.sub(_without_secret, value)
 
 
 def scrub(error: BaseException, seen: frozenset[int] = frozenset()) -> None:

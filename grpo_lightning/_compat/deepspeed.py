@@ -36,3 +36,10 @@ def detach_old_engines(root: nn.Module) -> None:
         # A new engine would keep these, and they call into the old one.
         for name in ("pre_bwd_fn", "post_bwd_fn"):
             vars(module).pop(name, None)
+
+
+def writing_methods(engine: Any) -> list[tuple[Any, str]]:
+    """Those through which an engine writes a checkpoint's files, each with its object. None for anything else."""
+    if not hasattr(engine, "checkpoint_engine"):
+        return []
+    return [(engine.checkpoint_engine, "save"), (engine, "_copy_recovery_script")]

@@ -2,8 +2,14 @@
 
 import sys
 import threading
+from collections.abc import Callable
 from types import FrameType
 
 
 def current_frame(thread: threading.Thread) -> FrameType | None:
     return sys._current_frames().get(thread.ident or 0)
+
+
+def before_threads_are_joined(function: Callable[[], object]) -> None:
+    """At exit. `atexit` runs only after them."""
+    vars(threading)["_register_atexit"](function)

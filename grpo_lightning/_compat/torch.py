@@ -117,3 +117,24 @@ def cpu_attention(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
 
 def cpu_attention_backward(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
     return _load("torch:ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default")(*args, **kwargs)
+
+
+def flash_attention(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    """The kernel behind `varlen_attn`."""
+    return _load("torch:ops.aten._flash_attention_forward.default")(*args, **kwargs)
+
+
+def has_fused_rms_norm(device: str) -> bool:
+    """Whether `torch.rms_norm` is one kernel on that type of device. Elsewhere it is up to eight."""
+    return _load("torch._C._dispatch_has_kernel_for_dispatch_key")("aten::_fused_rms_norm", device.upper())
+
+
+def watching_operators(watch: Callable[[Any, Any, dict[str, Any]], None]) -> Any:
+    """A context in which `watch` gets each operator of this thread, with its arguments, before it runs."""
+
+    def dispatch(self: object, operator: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        watch(operator, args, kwargs or {})
+        return operator(*args, **kwargs or {})
+
+    base = _load("torch.utils._python_dispatch.TorchDispatchMode")
+    return type("Watcher", (base,), {"__torch_dispatch__": dispatch})()

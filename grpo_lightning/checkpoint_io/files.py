@@ -6,16 +6,16 @@ import shutil
 import time
 import uuid
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import lightning as L
 from lightning.pytorch.plugins import AsyncCheckpointIO
 from torch.distributed.checkpoint import CheckpointException
 
 from grpo_lightning._compat.lightning import is_local
-from grpo_lightning.checkpoint_io.integrity import step_and_state
-from grpo_lightning.checkpoint_io.writer import BesideTarget
+from grpo_lightning.checkpoint_io.integrity import progress_of
+from grpo_lightning.checkpoint_io.writer import deferring_errors
 from grpo_lightning.distributed.ranks import Ranks
 
 # The kinds of checkpoint.
@@ -37,34 +37,30 @@ def save_atomically(
 
     With `keep_previous`, the checkpoint that it replaces stays as "<its name>.previous.ckpt".
     """
-    if not is_local(path) or isinstance(writer := trainer.strategy.checkpoint_io, AsyncCheckpointIO):
+    if not is_local(path) or isinstance(trainer.strategy.checkpoint_io, AsyncCheckpointIO):
         # Neither can be renamed here: an object store has no such thing, and the other is not written yet.
         trainer.save_checkpoint(os.fspath(path), weights_only)
         return
     final, ranks = Path(path), Ranks.of(trainer)
     draft = _hidden(final, "partial")
     keeps = ranks.on_first(lambda: _make_room(draft, final, trainer.global_step) and keep_previous)
-    errors: list[Any] = []
     try:
-        if isinstance(writer, BesideTarget):
-            writer.errors = errors
-        trainer.save_checkpoint(draft, weights_only)
+        with deferring_errors(trainer.strategy) as errors:
+            trainer.save_checkpoint(draft, weights_only)
+        ranks.attempt(partial(_check_written, final, errors))
     except BaseException as error:
         if trainer.is_global_zero:
             _delete(draft)
-        if isinstance(error, OSError | CheckpointException) or isinstance(error.__context__, OSError):
+        is_of_the_disk = isinstance(error, OSError | CheckpointException) or isinstance(error.__context__, OSError)
+        if is_of_the_disk and not is_unwritten(error):
             raise _unwritten(final, error) from error
         raise
-    finally:
-        if isinstance(writer, BesideTarget):
-            writer.errors = None
+    ranks.on_first(lambda: _commit(draft, final, keeps))
 
-    def commit() -> None:
-        if errors:
-            raise _unwritten(final, errors[0]) from errors[0]
-        _commit(draft, final, keeps)
 
-    ranks.on_first(commit)
+def _check_written(final: Path, errors: list[Exception]) -> None:
+    if errors:
+        raise _unwritten(final, errors[0]) from errors[0]
 
 
 def is_unwritten(error: BaseException) -> bool:
@@ -102,14 +98,16 @@ def zero_layout(path: Path) -> tuple[int, bool]:
 def checkpoints_in(*folders: Path) -> list[Path]:
     """Those that a run can continue from or, if there are none, those that hold only weights. The latest step is first.
 
-    One whose step cannot be read comes before all, so that its damage is reported.
+    Steps that a later run has gone back on come last. One whose step cannot be read comes before all, so that its
+    damage is reported.
     """
     paths = {path.resolve(): path for folder in folders for path in sorted(folder.glob("[!.]*.ckpt")) if kind_of(path)}
-    found = {path: step_and_state(path) for path in paths.values()}
-    resumable = [path for path, (_, has_state) in found.items() if has_state] or list(found)
+    found = {path: progress_of(path) for path in paths.values()}
+    resumable = [path for path, progress in found.items() if progress.has_state] or list(found)
 
-    def recency(path: Path) -> tuple[float, int]:
-        return math.inf if (step := found[path][0]) is None else step, path.stat().st_mtime_ns
+    def recency(path: Path) -> tuple[float, ...]:
+        branch, step, _ = found[path]
+        return (math.inf,) if step is None else (branch, step, path.stat().st_mtime_ns)
 
     return sorted(resumable, key=recency, reverse=True)
 
@@ -146,7 +144,7 @@ def _unwritten(final: Path, error: BaseException) -> CheckpointWriteError:
 def _make_room(draft: Path, final: Path, step: int) -> bool:
     """So that there are never more than two on the disk. Returns whether `final` is of an earlier step than `step`."""
     _delete(draft)
-    if not kind_of(final) or (saved := step_and_state(final)[0]) == step:
+    if not kind_of(final) or (saved := progress_of(final).step) == step:
         return False
     remove(_beside(final, "previous"))
     return saved is not None and saved < step and not final.is_symlink()

@@ -6,23 +6,43 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import torch.distributed.checkpoint as dcp
 
+BRANCH = "branch_of_run"
 DAMAGE = (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile, zlib.error, NotImplementedError, RuntimeError)
 
 
-def step_and_state(path: Path) -> tuple[int | None, bool]:
-    """Its `global_step`, or None if that cannot be read, and whether it has more than weights. Nothing is unpickled."""
+class Progress(NamedTuple):
+    """How far a checkpoint's run had come.
+
+    Attributes:
+        branch: How often a run in its folder had gone back to an earlier checkpoint, or begun again.
+        step: Its `global_step`, or None if that cannot be read.
+        has_state: Whether it has more than weights.
+    """
+
+    branch: int
+    step: int | None
+    has_state: bool
+
+
+def progress_of(path: Path) -> Progress:
+    """Nothing is unpickled."""
     index = path if path.is_file() else min([*path.glob("meta.pt"), *path.glob("*/*model_states.pt")], default=path)
+
+    def number_after(key: str) -> int | None:
+        values = (value for code, value, _ in pickletools.genops(pickled) if not code.name.endswith("PUT"))
+        number = next(values) if key.encode() in pickled and key in values else None
+        return number if isinstance(number, int) else None
+
     try:
         with zipfile.ZipFile(index) as archive:
             pickled = archive.read(next(name for name in archive.namelist() if name.endswith("data.pkl")))
-        values = (value for code, value, _ in pickletools.genops(pickled) if not code.name.endswith("PUT"))
-        step = next(values) if "global_step" in values else None
+        return Progress(number_after(BRANCH) or 0, number_after("global_step"), b"lr_schedulers" in pickled)
     except (*DAMAGE, StopIteration):
-        return None, True
-    return step if isinstance(step, int) else None, b"lr_schedulers" in pickled
+        return Progress(0, None, True)
 
 
 def damage_in(path: Path, part: int = 0, parts: int = 1) -> str | None:
@@ -53,5 +73,6 @@ def _archives(path: Path) -> Iterator[tuple[Path, int, int | None]]:
         return
     # DeepSpeed numbers its ranks' files from 0. Stage 3 has two for each rank, and the others one and a shared one.
     optimizers = sum(file.name.endswith("optim_states.pt") for file in files)
-    if not optimizers or len(files) - optimizers not in (1, optimizers):
+    is_stage_3 = any(path.glob("*/zero_pp*model_states.pt"))
+    if not optimizers or len(files) - optimizers != (optimizers if is_stage_3 else 1):
         raise FileNotFoundError("a rank's file is missing")

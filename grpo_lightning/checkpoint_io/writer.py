@@ -1,6 +1,9 @@
-"""Writes an unsharded checkpoint straight into its folder."""
+"""How a checkpoint's bytes get to the disk."""
 
 import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,17 +11,12 @@ import torch
 from lightning.pytorch.plugins import TorchCheckpointIO
 from typing_extensions import override
 
+from grpo_lightning._compat.deepspeed import writing_methods
 from grpo_lightning._compat.lightning import is_local
 
 
 class BesideTarget(TorchCheckpointIO):
-    """Lightning's own holds a second copy in memory, and writes through the system's temporary folder.
-
-    Attributes:
-        errors: If it is a list, a failed write is added to it and not raised: other ranks are waiting for this one.
-    """
-
-    errors: list[Exception] | None = None
+    """Lightning's own holds a second copy in memory, and writes through the system's temporary folder."""
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
@@ -32,11 +30,8 @@ class BesideTarget(TorchCheckpointIO):
             with draft.open("wb") as file:
                 torch.save(checkpoint, file)
             draft.replace(final)
-        except (OSError, RuntimeError) as error:
+        finally:
             draft.unlink(missing_ok=True)
-            if self.errors is None:
-                raise
-            self.errors.append(error)
 
 
 def write_beside_target(strategy: Any) -> None:
@@ -44,3 +39,25 @@ def write_beside_target(strategy: Any) -> None:
     owner = strategy.checkpoint_io if hasattr(strategy.checkpoint_io, "checkpoint_io") else strategy
     if type(owner.checkpoint_io) is TorchCheckpointIO:
         owner.checkpoint_io = BesideTarget()
+
+
+@contextmanager
+def deferring_errors(strategy: Any) -> Iterator[list[Exception]]:
+    """Failed writes go into this list. Raised at once, they would leave the other ranks waiting inside the save."""
+    errors: list[Exception] = []
+
+    def attempt(write: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        try:
+            write(*args, **kwargs)
+        except (OSError, RuntimeError) as error:
+            errors.append(error)
+
+    steps = [(strategy.checkpoint_io, "save_checkpoint")] if isinstance(strategy.checkpoint_io, BesideTarget) else []
+    steps = [(owner, name) for owner, name in steps + writing_methods(strategy.model) if name not in vars(owner)]
+    for owner, name in steps:
+        vars(owner)[name] = partial(attempt, getattr(owner, name))
+    try:
+        yield errors
+    finally:
+        for owner, name in steps:
+            del vars(owner)[name]

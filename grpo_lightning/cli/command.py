@@ -1,11 +1,13 @@
 """LightningCLI for GRPOModule."""
 
+import atexit
 import inspect
 import io
 import os
 import pkgutil
 import shlex
 import sys
+import threading
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext, redirect_stderr
@@ -21,9 +23,12 @@ from lightning.pytorch.loggers import Logger, WandbLogger
 from typing_extensions import override
 
 from grpo_lightning._common import secrets
+from grpo_lightning._common.interrupts import GRACE_SECONDS
 from grpo_lightning._compat.jsonargparse import cli_steps, list_in_help, set_help, subcommand_parser
 from grpo_lightning._compat.lightning import continue_run
+from grpo_lightning._compat.python import before_threads_are_joined
 from grpo_lightning.callbacks import AlignedCheckpoint, CompletionLogger, HFExport
+from grpo_lightning.callbacks._graceful_exit import INTERRUPTED_STATUS
 from grpo_lightning.cli.check import check, trial_trainer
 from grpo_lightning.cli.export import export
 from grpo_lightning.cli.folder_lock import locked
@@ -39,6 +44,7 @@ from grpo_lightning.cli.variables import with_variables, without_secrets
 from grpo_lightning.cli.yaml_checks import yaml_slips
 from grpo_lightning.data import PromptDataModule
 from grpo_lightning.module import GRPOModule
+from grpo_lightning.rewards.reward import RewardError
 
 CHECKPOINT_INTERVAL = timedelta(minutes=10)
 # Subcommands that need no Trainer. Their options and help are their functions' arguments and docstrings.
@@ -50,7 +56,23 @@ def main() -> None:
         _run_command()
     except BaseException as error:
         secrets.scrub(error)
+        if isinstance(error, RewardError) or getattr(error, "code", 1) in (None, INTERRUPTED_STATUS):
+            _exit_despite_threads(error)
         raise
+
+
+def _exit_despite_threads(error: BaseException) -> None:
+    """Before its exit handlers, Python waits for all threads. Those of a reward that was given up may never end."""
+    code = error.code if isinstance(error, SystemExit) else 1
+    is_exiting, have_ended = threading.Event(), threading.Event()
+
+    def watch() -> None:
+        if is_exiting.wait() and not have_ended.wait(GRACE_SECONDS):
+            os._exit(code if isinstance(code, int) else int(code is not None))
+
+    before_threads_are_joined(is_exiting.set)
+    atexit.register(have_ended.set)
+    threading.Thread(target=watch, name="exit", daemon=True).start()
 
 
 def _run_command() -> None:

@@ -1,6 +1,5 @@
 """One run a folder."""
 
-import fcntl
 import os
 import socket
 import warnings
@@ -17,6 +16,8 @@ def locked(folder: Path) -> Iterator[None]:
         folder.mkdir(parents=True, exist_ok=True)
         with path.open("a+", encoding="utf-8") as file:
             try:
+                import fcntl  # Windows has none.
+
                 fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except (BlockingIOError, PermissionError):
                 file.seek(0)
@@ -24,7 +25,7 @@ def locked(folder: Path) -> Iterator[None]:
                     f"Another run is using {folder}: {file.read() or 'it has just begun'}. Wait for it, stop it, or add"
                     " `--trainer.default_root_dir NEW_FOLDER`."
                 ) from None
-            except OSError as error:
+            except (OSError, ImportError) as error:
                 warnings.warn(f"{folder} cannot be locked ({error}), so start no second run in it.", stacklevel=1)
             if not (path.exists() and os.path.samestat(path.stat(), os.fstat(file.fileno()))):
                 continue  # A run that was just ending has deleted this file.

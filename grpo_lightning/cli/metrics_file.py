@@ -1,6 +1,8 @@
 """metrics.csv, kept across resumes. Lightning's CSVLogger deletes the file when it is opened again."""
 
 import csv
+import re
+import warnings
 from collections.abc import Mapping
 from itertools import dropwhile
 from pathlib import Path
@@ -11,6 +13,8 @@ from lightning.pytorch.utilities import rank_zero_only
 from typing_extensions import override
 
 from grpo_lightning.data.text_files import open_text
+
+STEP_TITLE = re.compile(r'(?:^|[,;\t])[" ]*step[" ]*(?:$|[,;\t])', re.IGNORECASE)
 
 
 class MetricsFile(Logger):
@@ -54,6 +58,9 @@ class MetricsFile(Logger):
     def rewind(self, step: int) -> None:
         """Drop the rows that a run resumed at `step` is about to write again, and any that a kill cut short."""
         if self._path.exists():
+            if step and not self.rows() and len(self._path.read_bytes().splitlines()) > 1:
+                kept = self._path.replace(self._path.with_suffix(".unread.csv"))
+                warnings.warn(f"{self._path} has no `step` column, and is kept as {kept}.", stacklevel=1)
             self._rewrite([row for row in self.rows() if None not in row.values() and int(row["step"]) < step])
 
     @rank_zero_only
@@ -77,8 +84,14 @@ class MetricsFile(Logger):
             return []
         with open_text(self._path, None) as file:
             lines = [line for line in file if line.strip(",;\t \n")]
-        lines = list(dropwhile(lambda line: not line.lstrip('"').startswith("step"), lines))
-        rows = csv.DictReader(lines, delimiter=max(",;\t", key="".join(lines[:1]).count))
+        lines = list(dropwhile(lambda line: not STEP_TITLE.search(line), lines))
+        if not lines:
+            return []
+        delimiter = max(",;\t", key=lines[0].count)
+        titles = [title.strip() for title in next(csv.reader(lines[:1], delimiter=delimiter))]
+        rows = csv.DictReader(
+            lines[1:], ["step" if one.lower() == "step" else one for one in titles], delimiter=delimiter
+        )
         return [
             {name: cell and cell.replace(",", ".") for name, cell in row.items() if name}
             | {"step": row.get("step") and row["step"].replace(",", ".").partition(".")[0]}

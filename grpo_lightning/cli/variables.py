@@ -12,6 +12,8 @@ from grpo_lightning._common import secrets
 # The second spelling is OmegaConf's.
 VARIABLE = re.compile(r"\$\{(?:oc\.)?env:(\w+)\}")
 
+ROWS = re.compile(r"data\.(?:init_args\.)?(?:train|val|test)")
+
 
 def with_variables(value: Any, key: str = "") -> Any:
     """A copy of the options with each variable's value in its place."""
@@ -20,10 +22,11 @@ def with_variables(value: Any, key: str = "") -> Any:
         filled = {name: with_variables(member, f"{key}.{name}".lstrip(".")) for name, member in members.items()}
         return Namespace(**filled) if isinstance(value, Namespace) else filled
     if type(value) is list:
-        return [with_variables(member, key) for member in value]
+        has_rows = ROWS.fullmatch(key) is not None  # Those stay as they are, but a list of files does not.
+        return [one if has_rows and isinstance(one, dict | list) else with_variables(one, key) for one in value]
     if not isinstance(value, str):
         return value
-    if secrets.HIDDEN in value:
+    if secrets.was_hidden(value):
         raise ValueError(
             f"`{key}` had a secret, which was left out when this config was written. Put it in an environment variable,"
             f" and write ${{env:ITS_NAME}} in place of {secrets.HIDDEN}."
@@ -31,7 +34,7 @@ def with_variables(value: Any, key: str = "") -> Any:
     for name in VARIABLE.findall(value):
         if name not in os.environ:
             raise ValueError(f"`{key}` names the environment variable {name}, which is not set. Set it first.")
-        secrets.remember(os.environ[name], name)
+        secrets.remember(os.environ[name], "secret" if re.search("KEY|TOKEN|SECRET|PASS", name.upper()) else name)
     text = VARIABLE.sub(lambda variable: os.environ[variable[1]], value) if "${" in value else value
     secrets.remember(text, key.rpartition(".")[2])
     return text

@@ -19,6 +19,7 @@ from grpo_lightning.data.lengths import LongPrompts, PromptEncoder
 from grpo_lightning.data.mix import Mix
 from grpo_lightning.data.prompt_format import PromptFormat
 from grpo_lightning.data.prompts import Prompts
+from grpo_lightning.data.row_views import part_sizes
 from grpo_lightning.data.rows import checksum
 from grpo_lightning.data.schedule import Schedule, Tickets
 from grpo_lightning.data.sources import PlainSource, name_of, open_source
@@ -261,7 +262,7 @@ class PromptDataModule(L.LightningDataModule):
         if self._val_fraction is None:
             return sets, {}
         held_out = {
-            name: is_held_out(len(prompts), self._val_fraction, self.held_out_rule) for name, prompts in sets.items()
+            name: is_held_out(part_sizes(own), self._val_fraction, self.held_out_rule) for name, own in rows.items()
         }
         return (
             {name: prompts.select(~held_out[name]) for name, prompts in sets.items()},

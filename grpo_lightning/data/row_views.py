@@ -30,6 +30,10 @@ class Joined:
         name, rows, index = self._locate(index)
         return rows.place(index) if hasattr(rows, "place") else f"{name}, row {index} (counting from 0)"
 
+    @property
+    def sizes(self) -> list[int]:
+        return [size for _, rows in self._parts for size in part_sizes(rows)]
+
     def _locate(self, index: int) -> tuple[str, Any, int]:
         part = bisect_right(self._starts, index) - 1
         return *self._parts[part], int(index) - self._starts[part]
@@ -78,3 +82,8 @@ def with_column_names(rows: Any, name: str, fits: Fits) -> Any:
     if is_datasets_instance(rows, "Dataset") and rows.format["type"] is None:
         return rows.rename_columns(dict(zip(first, renamed(first), strict=True)))
     return Mapped(rows, renamed)
+
+
+def part_sizes(rows: Any) -> list[int]:
+    """How many of the rows each of their sources has."""
+    return rows.sizes if isinstance(rows, Joined) else [len(rows)]

@@ -10,7 +10,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import count
 from typing import Any
 
 import torch.distributed as dist
@@ -26,21 +25,19 @@ PATIENCE_SECONDS = 120.0
 AGREEMENT_SECONDS = 60.0
 TICK_SECONDS = 1.0
 
-_runs = count()
-
 
 class OtherRankError(RuntimeError):
     """This rank stops because another one failed."""
 
 
 class Meetings:
-    """Those of one `fit`. Every rank must make one."""
+    """Those of one `fit`. Every rank makes one, under a new `name`, because torchrun's store outlives a restart."""
 
     current: "Meetings | None" = None
 
-    def __init__(self, rank: int, size: int) -> None:
+    def __init__(self, rank: int, size: int, name: str) -> None:
         self._rank, self._size, self._number = rank, size, 0
-        self._store = dist.PrefixStore(f"grpo_lightning/{next(_runs)}", default_store())
+        self._store = dist.PrefixStore(f"grpo_lightning/{name}", default_store())
         self._timeout, self._main = default_store().timeout, threading.current_thread()
 
     @contextmanager

@@ -83,6 +83,7 @@ def unsharded_copy(
     model: ModuleT,
     device: torch.device | str | None = None,
     needs: Callable[[nn.Parameter], bool] = lambda parameter: True,
+    keep: Callable[[Tensor], Tensor] = lambda weight: weight,
 ) -> ModuleT:
     """A plain model with copies of the weights, which runs without the other ranks. Every rank must ask for it.
 
@@ -90,6 +91,7 @@ def unsharded_copy(
         model: Any module, sharded or not. Nothing done to the copy changes it.
         device: Where the copy lives. By default, where the model computes.
         needs: Which weights to gather. The others are left empty.
+        keep: Puts each weight where it is to stay.
     """
     fsdp.reshard(model)
     copies: dict[int, Any] = {}
@@ -99,7 +101,7 @@ def unsharded_copy(
             weight = (
                 gather(parameter, device) if needs(parameter) else torch.empty(whole_shape(parameter), device="meta")
             )
-            copies[id(parameter)] = nn.Parameter(weight.to(parameter.dtype), parameter.requires_grad)
+            copies[id(parameter)] = nn.Parameter(keep(weight.to(parameter.dtype)), parameter.requires_grad)
         return copies[id(parameter)]
 
     def copy_module(module: nn.Module) -> Any:

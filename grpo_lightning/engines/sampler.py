@@ -4,12 +4,18 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from grpo_lightning._common.devices import to_device
 from grpo_lightning.engines.ending import Ending
 from grpo_lightning.engines.protocol import Completion, Request
 from grpo_lightning.engines.sampling import Sampling
 from grpo_lightning.policy.head import tempered_logprobs
+
+# A token is found in two searches: for its block of so many, and within that block.
+BLOCK = 256
+NO_TOKEN = -1
 
 
 class Sampler:
@@ -20,40 +26,38 @@ class Sampler:
         self._sampling, self._ending = sampling, ending
         self._requests = [request for request in requests for _ in request.seeds]
         seeds = [seed for request in requests for seed in request.seeds]
-        self._stop_tensor = torch.tensor(sorted(ending.stop_ids), dtype=torch.long, device=device)
-        self._limits = torch.tensor([request.max_tokens(sampling) for request in self._requests], device=device)
-        self._lengths, self._lengths_read = torch.zeros_like(self._limits), [0] * len(seeds)
-        uniforms = np.stack([np.random.default_rng(seed).random(self.max_tokens) for seed in seeds])
+        self._stop_ids = to_device(sorted(ending.stop_ids), device, torch.long)
+        self._limits = to_device([request.max_tokens(sampling) for request in self._requests], device)
+        self._lengths_read = [0] * len(seeds)
+        self._have_strings: set[int] = set()
+        # In (0, 1], so that the first token whose running sum reaches one of them has some probability.
+        shares = 1 - np.stack([np.random.default_rng(seed).random(self.max_tokens) for seed in seeds])
         # A running sum in fp32 cannot resolve the rare tokens of a large vocabulary. Apple's GPUs have no fp64.
-        self._uniforms = torch.from_numpy(uniforms).to(device, torch.float32 if device.type == "mps" else torch.float64)
-        self._tokens = torch.zeros(uniforms.shape, dtype=torch.long, device=device)
-        self._logprobs = torch.zeros(uniforms.shape, dtype=torch.float32, device=device)
-        self._finished = torch.zeros(len(seeds), dtype=torch.bool, device=device)
+        self._shares = to_device(shares, device, torch.float32 if device.type == "mps" else torch.float64)
+        self._tokens = torch.full(shares.shape, NO_TOKEN, device=device)
+        self._logprobs = torch.zeros(shares.shape, dtype=torch.float32, device=device)
 
     def choose(self, logits: Tensor, rows: Tensor, position: Tensor | int) -> Tensor:
         logprobs = tempered_logprobs(logits, self._sampling.temperature)
-        cumulative = candidates(logprobs.exp(), self._sampling).cumsum(-1, dtype=self._uniforms.dtype)
-        # The threshold lies in (0, total], so the first entry to reach it is a token with some probability.
-        thresholds = (1 - self._uniforms[rows, position, None]) * cumulative[:, -1:]
-        # NaN logits sort past the end. They are reported once the rows are back on the host.
-        tokens = torch.searchsorted(cumulative, thresholds).clamp_(max=logits.shape[-1] - 1)
+        tokens = _quantiles(candidates(logprobs.exp(), self._sampling), self._shares[rows, position, None])
         self._tokens[rows, position] = tokens[:, 0]
         self._logprobs[rows, position] = logprobs.gather(1, tokens)[:, 0]
-        self._finished[rows] |= (tokens == self._stop_tensor).any(-1)
-        self._lengths[rows] += 1
         return tokens[:, 0]
 
     def finished(self, rows: Tensor) -> Tensor:
+        tokens = self._tokens[rows]
+        lengths = (tokens != NO_TOKEN).sum(1)
+        finished = (tokens[..., None] == self._stop_ids).flatten(1).any(1) | (lengths >= self._limits[rows])
         if self._ending.strings:
-            self._finished[rows] |= self._finished.new_tensor(self._have_stop_strings(rows))
-        return (self._finished | (self._lengths >= self._limits))[rows]
+            finished |= to_device(self._have_stop_strings(rows.tolist(), lengths.tolist(), tokens.cpu()), rows.device)
+        return finished
 
     def completions(self) -> list[Completion]:
         completions = []
         for request, tokens, logprobs in zip(
             self._requests, self._tokens.tolist(), self._logprobs.tolist(), strict=True
         ):
-            limit = request.max_tokens(self._sampling)
+            limit = min(request.max_tokens(self._sampling), len(tokens) - tokens.count(NO_TOKEN))
             completions.append(self._ending.completion(request.prompt, tokens[:limit], logprobs[:limit]))
             if np.isnan(completions[-1].logprobs).any():
                 raise FloatingPointError(
@@ -62,16 +66,28 @@ class Sampler:
                 )
         return completions
 
-    def _have_stop_strings(self, rows: Tensor) -> list[bool]:
-        found = []
-        for row, length, tokens in zip(
-            rows.tolist(), self._lengths[rows].tolist(), self._tokens[rows].cpu(), strict=True
-        ):
-            found.append(
-                self._ending.has_string(self._requests[row].prompt, tokens[:length].tolist(), self._lengths_read[row])
-            )
+    def _have_stop_strings(self, rows: list[int], lengths: list[int], token_ids: Tensor) -> list[bool]:
+        for row, length, tokens in zip(rows, lengths, token_ids, strict=True):
+            if self._ending.has_string(self._requests[row].prompt, tokens[:length].tolist(), self._lengths_read[row]):
+                self._have_strings.add(row)
             self._lengths_read[row] = length
-        return found
+        return [row in self._have_strings for row in rows]
+
+
+def _quantiles(probabilities: Tensor, shares: Tensor) -> Tensor:
+    """In each row, the first token at which the running sum reaches that share [rows, 1] of the total.
+
+    One running sum over a whole vocabulary, in fp64, would take a GPU a large part of a small model's step.
+    """
+    rows, size = probabilities.shape
+    blocks = (F.pad(probabilities, (0, -size % BLOCK)) if size % BLOCK else probabilities).view(rows, -1, BLOCK)
+    starts = F.pad(blocks.sum(-1), (1, 0)).cumsum(-1, dtype=shares.dtype)
+    target = shares * starts[:, -1:]
+    # NaN sorts anywhere. It is reported once the rows are back on the host.
+    block = torch.searchsorted(starts, target).sub_(1).clamp_(0, blocks.shape[1] - 1)
+    inner = blocks.gather(1, block[..., None].expand(-1, -1, BLOCK))[:, 0].cumsum(-1, dtype=shares.dtype)
+    rest = torch.minimum(target - starts.gather(1, block), inner[:, -1:])
+    return torch.searchsorted(inner, rest).add_(block, alpha=BLOCK).clamp_(max=size - 1)
 
 
 def candidates(probabilities: Tensor, sampling: Sampling) -> Tensor:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
@@ -13,15 +14,17 @@ from grpo_lightning._common.memory import retrying
 from grpo_lightning._common.models import causal_lm
 from grpo_lightning._common.modes import without_gradients
 from grpo_lightning.distributed.ranks import Ranks
-from grpo_lightning.distributed.weights import ranks_sharing
+from grpo_lightning.distributed.weights import is_sharded, ranks_sharing, whole_shape
 from grpo_lightning.engines.ending import Ending
 from grpo_lightning.engines.protocol import Completion, Engine, Request
 from grpo_lightning.engines.sampler import Sampler
 from grpo_lightning.engines.sampling import Sampling
 from grpo_lightning.policy.capacity import capacity_within, default_gigabytes
+from grpo_lightning.policy.graphs import FEWEST_TOKENS, Graphs, rounded
 from grpo_lightning.policy.paths import FAST
 from grpo_lightning.policy.policy import Policy
 from grpo_lightning.policy.types import Capacity
+from grpo_lightning.policy.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
@@ -37,50 +40,73 @@ class TorchEngine(Engine):
             model need not fit on one device, but is gathered layer by layer for every token, which is far slower.
         decoding_gigabytes: A bound on the keys, values and logits of decoding. Completions beyond it wait for others to
             finish. By default a quarter of the GPU, or 4 on a CPU.
+        cuda_graphs: On a GPU, replay each token's kernels as one CUDA graph. Hooks on the model's layers then run only
+            when a graph is captured or checked.
     """
 
     # Set once memory has run out.
     _most_rows: int | None = None
 
-    def __init__(self, ds3_gather_for_generation: bool = True, decoding_gigabytes: float | None = None) -> None:
+    def __init__(
+        self, ds3_gather_for_generation: bool = True, decoding_gigabytes: float | None = None, cuda_graphs: bool = True
+    ) -> None:
         if decoding_gigabytes is not None:
             require_number("decoding_gigabytes", decoding_gigabytes, above=0)
         self.decoding_gigabytes = decoding_gigabytes
-        self.ds3_gather_for_generation = ds3_gather_for_generation
+        self.ds3_gather_for_generation, self.cuda_graphs = ds3_gather_for_generation, cuda_graphs
 
     @override
     def connect(self, policy: Policy) -> None:
-        self._policy = policy
+        if policy is not getattr(self, "_policy", None):
+            self._policy, self._graphs, self._gathered = policy, Graphs(), Workspace()
 
     @override
     def generate(self, requests: Sequence[Request], sampling: Sampling, stop_ids: frozenset[int]) -> list[Completion]:
-        ending = Ending(stop_ids, sampling, self.tokenizer)
-        policy = retrying(self._policy.unsharded, _cannot_gather) if self.ds3_gather_for_generation else self._policy
+        ending, policy = Ending(stop_ids, sampling, self.tokenizer), self._policy
+        device, gathers = causal_lm(policy.model).device, self.ds3_gather_for_generation and is_sharded(policy.model)
+        with ExitStack() as stack:
+            stack.enter_context(without_gradients())
+
+            def gather() -> Policy:
+                if self._replays(policy):
+                    size = sum(whole_shape(one).numel() * one.element_size() for one in policy.model.parameters())
+                    stack.enter_context(self._gathered.opened(size, device))
+                return policy.unsharded(self._gathered.keep)
+
+            return self._generate(retrying(gather, _cannot_gather) if gathers else policy, requests, sampling, ending)
+
+    def _generate(
+        self, policy: Policy, requests: Sequence[Request], sampling: Sampling, ending: Ending
+    ) -> list[Completion]:
         ranks = ranks_sharing(policy.model)
         if not (prompts := ranks.maximum(len(requests))):
             return []
         sizes = ranks.join([(len(request.seeds), len(request.prompt)) for request in requests])
         group_size, prompt_length = map(max, zip(*sizes, strict=True))
-        gigabytes = min(ranks.gather(self.decoding_gigabytes or default_gigabytes(causal_lm(policy.model).device)))
-        with without_gradients():
-            capacity = capacity_within(
-                gigabytes,
-                policy.model,
-                prompts=prompts,
-                group_size=group_size,
-                prompt_length=prompt_length,
-                completion_length=sampling.max_completion_length,
-                shares_prompts=policy.path is FAST,
-            )
-            if ranks.size > 1:
-                waves = _waves(requests, capacity, group_size, ranks)
-                done = (partial(_complete, policy, wave, sampling, ending, capacity, ranks) for wave in waves)
-                return [one for work in done for one in retrying(work, _cannot_repeat)]
-            rows = min(capacity.rows, sum(len(request.seeds) for request in requests))
-            return retrying(
-                lambda: _complete(policy, requests, sampling, ending, self._bounded(capacity), ranks),
-                partial(self._halve, rows),
-            )
+        if replays := ranks.size == 1 and self._replays(policy):
+            prompts, prompt_length = rounded(prompts), rounded(prompt_length, FEWEST_TOKENS)
+        capacity = capacity_within(
+            min(ranks.gather(self.decoding_gigabytes or default_gigabytes(causal_lm(policy.model).device))),
+            policy.model,
+            prompts=prompts,
+            group_size=group_size,
+            prompt_length=prompt_length,
+            completion_length=sampling.max_completion_length,
+            shares_prompts=policy.path is FAST,
+        )
+        complete = partial(_complete, policy, sampling, ending, ranks)
+        if ranks.size > 1:
+            waves = (partial(complete, wave, capacity) for wave in _waves(requests, capacity, group_size, ranks))
+            return [one for wave in waves for one in retrying(wave, _cannot_repeat)]
+        rows = min(capacity.rows, sum(len(request.seeds) for request in requests))
+        return retrying(
+            lambda: complete(requests, self._bounded(capacity), self._graphs if replays else None),
+            partial(self._halve, rows),
+        )
+
+    def _replays(self, policy: Policy) -> bool:
+        is_on_gpu = causal_lm(policy.model).device.type == "cuda"
+        return is_on_gpu and self.cuda_graphs and policy.path is FAST and self._graphs.is_on
 
     def _bounded(self, capacity: Capacity) -> Capacity:
         if self._most_rows is None:
@@ -94,6 +120,7 @@ class TorchEngine(Engine):
             error.add_note("Even one completion does not fit in memory. Lower `max_completion_length`.")
             return False
         self._most_rows = max(1, min(rows, self._most_rows or rows) // 2)
+        self._graphs = Graphs()  # The old ones would ask for as much memory as before.
         log.warning(
             "Generation ran out of memory, so it is done again with %d completions at once. To avoid this, lower"
             " TorchEngine's `decoding_gigabytes`.",
@@ -123,13 +150,21 @@ def _waves(requests: Sequence[Request], capacity: Capacity, group_size: int, ran
 
 
 def _complete(
-    policy: Policy, requests: Sequence[Request], sampling: Sampling, ending: Ending, capacity: Capacity, ranks: Ranks
+    policy: Policy,
+    sampling: Sampling,
+    ending: Ending,
+    ranks: Ranks,
+    requests: Sequence[Request],
+    capacity: Capacity,
+    graphs: Graphs | None = None,
 ) -> list[Completion]:
     wanted = sum(len(request.seeds) for request in requests)
     requests = [*requests, *[IDLE] * (ranks.maximum(len(requests)) - len(requests))]
     sampler = Sampler(requests, sampling, ending, causal_lm(policy.model).device)
     prompts, counts = [request.prompt for request in requests], [len(request.seeds) for request in requests]
-    policy.decode(prompts, counts, sampler if ranks.size == 1 else _InLockstep(sampler, wanted, ranks), capacity)
+    policy.decode(
+        prompts, counts, sampler if ranks.size == 1 else _InLockstep(sampler, wanted, ranks), capacity, graphs
+    )
     return sampler.completions()[:wanted]
 
 

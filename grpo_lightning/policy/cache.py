@@ -1,23 +1,18 @@
 """The decoder's keys and values: one copy of each prompt's, and each running row's own."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
-from itertools import count, cycle
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from typing_extensions import override
 
-from grpo_lightning.policy.attention import Layout
-from grpo_lightning.policy.packed import PackedRow
-from grpo_lightning.policy.partial_attention import HIDDEN, Part, attend_part, combined
-from grpo_lightning.policy.types import Group
+from grpo_lightning._common.devices import to_device
+from grpo_lightning.policy.workspace import Workspace
 
 
 class Row(NamedTuple):
-    """A completion: its number among all, the slot of its prompt, and its place among that prompt's completions."""
+    """A completion: its number among all, the slot of its prompt, and its rank among that prompt's completions."""
 
     number: int
     slot: int
@@ -31,145 +26,118 @@ class Shape(NamedTuple):
     prompt_tokens: int
     largest_group: int
 
-
-@dataclass(frozen=True)
-class _Layer:
-    """[prompt slots or rows, heads, tokens, head size]."""
-
-    prompt_keys: Tensor
-    prompt_values: Tensor
-    own_keys: Tensor
-    own_values: Tensor
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.own_tokens + self.prompts * self.prompt_tokens
 
 
-class Cache(Layout):
-    """Attention of one new token per running row, to the row's prompt and to its own earlier tokens.
+class Store(NamedTuple):
+    """One layer's keys, or its values.
 
     Attributes:
-        rows: The running rows, in the order of the batch.
+        flat: `prompts` and then `own`, as [all tokens of all heads, 1, head size].
+        prompts: [slots, heads, tokens, head size].
+        own: [places, heads, tokens, head size].
+    """
+
+    flat: Tensor
+    prompts: Tensor
+    own: Tensor
+
+
+class Batch(NamedTuple):
+    """What a step reads on the device, with an entry for each place. A free place is computed too, and then ignored.
+
+    Attributes:
+        token_ids: The newest token.
+        lengths: How many tokens of its own it has, that one included.
+        slots: The slot of its prompt.
+        members: Its rank in that prompt's group.
+    """
+
+    token_ids: Tensor
+    lengths: Tensor
+    slots: Tensor
+    members: Tensor
+
+
+class Cache:
+    """Each running row has a place in the batch. Whatever a step reads is written in place, as a CUDA graph needs.
+
+    Args:
+        shape: The most that it holds.
+        device: Where.
+        workspace: Where on that device.
+        batch_size: The size of the batch for so many rows. Rows move only when the batch can shrink.
+
+    Attributes:
+        rows: The running rows.
         lengths: How many tokens of its own each has. They are on the host, where reading them waits for nothing.
         numbers: The rows' numbers, on the device.
         device_lengths: `lengths`, on the device.
+        places: The rows' places, on the device.
+        layers: Each layer's keys and values.
+        needs_reach: Whether some layer reads every row as far as it is told to, whatever that row's length.
+        prompt_lengths: Those of each slot, on the device.
+        groups: The place of each member of each slot, [slots, largest group], with 0 where there is none.
     """
 
-    def __init__(self, shape: Shape, device: torch.device) -> None:
-        self._shape, self._device = shape, device
-        self._layers: list[_Layer] = []
-        self._prompt_lengths = torch.zeros(shape.prompts, dtype=torch.long, device=device)
-        self._masks: dict[int | None, tuple[Tensor, Tensor]] = {}
-        self._set_rows([], [])
+    def __init__(
+        self, shape: Shape, device: torch.device, workspace: Workspace, batch_size: Callable[[int], int]
+    ) -> None:
+        self.shape, self._device, self._workspace, self._batch_size = shape, device, workspace, batch_size
+        self.layers: list[tuple[Store, Store]] = []
+        self.needs_reach = False
+        self._table = workspace.zeros((len(Batch._fields), shape.rows), torch.long, device)
+        self.groups = workspace.zeros((shape.prompts, shape.largest_group), torch.long, device)
+        self.prompt_lengths = workspace.zeros((shape.prompts,), torch.long, device).fill_(1)
+        self._set_rows([], [], [])
 
-    def store_prompts(self, depth: int, slots: Sequence[int], keys: Sequence[Tensor], values: Sequence[Tensor]) -> None:
-        """One layer's, each [heads, tokens, head size]."""
-        if depth == len(self._layers):
-            # Zeros, because a mask does not hide a NaN.
-            sizes = (self._shape.prompts, self._shape.prompt_tokens), (self._shape.rows, self._shape.own_tokens)
-            likes = keys[0], values[0]
-            self._layers.append(
-                _Layer(*(x.new_zeros(size, len(x), tokens, x.shape[2]) for size, tokens in sizes for x in likes))
-            )
-        layer = self._layers[depth]
-        for slot, key, value in zip(slots, keys, values, strict=True):
-            layer.prompt_keys[slot, :, : key.shape[1]] = key
-            layer.prompt_values[slot, :, : value.shape[1]] = value
-            if depth == 0:
-                self._prompt_lengths[slot] = key.shape[1]
+    def layer(self, depth: int, key: Tensor, value: Tensor) -> tuple[Store, Store]:
+        """Made on first use, for tensors like these [batch, heads, tokens, head size]."""
+        if depth == len(self.layers):
+            self.layers.append((self._store(key), self._store(value)))
+        return self.layers[depth]
+
+    def _store(self, like: Tensor) -> Store:
+        shape, heads, size = self.shape, like.shape[1], like.shape[3]
+        # Zeros, because a mask does not hide a NaN.
+        flat = self._workspace.zeros((heads * shape.tokens, 1, size), like.dtype, like.device)
+        prompts, own = flat.tensor_split([heads * shape.prompts * shape.prompt_tokens])
+        return Store(flat, prompts.view(shape.prompts, heads, -1, size), own.view(shape.rows, heads, -1, size))
 
     def add(self, rows: Sequence[Row]) -> None:
-        self._set_rows([*self.rows, *rows], self.lengths + [0] * len(rows))
+        free = sorted(set(range(len(self.rows) + len(rows))) - set(self._places))
+        self._set_rows([*self.rows, *rows], self.lengths + [0] * len(rows), self._places + free[: len(rows)])
 
-    def drop(self, finished: Sequence[bool]) -> list[int]:
-        """Remove finished rows, and return the old places of the rest. The last rows fill the gaps, so few move."""
-        running = finished.count(False)
-        gaps = [place for place in range(running) if finished[place]]
-        movers = [place for place in range(running, len(finished)) if not finished[place]]
-        if gaps:
-            targets, sources = torch.tensor([gaps, movers], device=self._device)
-            used = max(self.lengths[place] for place in movers)
-            for layer in self._layers:
-                for own in (layer.own_keys, layer.own_values):
-                    own[targets, :, :used] = own[sources, :, :used]
-        moves = dict(zip(gaps, movers, strict=True))
-        order = [moves.get(place, place) for place in range(running)]
-        self._set_rows([self.rows[place] for place in order], [self.lengths[place] for place in order])
-        return order
+    def drop(self, finished: Sequence[bool]) -> Tensor:
+        """Remove finished rows, and return where the others were among `rows`."""
+        kept = [index for index, is_finished in enumerate(finished) if not is_finished]
+        lengths, places = ([own[index] for index in kept] for own in (self.lengths, self._places))
+        size = self._batch_size(len(kept))
+        moves = dict(zip([at for at in places if at >= size], sorted(set(range(size)) - set(places)), strict=False))
+        if moves:
+            sources, targets = to_device([list(moves), list(moves.values())], self._device)
+            used = max(length for length, place in zip(lengths, places, strict=True) if place in moves)
+            for store in (store for layer in self.layers for store in layer):
+                store.own[targets, :, :used] = store.own[sources, :, :used]
+        self._set_rows([self.rows[index] for index in kept], lengths, [moves.get(place, place) for place in places])
+        return to_device(kept, self._device, torch.long)
 
-    def _set_rows(self, rows: list[Row], lengths: list[int]) -> None:
-        self.rows, self.lengths = rows, lengths
-        table = [(*row, length) for row, length in zip(rows, lengths, strict=True)]
-        columns = torch.tensor(table, dtype=torch.long, device=self._device).view(-1, 4).T.contiguous()
-        self.numbers, self._slots, self._members, self.device_lengths = columns
-        self._orders: dict[int, tuple[Tensor, Tensor]] = {}
+    def _set_rows(self, rows: list[Row], lengths: list[int], places: list[int]) -> None:
+        self.rows, self.lengths, self._places = rows, lengths, places
+        numbers, slots, members = np.array(rows, dtype=np.int64).reshape(-1, 3).T
+        self.numbers, self.device_lengths, self.places = to_device(
+            np.array([numbers, lengths, places], dtype=np.int64), self._device
+        )
+        table, groups = np.zeros(self._table.shape, dtype=np.int64), np.zeros(self.groups.shape, dtype=np.int64)
+        table[1], table[2:, places], groups[slots, members] = 1, (slots, members), places
+        self._table.copy_(to_device(table, self._device))
+        self.groups.copy_(to_device(groups, self._device))
+        self.batch = Batch(*self._table[:, : self._batch_size(max(places, default=-1) + 1)])
 
-    def advance(self) -> Tensor:
-        """Make room for one more token, and return its position in each row."""
-        positions = self._prompt_lengths[self._slots] + self.device_lengths
-        self._newest, self.device_lengths = self.device_lengths[:, None, None, None], self.device_lengths + 1
-        self.lengths = [length + 1 for length in self.lengths]
-        self._longest = max(self.lengths)
-        self._masks.clear()
-        self._upcoming_layers = cycle(self._layers)
-        return positions
-
-    @override
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        layer = next(self._upcoming_layers)
-        rows, key_heads = key.shape[:2]
-        layer.own_keys.scatter_(2, self._newest.expand_as(key), key)
-        layer.own_values.scatter_(2, self._newest.expand_as(value), value)
-        if window not in self._masks:
-            self._masks[window] = self._make_masks(window, heads_per_key=query.shape[1] // key_heads)
-        prompt_mask, own_mask = self._masks[window]
-
-        # The query heads that share a key head, and the rows that share a prompt, are rows of one matrix product.
-        query = query.reshape(rows, key_heads, -1, query.shape[-1])
-        shared = attend_part(self._by_prompt(query), layer.prompt_keys, layer.prompt_values, prompt_mask, scale)
-        keys, values = layer.own_keys[:rows, :, : self._longest], layer.own_values[:rows, :, : self._longest]
-        own = attend_part(query, keys, values, own_mask, scale)
-        return combined(Part(*map(self._by_row, shared)), own).reshape(rows, -1, 1, value.shape[-1])
-
-    def _by_prompt(self, by_row: Tensor) -> Tensor:
-        """[rows, heads, n, m] to [prompt slots, heads, largest group * n, m]. The first row fills any gaps."""
-        _, heads, _, size = by_row.shape
-        return by_row.flatten(0, 1).index_select(0, self._order(heads)[0]).view(self._shape.prompts, heads, -1, size)
-
-    def _by_row(self, by_prompt: Tensor) -> Tensor:
-        slots, heads, _, *rest = by_prompt.shape
-        cells = by_prompt.reshape(slots * heads * self._shape.largest_group, -1)
-        return cells.index_select(0, self._order(heads)[1]).view(len(self.rows), heads, -1, *rest)
-
-    def _order(self, heads: int) -> tuple[Tensor, Tensor]:
-        """The (row, head) of each (slot, head, member), and the reverse, as flat indices."""
-        if heads not in self._orders:
-            arange, size = partial(torch.arange, device=self._device), self._shape.largest_group
-            cells = ((self._slots[:, None] * heads + arange(heads)) * size + self._members[:, None]).flatten()
-            sources = cells.new_zeros(self._shape.prompts * heads * size).scatter_(0, cells, arange(len(cells)))
-            self._orders[heads] = sources, cells
-        return self._orders[heads]
-
-    def _make_masks(self, window: int | None, heads_per_key: int) -> tuple[Tensor, Tensor]:
-        """For the prompts' keys and the rows' own. They hide unused places, and what has left the window."""
-        prompt_places = torch.arange(self._shape.prompt_tokens, device=self._device)
-        own_places = torch.arange(self._longest, device=self._device)
-        prompt_lengths, lengths = self._prompt_lengths[:, None, None, None], self.device_lengths[:, None, None, None]
-        prompt_hidden, own_hidden = prompt_places >= prompt_lengths, own_places >= lengths
-        if window is not None:
-            own_hidden = own_hidden | (own_places < lengths - window)
-            ends = prompt_lengths + self._by_prompt(lengths.expand(-1, 1, heads_per_key, 1))
-            prompt_hidden = prompt_hidden | (prompt_places < ends - window)
-        return prompt_hidden.float() * HIDDEN, own_hidden.float() * HIDDEN
-
-
-class Prefill(PackedRow):
-    """A pass over some prompts, which leaves their keys and values in `slots` of `cache`."""
-
-    def __init__(self, prompts: Sequence[list[int]], slots: Sequence[int], cache: Cache, device: torch.device) -> None:
-        super().__init__([Group(prompt, []) for prompt in prompts], device)
-        self.lengths = [len(prompt) for prompt in prompts]
-        self._slots, self._cache, self._depths = slots, cache, count()
-
-    @override
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        keys, values = (packed[0].split(self.lengths, dim=1) for packed in (key, value))
-        self._cache.store_prompts(next(self._depths), self._slots, keys, values)
-        return super().attend(query, key, value, scale, window)
+    def append(self, token_ids: Tensor) -> None:
+        """One more token for each of `rows`."""
+        self.lengths, self.device_lengths = [length + 1 for length in self.lengths], self.device_lengths + 1
+        self.batch.token_ids.index_copy_(0, self.places, token_ids)
+        self.batch.lengths.index_copy_(0, self.places, self.device_lengths)

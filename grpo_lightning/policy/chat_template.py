@@ -78,8 +78,9 @@ class ChatTemplate:
 
     def trial(self, chat: Sequence[Message], **options: Any) -> str:
         """The rendering of a chat that we made up, or no text: a user's own template need not take any but theirs."""
-        with suppress(DroppedMessage, TemplateError):
-            return self.render(chat, **options) if self.exists else ""
+        for template in (self, ChatTemplate(self.tokenizer, {"tools": []} | self.options)) if self.exists else ():
+            with suppress(DroppedMessage, TemplateError, TypeError):  # The last, if it loops over `tools` unasked.
+                return template.render(chat, **options)
         return ""
 
     def sanitized_ids(self, chat: Sequence[Message], untrusted: Sequence[str]) -> list[int]:

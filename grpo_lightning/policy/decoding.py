@@ -2,7 +2,8 @@
 
 import sys
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from itertools import accumulate, count
 
 import torch
@@ -10,12 +11,17 @@ from torch import Tensor, nn
 
 from grpo_lightning._common.models import causal_lm
 from grpo_lightning._common.modes import replaced_forwards
-from grpo_lightning.policy.cache import Cache, Prefill, Row, Shape
-from grpo_lightning.policy.linears import decoding_linears
+from grpo_lightning.policy.cache import Cache, Row, Shape
+from grpo_lightning.policy.cached_attention import NextToken, Prefill
+from grpo_lightning.policy.capacity import bytes_per_token
+from grpo_lightning.policy.graphs import FEWEST_ROWS, FEWEST_TOKENS, Graphs, rounded
+from grpo_lightning.policy.linears import copied_bytes, decoding_linears
 from grpo_lightning.policy.loading import context_length
 from grpo_lightning.policy.norms import fused_norms
+from grpo_lightning.policy.prefix_tree import common_length
 from grpo_lightning.policy.split import SplitModel
 from grpo_lightning.policy.types import Capacity, Chooser
+from grpo_lightning.policy.workspace import Workspace
 
 # Asking which rows have finished makes the host wait for the device, so a GPU is asked only every few tokens.
 CPU_TOKENS_PER_CHECK = 1
@@ -23,68 +29,108 @@ GPU_TOKENS_PER_CHECK = 8
 
 
 def decode_shared(
-    model: nn.Module, prompts: Sequence[list[int]], counts: Sequence[int], chooser: Chooser, capacity: Capacity
+    model: nn.Module,
+    prompts: Sequence[list[int]],
+    counts: Sequence[int],
+    chooser: Chooser,
+    capacity: Capacity,
+    graphs: Graphs | None = None,
 ) -> None:
     """Feed `chooser` the logits of `counts[i]` completions of each `prompts[i]` until all have finished."""
-    split, device = SplitModel(model), causal_lm(model).device
-    rows, slots = min(capacity.rows, sum(counts)), min(capacity.prompts, len(prompts))
-    shape = Shape(rows, chooser.max_tokens, slots, max(map(len, prompts)), max(counts))
-    cache = Cache(shape, device)
-    queue = _Queue(prompts, counts, split, cache, shape, capacity.prompts_per_pass, device)
-    tokens_per_check = CPU_TOKENS_PER_CHECK if device.type == "cpu" else GPU_TOKENS_PER_CHECK
-
+    split = SplitModel(model)
+    tokens_per_check = CPU_TOKENS_PER_CHECK if causal_lm(model).device.type == "cpu" else GPU_TOKENS_PER_CHECK
     # A row may run on for a while after its end, which can be the model's last position.
     last_position = (context_length(causal_lm(model).config) or sys.maxsize) - 1
 
-    with replaced_forwards(fused_norms(model) | (decoding_linears(model, rows) if capacity.copies_weights else {})):
+    def forward(reach: int) -> Tensor:
+        layout = NextToken(cache, reach)
+        return split.states(cache.batch.token_ids[:, None], layout.positions.clamp(max=last_position)[:, None], layout)
+
+    def next_states() -> Tensor:
+        if graphs is None:
+            return forward(max(cache.lengths))
+        reach = min(rounded(max(cache.lengths), FEWEST_TOKENS), chooser.max_tokens)
+        sizes = cache.shape, len(cache.batch.lengths), cache.needs_reach and reach
+        return graphs.run(sizes, lambda: forward(reach))
+
+    with _prepared(model, _shape(prompts, counts, chooser, capacity, graphs), capacity, graphs) as cache:
+        queue = _Queue(prompts, counts, split, cache, capacity.prompts_per_pass)
         states = queue.admit()
+        if graphs is not None:
+            graphs.begin(model)
         for step in count(1):
-            tokens = chooser.choose(split.logits(torch.cat(states)), cache.numbers, cache.device_lengths)
+            logits = split.logits(torch.cat(states) if states[1:] else states[0])
+            tokens = chooser.choose(logits, cache.numbers, cache.device_lengths)
             is_check = step % tokens_per_check == 0 or max(cache.lengths) + 1 == chooser.max_tokens
             if is_check:
-                finished = chooser.finished(cache.numbers) | (cache.device_lengths + 1 == chooser.max_tokens)
+                finished = chooser.finished(cache.numbers) | (cache.device_lengths == chooser.max_tokens - 1)
                 if any(flags := finished.tolist()):
                     tokens = tokens[cache.drop(flags)]
             states = []
             if cache.rows:
-                states.append(split.states(tokens[:, None], cache.advance().clamp(max=last_position)[:, None], cache))
+                cache.append(tokens)
+                states.append(next_states().index_select(0, cache.places))
             if is_check:
                 states += queue.admit()
             if not states:
                 return
 
 
+def _shape(
+    prompts: Sequence[list[int]], counts: Sequence[int], chooser: Chooser, capacity: Capacity, graphs: Graphs | None
+) -> Shape:
+    rows, slots, longest, group = sum(counts), len(prompts), max(map(len, prompts)), max(counts)
+    if graphs is not None:
+        rows, longest = rounded(rows, FEWEST_ROWS), rounded(longest, FEWEST_TOKENS)
+        slots, group = rounded(slots), rounded(group)
+    return Shape(min(rows, capacity.rows), chooser.max_tokens, min(slots, capacity.prompts), longest, group)
+
+
+@contextmanager
+def _prepared(model: nn.Module, shape: Shape, capacity: Capacity, graphs: Graphs | None) -> Iterator[Cache]:
+    """An empty cache, and the model with the stand-ins that decode faster. Afterwards their memory is free again."""
+
+    def batch_size(rows: int) -> int:
+        return rows if graphs is None else min(rounded(rows, FEWEST_ROWS), shape.rows)
+
+    device = causal_lm(model).device
+    for_copies, for_cache = (Workspace(), Workspace()) if graphs is None else (graphs.copies, graphs.cache)
+    with ExitStack() as stack:
+        if graphs is not None:
+            stack.enter_context(for_copies.opened(copied_bytes(model, capacity.copies_weights), device))
+            stack.enter_context(for_cache.opened(shape.tokens * bytes_per_token(model), device))
+        linears = decoding_linears(model, shape.rows, capacity.copies_weights, for_copies.keep)
+        stack.enter_context(replaced_forwards(fused_norms(model) | linears))
+        yield Cache(shape, device, for_cache, batch_size)
+
+
 class _Queue:
-    """The rows that have not started. A prompt is computed when its first row starts, and kept until its last ends."""
+    """The rows that have not started. A prompt is computed when its first row starts, and kept until its last ends.
+
+    Prompts start in sorted order, so that each follows the one with which it has the longest beginning in common.
+    """
 
     def __init__(
-        self,
-        prompts: Sequence[list[int]],
-        counts: Sequence[int],
-        split: SplitModel,
-        cache: Cache,
-        shape: Shape,
-        prompts_per_pass: int,
-        device: torch.device,
+        self, prompts: Sequence[list[int]], counts: Sequence[int], split: SplitModel, cache: Cache, per_pass: int
     ) -> None:
-        self._prompts, self._split, self._cache, self._shape = prompts, split, cache, shape
-        self._prompts_per_pass, self._device = prompts_per_pass, device
-        members = ((group, member) for group, size in enumerate(counts) for member in range(size))
-        self._waiting = deque(enumerate(members))
+        self._prompts, self._split, self._cache, self._prompts_per_pass = prompts, split, cache, per_pass
+        firsts, order = list(accumulate(counts, initial=0)), sorted(range(len(prompts)), key=prompts.__getitem__)
+        self._waiting = deque((firsts[group] + at, group, at) for group in order for at in range(counts[group]))
         self._newest_slot = 0
+        self._last_computed: tuple[int, list[int]] = 0, []
         self._last_states: dict[int, Tensor] = {}
 
     def admit(self) -> list[Tensor]:
-        """Start as many rows as there is room for, and return the state [1, width] that predicts each one's start."""
+        """Start as many rows as fit, and return the state [1, width] that predicts each one's start."""
         if not self._waiting:
             return []
-        taken = {row.slot for row in self._cache.rows}
+        taken, shape = {row.slot for row in self._cache.rows}, self._cache.shape
         rows: list[Row] = []
         arrivals: list[tuple[int, list[int]]] = []
-        while self._waiting and len(self._cache.rows) + len(rows) < self._shape.rows:
-            number, (group, member) = self._waiting[0]
+        while self._waiting and len(self._cache.rows) + len(rows) < shape.rows:
+            number, group, member = self._waiting[0]
             if member == 0:
-                if len(taken) == self._shape.prompts:
+                if len(taken) == shape.prompts:
                     break
                 self._newest_slot = next(slot for slot in count() if slot not in taken)
                 arrivals.append((self._newest_slot, self._prompts[group]))
@@ -93,12 +139,15 @@ class _Queue:
             self._waiting.popleft()
 
         for start in range(0, len(arrivals), self._prompts_per_pass):
-            self._prefill(dict(arrivals[start : start + self._prompts_per_pass]))
+            self._prefill(arrivals[start : start + self._prompts_per_pass])
         if rows:
             self._cache.add(rows)
         return [self._last_states[row.slot] for row in rows]
 
-    def _prefill(self, by_slot: dict[int, list[int]]) -> None:
-        row = Prefill(list(by_slot.values()), list(by_slot), self._cache, self._device)
-        states = self._split.states(row.token_ids, row.positions, row)[[end - 1 for end in accumulate(row.lengths)]]
-        self._last_states.update(zip(by_slot, states.split(1), strict=True))
+    def _prefill(self, arrivals: list[tuple[int, list[int]]]) -> None:
+        """The last prompt's keys are still in its slot, even if that is free: only this pass can overwrite them."""
+        (slots, prompts), (last_slot, last) = zip(*arrivals, strict=True), self._last_computed
+        row = Prefill(prompts, slots, self._cache, (last_slot, common_length(last, prompts[0][:-1])))
+        states = self._split.states(row.token_ids, row.positions, row).index_select(0, row.ends)
+        self._last_states.update(zip(slots, states.split(1), strict=True))
+        self._last_computed = arrivals[-1]

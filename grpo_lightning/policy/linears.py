@@ -11,46 +11,83 @@ from peft.tuners import lora
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
-from grpo_lightning._common.modes import Forwards, autocast_dtype, is_altered
+from grpo_lightning._common.modes import Forwards, is_altered
 from grpo_lightning._compat.torch import forward_hooks, onednn_layout, onednn_linear
 from grpo_lightning.distributed.weights import is_sharded
 from grpo_lightning.policy import onednn
 
 # Smaller weights stay in the processor's cache, where no layout or library matters.
 FEWEST_WEIGHTS_FOR_ONEDNN = 2**15
+# Reading a larger weight takes a GPU so long that one kernel more or less does not matter, so it is not copied.
+MOST_WEIGHTS_TO_JOIN = 2**24
+# A GPU's matrix units want sizes that are multiples of this.
+TILE = 8
 # Layers of one module that, under these names, read the same input.
 SIBLINGS = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
 
+Keep = Callable[[Tensor], Tensor]
+
 
 def training_linears(model: nn.Module) -> Forwards:
-    """On a CPU: oneDNN's products, with an adapter's added in place."""
-    return {layer: partial(_training_forward, layer) for layer in _layers(model) if _suits_onednn(layer.weight)}
+    """On a CPU in fp32, oneDNN's products. Under autocast, adapters without PEFT's casts to fp32 and back."""
+    layers = _layers(model)
+    forwards = {layer: _onednn_forward for layer in layers if _suits_onednn(layer) and _can_merge(layer)}
+    forwards |= {layer: _autocast_forward for layer in layers if _has_adapter(layer) and _autocast_dtype(layer)}
+    return {layer: partial(forward, layer) for layer, forward in forwards.items()}
 
 
-def decoding_linears(model: nn.Module, rows: int) -> Forwards:
-    """On copies of the weights, for many products with few `rows`: adapters merged, casts and layouts made once."""
-    alone, forwards = dict.fromkeys(_copied_layers(model)), Forwards()
+def decoding_linears(model: nn.Module, rows: int, copies: bool = True, keep: Keep = lambda tensor: tensor) -> Forwards:
+    """For many products with few `rows`: whatever does not depend on the inputs is done once.
+
+    Args:
+        model: It is only read.
+        rows: About how many each product has.
+        copies: Whether there is memory for copies of the weights, and not only of the adapters.
+        keep: Puts each new tensor where it is to stay.
+    """
+    forwards = Forwards()
+    for layers in _copied_products(model) if copies else ():
+        whole = _on_copies(layers, rows, keep)
+        joint = _Joint(whole, [len(layer.weight) for layer in layers])
+        forwards |= {layer: partial(joint.forward, at) if layers[1:] else whole for at, layer in enumerate(layers)}
+    for layer in _layers(model):
+        if _has_adapter(layer) and layer not in forwards:
+            down, up = map(keep, _joined_factors([layer]))
+            forwards[layer] = partial(_beside_base, weight=layer.weight, bias=layer.bias, down=down, up=up)
+    return forwards
+
+
+def copied_bytes(model: nn.Module, copies: bool = True) -> int:
+    """What `decoding_linears` takes, or a little more."""
+    products = _copied_products(model) if copies else []
+    copied = {layer for layers in products for layer in layers}
+    total = sum(layer.weight.numel() * _dtype(layer).itemsize for layer in copied)
+    for layers in [*products, *([layer] for layer in _layers(model) if layer not in copied)]:
+        if rank := sum(len(_factors(layer)[0]) for layer in layers if _has_adapter(layer)):
+            sides = layers[0].weight.shape[1] + sum(len(layer.weight) for layer in layers)
+            total += (rank + TILE) * sides * _dtype(layers[0]).itemsize
+    return total
+
+
+def _copied_products(model: nn.Module) -> list[list[Any]]:
+    """The layers that decode faster from a copy, with those together that can be one product."""
+
+    def needs_copy(layer: Any) -> bool:
+        is_merged = _has_adapter(layer) and _can_merge(layer)
+        return is_merged or _dtype(layer) != layer.weight.dtype or _suits_onednn(layer)
+
+    def is_small(layer: Any) -> bool:
+        return layer.weight.is_cuda and layer.weight.numel() <= MOST_WEIGHTS_TO_JOIN
+
+    alone, products = dict.fromkeys(layer for layer in _layers(model) if needs_copy(layer) or is_small(layer)), []
     for module, names in product(model.modules(), SIBLINGS):
         children = dict(module.named_children())
         layers: list[Any] = [children.get(name) for name in names]
         if all(layer in alone for layer in layers) and len(set(map(_kind, layers))) == 1:
-            joint = _Joint(_decoding_forward(layers, rows), [len(layer.weight) for layer in layers])
-            forwards |= {layer: partial(joint.forward, place) for place, layer in enumerate(layers)}
-    return forwards | {layer: _decoding_forward([layer], rows) for layer in alone if layer not in forwards}
-
-
-def copied_bytes(model: nn.Module) -> int:
-    """What `decoding_linears` takes."""
-    weights = [layer.weight for layer in _copied_layers(model)]
-    return sum(weight.numel() * (autocast_dtype(weight) or weight.dtype).itemsize for weight in weights)
-
-
-def _copied_layers(model: nn.Module) -> list[Any]:
-    return [
-        layer
-        for layer in _layers(model)
-        if isinstance(layer, lora.Linear) or autocast_dtype(layer.weight) or _suits_onednn(layer.weight)
-    ]
+            products.append(layers)
+            for layer in layers:
+                alone.pop(layer, None)
+    return products + [[layer] for layer in alone if needs_copy(layer) or _has_adapter(layer)]
 
 
 def _layers(model: nn.Module) -> list[Any]:
@@ -70,15 +107,17 @@ def _layers(model: nn.Module) -> list[Any]:
 
 
 def _has_simple_adapter(module: Any) -> bool:
-    """A base plus one product of two factors, all in fp32: merged in fewer bits, a young adapter would round away."""
+    """A base plus one product of two factors."""
     if type(module) is not lora.Linear or module.disable_adapters or module.merged or module.lora_variant:
         return False
     names, base = module.active_adapters, module.base_layer
     if len(names) != 1 or names[0] not in module.lora_A or module.lora_bias[names[0]] or type(base) is not nn.Linear:
         return False
-    is_hooked = forward_hooks(base)[1] or is_altered(base)
-    weights = base.weight, *_factors(module)[:2]
-    return not is_hooked and all(weight.dtype == torch.float32 for weight in weights) and not autocast_dtype(weights[0])
+    return not (forward_hooks(base)[1] or is_altered(base))
+
+
+def _has_adapter(layer: nn.Module) -> bool:
+    return isinstance(layer, lora.Linear)
 
 
 def _factors(layer: Any) -> tuple[Tensor, Tensor, float]:
@@ -86,13 +125,30 @@ def _factors(layer: Any) -> tuple[Tensor, Tensor, float]:
     return layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name]
 
 
-def _suits_onednn(weight: Tensor) -> bool:
-    return weight.numel() >= FEWEST_WEIGHTS_FOR_ONEDNN and onednn.suits(weight)
+def _autocast_dtype(layer: Any) -> torch.dtype | None:
+    device = layer.weight.device.type
+    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if is_on and layer.weight.dtype != torch.float64 else None
 
 
-def _training_forward(layer: Any, inputs: Tensor) -> Tensor:
+def _dtype(layer: Any) -> torch.dtype:
+    """That of its products."""
+    return _autocast_dtype(layer) or layer.weight.dtype
+
+
+def _can_merge(layer: Any) -> bool:
+    """Only if everything is in fp32. Merged in fewer bits, a young adapter would round away."""
+    weights = layer.weight, *(_factors(layer)[:2] if _has_adapter(layer) else ())
+    return {_dtype(layer), *(weight.dtype for weight in weights)} == {torch.float32}
+
+
+def _suits_onednn(layer: Any) -> bool:
+    return layer.weight.numel() >= FEWEST_WEIGHTS_FOR_ONEDNN and onednn.suits(layer.weight)
+
+
+def _onednn_forward(layer: Any, inputs: Tensor) -> Tensor:
     rows = inputs.reshape(-1, inputs.shape[-1])
-    if isinstance(layer, lora.Linear):
+    if _has_adapter(layer):
         down, up, scale = _factors(layer)
         outputs = onednn.Linear.apply(rows, layer.weight, layer.bias, down, up * scale)
     else:
@@ -100,26 +156,60 @@ def _training_forward(layer: Any, inputs: Tensor) -> Tensor:
     return outputs.view(*inputs.shape[:-1], outputs.shape[-1])
 
 
+def _autocast_forward(layer: Any, inputs: Tensor) -> Tensor:
+    (down, up, scale), dtype = _factors(layer), _dtype(layer)
+    return _beside_base(inputs, layer.weight, layer.bias, down.to(dtype), up.to(dtype), scale)
+
+
+def _beside_base(
+    inputs: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, scale: float = 1.0
+) -> Tensor:
+    rows = inputs.reshape(-1, inputs.shape[-1]).to(down.dtype)
+    outputs = F.linear(rows, weight, bias).addmm_(rows @ down.T, up.T, alpha=scale)
+    return outputs.view(*inputs.shape[:-1], outputs.shape[-1])
+
+
+def _inside_base(inputs: Tensor, weight: Tensor, bias: Tensor | None, up: Tensor) -> Tensor:
+    """The adapters' first factors are the last rows of `weight`."""
+    outputs, narrow = F.linear(inputs.reshape(-1, inputs.shape[-1]), weight, bias).tensor_split([len(up)], dim=1)
+    return outputs.addmm_(narrow, up.T).view(*inputs.shape[:-1], len(up))
+
+
 def _kind(layer: Any) -> tuple[object, ...]:
     return layer.weight.shape[1], layer.weight.dtype, layer.weight.device, layer.bias is None
 
 
 def _merged_weight(layer: Any) -> Tensor:
-    if not isinstance(layer, lora.Linear):
+    if not _has_adapter(layer):
         return layer.weight
     down, up, scale = _factors(layer)
     return torch.addmm(layer.weight, up, down, alpha=scale)
 
 
-def _decoding_forward(layers: Sequence[Any], rows: int) -> Callable[[Tensor], Tensor]:
-    """The outputs of `layers`, side by side."""
-    weight = torch.cat(list(map(_merged_weight, layers))) if layers[1:] else _merged_weight(layers[0])
-    bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
-    if dtype := autocast_dtype(weight):
-        weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
-    if _suits_onednn(weight):
+def _joined_factors(layers: Sequence[Any]) -> tuple[Tensor, Tensor]:
+    """One adapter that does what those of `layers` do, side by side."""
+    downs, ups, dtype = [], [], _dtype(layers[0])
+    for layer in layers:
+        down, up, scale = _factors(layer) if _has_adapter(layer) else (layer.weight[:0], layer.weight[:, :0], 1.0)
+        downs.append(down.to(dtype))
+        ups.append((up * scale).to(dtype))
+    spare = -sum(map(len, downs)) % TILE
+    return F.pad(torch.cat(downs), (0, 0, 0, spare)), F.pad(torch.block_diag(*ups), (0, spare))
+
+
+def _on_copies(layers: Sequence[Any], rows: int, keep: Keep) -> Callable[[Tensor], Tensor]:
+    """What gives the outputs of `layers`, side by side."""
+    dtype, merges = _dtype(layers[0]), all(map(_can_merge, layers))
+    weights = [(_merged_weight(layer) if merges else layer.weight).to(dtype) for layer in layers]
+    bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers]).to(dtype)
+    if not merges and any(map(_has_adapter, layers)):
+        down, up = _joined_factors(layers)
+        bias = None if bias is None else keep(F.pad(bias, (0, len(down))))
+        return partial(_inside_base, weight=keep(torch.cat([*weights, down])), bias=bias, up=keep(up))
+    weight = torch.cat(weights) if layers[1:] else weights[0]
+    if weight.numel() >= FEWEST_WEIGHTS_FOR_ONEDNN and onednn.suits(weight):
         return partial(onednn_linear, weight=onednn_layout(weight, rows), bias=bias)
-    return partial(F.linear, weight=weight, bias=bias)
+    return partial(F.linear, weight=keep(weight), bias=None if bias is None else keep(bias))
 
 
 class _Joint:

@@ -1,23 +1,23 @@
 """A stand-in for RMS norms. transformers spells one out in seven operations, and autograd adds a dozen."""
 
 import math
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Hashable
+from contextlib import nullcontext
+from functools import cache, partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
 from grpo_lightning._common.modes import Forwards, is_altered
-from grpo_lightning._compat.torch import bare_copy
+from grpo_lightning._compat.torch import bare_copy, has_fused_rms_norm
 from grpo_lightning.distributed.weights import is_sharded
 
-_is_textbook: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
+_is_textbook: dict[Hashable, bool] = {}
 
 
 def fused_norms(model: nn.Module) -> Forwards:
-    """For the norms in fp32, where the order of rounding does not show."""
+    """On a GPU, and elsewhere for the norms in fp32."""
     if is_sharded(model):
         return {}
     return {norm: partial(_forward, norm, norm.forward) for norm in model.modules() if _can_fuse(norm)}
@@ -26,11 +26,17 @@ def fused_norms(model: nn.Module) -> Forwards:
 def _can_fuse(norm: Any) -> bool:
     if not type(norm).__name__.endswith("RMSNorm") or not hasattr(norm, "variance_epsilon") or is_altered(norm):
         return False
-    if [(name, one.dtype, one.ndim) for name, one in norm.named_parameters()] != [("weight", torch.float32, 1)]:
+    if [(name, one.ndim) for name, one in norm.named_parameters()] != [("weight", 1)] or not _suits(norm.weight):
         return False
-    if norm not in _is_textbook:
-        _is_textbook[norm] = _agrees_with_the_formula(norm)
-    return _is_textbook[norm]
+    # Not by the norm itself, which is a new one after each gather.
+    settings = [item for item in vars(norm).items() if isinstance(item[1], int | float | str)]
+    if (kind := (type(norm), len(norm.weight), *settings)) not in _is_textbook:
+        _is_textbook[kind] = _agrees_with_the_formula(norm)
+    return _is_textbook[kind]
+
+
+def _suits(tensor: Tensor) -> bool:
+    return tensor.dtype == torch.float32 or (tensor.is_cuda and tensor.element_size() == 2)
 
 
 def _agrees_with_the_formula(norm: Any) -> bool:
@@ -46,6 +52,39 @@ def _agrees_with_the_formula(norm: Any) -> bool:
 
 
 def _forward(norm: Any, own_forward: Callable[..., Tensor], inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if inputs.dtype != torch.float32 or args or kwargs:
+    if not _suits(inputs) or args or kwargs:
         return own_forward(inputs, *args, **kwargs)
-    return torch.rms_norm(inputs, norm.weight.shape, norm.weight, norm.variance_epsilon)
+    dtype, device = torch.promote_types(inputs.dtype, norm.weight.dtype), inputs.device.type
+    # Autocast would widen everything to fp32.
+    with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
+        if not has_fused_rms_norm(device):
+            return _Norm.apply(inputs, norm.weight, norm.variance_epsilon, dtype)
+        return torch.rms_norm(inputs.to(dtype), norm.weight.shape, norm.weight.to(dtype), norm.variance_epsilon)
+
+
+class _Norm(torch.autograd.Function):
+    """Where torch has no kernel for it: four operations, and only the inputs are kept for the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype) -> Tensor:
+        root = math.sqrt(len(weight))
+        # The root mean square, times `root`.
+        length = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True, dtype=torch.float32)
+        length.hypot_(_constant(root * math.sqrt(epsilon), inputs.device))
+        scales = torch.addcdiv(_constant(0.0, inputs.device), weight, length, value=root)
+        ctx.save_for_backward(inputs, weight, length)
+        return torch.mul(inputs, scales, out=scales if dtype == scales.dtype else torch.empty_like(scales, dtype=dtype))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight, length = ctx.saved_tensors
+        scaled = gradient * (math.sqrt(len(weight)) / length)
+        products = scaled * inputs
+        for_weight = products.sum_to_size(weight.shape) if ctx.needs_input_grad[1] else None
+        along_inputs = (products * weight).sum(-1, keepdim=True) / length.square()
+        return scaled.mul_(weight).addcmul_(inputs, along_inputs, value=-1), for_weight, None, None
+
+
+@cache
+def _constant(value: float, device: torch.device) -> Tensor:
+    return torch.full((), value, dtype=torch.float32, device=device)

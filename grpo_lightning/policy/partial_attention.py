@@ -35,8 +35,8 @@ def attend_part(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: 
 
 
 def combined(first: Part, second: Part) -> Tensor:
-    share = (second.log_mass - first.log_mass).sigmoid_()
-    return first.output.lerp(second.output, share[..., None].to(first.output.dtype))
+    share = torch.sigmoid(second.log_mass - first.log_mass, out=first.output.new_empty(first.log_mass.shape))
+    return first.output.lerp(second.output, share[..., None])
 
 
 def _scores(query: Tensor, keys: Tensor) -> Tensor:

@@ -3,17 +3,19 @@
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from grpo_lightning._common.memory import is_out_of_memory
 from grpo_lightning._common.models import causal_lm
 from grpo_lightning._common.modes import evaluating, without_gradients
 from grpo_lightning.distributed.fsdp import as_one_pass
 from grpo_lightning.distributed.weights import is_sharded, unsharded_copy
+from grpo_lightning.policy.decoding import decode_shared
+from grpo_lightning.policy.graphs import Graphs
 from grpo_lightning.policy.longrope import long_frequencies
 from grpo_lightning.policy.paths import Path, choose_path
 from grpo_lightning.policy.recomputation import recomputing, repeated_layers
@@ -46,11 +48,11 @@ class Policy:
         with without_gradients():
             return self._one_pass(self.model, lambda: choose_path(self.model, self._wants_fast_path))
 
-    def unsharded(self) -> "Policy":
+    def unsharded(self, keep: Callable[[Tensor], Tensor] = lambda weight: weight) -> "Policy":
         """This policy, or a copy if it is sharded, so that a rank can run it alone. Every rank must ask for it."""
         if not is_sharded(self.model):
             return self
-        path, whole = self.path, Policy(unsharded_copy(self.model))
+        path, whole = self.path, Policy(unsharded_copy(self.model, keep=keep))
         whole.path, whole.is_long = path, self.is_long
         return whole
 
@@ -71,9 +73,16 @@ class Policy:
         with evaluating(reference), without_gradients():
             return self._in_halves(reference, groups, lambda own: compute(reference, own, temperature, None, False))
 
-    def decode(self, prompts: Sequence[list[int]], counts: Sequence[int], chooser: Chooser, capacity: Capacity) -> None:
-        """Run `counts[i]` completions of each `prompts[i]`, whose tokens `chooser` picks."""
-        decode = self.path.decode
+    def decode(
+        self,
+        prompts: Sequence[list[int]],
+        counts: Sequence[int],
+        chooser: Chooser,
+        capacity: Capacity,
+        graphs: Graphs | None = None,
+    ) -> None:
+        """Run `counts[i]` completions of each `prompts[i]`, whose tokens `chooser` picks. Only FAST takes `graphs`."""
+        decode = self.path.decode if graphs is None else partial(decode_shared, graphs=graphs)
         with evaluating(self.model), without_gradients():
             self._one_pass(self.model, lambda: decode(self.model, prompts, counts, chooser, capacity))
 

@@ -18,7 +18,7 @@ import torch
 
 from grpo_lightning._common import secrets
 from grpo_lightning._common.arguments import accepted_by, require_choice, require_number
-from grpo_lightning._common.interrupts import Interrupted, interruptible
+from grpo_lightning._common.interrupts import Interrupted, interruptible, stop
 from grpo_lightning.rewards.background import run_in_background
 from grpo_lightning.rewards.notes import Notes
 
@@ -136,6 +136,8 @@ class Reward:
                 scores = self._result_of(wait)
                 notes.check_columns(count)
             except Exception as error:
+                if stop.number and self.on_failure == "skip":  # The signal may be why it failed.
+                    raise Interrupted(is_timeout=False) from error
                 self._fail(error)
                 return [math.nan] * count, Notes({f"rewards/{self.name}/failed": [1.0]})
             self._failures_in_a_row = 0

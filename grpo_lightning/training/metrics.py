@@ -13,6 +13,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 from typing_extensions import override
 
+from grpo_lightning._common.devices import to_device
 from grpo_lightning._compat.lightning import forget_logged_values
 from grpo_lightning.data.mix import Mix
 from grpo_lightning.objective.advantages import nanstd, tied
@@ -148,20 +149,22 @@ class LossMetrics(_Table):
         self, batch: MicroBatch, loss: Tensor, metrics: dict[str, Tensor], entropy: Tensor, sampler_gap: Tensor | None
     ) -> None:
         """`metrics` are by token. `sampler_gap` is None once the policy has moved on from the one that sampled."""
-        lengths = torch.tensor(batch.lengths, device=entropy.device)
+        lengths = to_device(batch.lengths, entropy.device)
         gap = torch.zeros_like(entropy) if sampler_gap is None else sampler_gap
         if self.rows and self._names != list(metrics):
             raise ValueError(f"The loss must log the same values every time, not {self._names} and {[*metrics]}.")
         self._names = list(metrics)
+        summed = torch.stack([values.detach().float() for values in (entropy, gap, *metrics.values())])
+        entropies, *sums = _by_completion(summed, batch.lengths).sum(-1)
         self._append(
             # A filler adds a row too, of length 0: a rank with no rows could not join the others.
             lengths * (not batch.is_filler),
-            _per_completion(entropy.detach(), batch, "sum"),
+            entropies,
             torch.ones_like(lengths),
             torch.full_like(lengths, sampler_gap is not None),
             (loss / len(lengths)).expand(len(lengths)),
-            _per_completion(gap, batch, "max"),
-            *(_per_completion(values.detach().float(), batch, "sum") for values in (gap, *metrics.values())),
+            _by_completion(gap, batch.lengths).amax(-1),
+            *sums,
         )
 
     def count_skipped(self, samples: list[Sample]) -> None:
@@ -195,11 +198,13 @@ class CorrectionMetrics(_Table):
 
     @override
     def update(self, batch: MicroBatch, correction: Correction, by_sequence: bool) -> None:
-        lengths = torch.tensor(batch.lengths, device=correction.raw.device)
+        lengths = to_device(batch.lengths, correction.raw.device)
         counts = (torch.ones_like(lengths) if by_sequence else lengths) * (not batch.is_filler)
-        changed = _per_completion((correction.raw != correction.weights).float(), batch, "mean")
-        ratios = (_per_completion(values, batch, name) for values in correction for name in STATISTICS)
-        self._append(counts, changed, *ratios)
+        values = torch.stack([(correction.raw != correction.weights).float(), *correction])
+        means = _by_completion(values, batch.lengths).sum(-1) / lengths
+        lows = _by_completion(values, batch.lengths, torch.inf).amin(-1)
+        highs = _by_completion(values, batch.lengths).amax(-1)
+        self._append(counts, means[0], *(statistic[kind] for kind in (1, 2) for statistic in (means, lows, highs)))
 
     @override
     def compute(self) -> dict[str, Tensor]:
@@ -214,5 +219,8 @@ class CorrectionMetrics(_Table):
         return values
 
 
-def _per_completion(values: Tensor, batch: MicroBatch, reduce: str) -> Tensor:
-    return torch.stack([getattr(own, reduce)() for own in values.split(batch.lengths)])
+def _by_completion(values: Tensor, lengths: list[int], padding: float = 0.0) -> Tensor:
+    """[..., tokens] as [..., completions, the longest], so that one kernel can reduce all completions."""
+    sizes, places = torch.tensor(lengths)[:, None], torch.arange(max(lengths))
+    index = torch.where(places < sizes, sizes.cumsum(0) - sizes + places, sum(lengths))
+    return F.pad(values, (0, 1), value=padding)[..., to_device(index, values.device)]

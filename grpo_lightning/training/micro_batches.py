@@ -1,23 +1,21 @@
 """Cuts one optimizer step into micro-batches. The cut changes time and memory, never the update."""
 
-import heapq
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from grpo_lightning._common.devices import to_device
 from grpo_lightning.objective.loss import token_weights
 from grpo_lightning.policy.types import Group, part_of
 from grpo_lightning.rollout.run import Run
 from grpo_lightning.rollout.types import Rollout, Row, Sample, token_group
+from grpo_lightning.training.balancing import Completions
 
-# Splitting a group computes its prompt again, which is worth it only if the largest micro-batch shrinks to this share.
-WORTHWHILE_SHRINKAGE = 0.9
 ONE_TOKEN = Sample("", [0, 0], "", [0], [0.0])
 
 
@@ -60,7 +58,7 @@ class MicroBatch:
                 sample.recorded[name] = own
 
     def recorded(self, name: str, device: torch.device) -> Tensor:
-        return torch.cat([sample.recorded[name].to(device) for sample in self.samples])
+        return torch.cat([to_device(sample.recorded[name], device) for sample in self.samples])
 
 
 class Plan(NamedTuple):
@@ -133,61 +131,5 @@ def without_zero_advantages(lengths: list[int], advantages: list[Tensor]) -> lis
 
 def _shares(groups: list[Group], in_loss: list[int], trained: list[int], passes: int, ranks: int) -> list[list[int]]:
     """What skipping leaves takes fewer passes of the usual size. Smaller ones would compute their prompts again."""
-    prompt_lengths = [len(group.prompt) for group in groups]
-    numbers = [number for number, group in enumerate(groups) for _ in group.completions]
-    sizes = [len(completion) for group in groups for completion in group.completions]
-    left, whole = ([size * bool(kept) for size, kept in zip(sizes, own, strict=True)] for own in (trained, in_loss))
-    left_tokens, all_tokens = (_tokens(prompt_lengths, numbers, own, range(len(own))) for own in (left, whole))
-    return cut(prompt_lengths, numbers, left, ranks * max(1, math.ceil(passes * left_tokens / max(all_tokens, 1))))
-
-
-def _tokens(
-    prompt_lengths: Sequence[int], groups: Sequence[int], lengths: Sequence[int], indices: Sequence[int]
-) -> int:
-    prompts = {groups[index] for index in indices if lengths[index]}
-    return sum(prompt_lengths[group] for group in prompts) + sum(lengths[index] for index in indices)
-
-
-def cut(prompt_lengths: Sequence[int], groups: Sequence[int], lengths: Sequence[int], parts: int) -> list[list[int]]:
-    """Share out the completions that have a length, as sorted indices, so that the parts have about equal tokens.
-
-    A part pays for a prompt once, however many of its completions it has. So groups stay whole unless a part would
-    be empty or much larger than it need be.
-    """
-    members: dict[int, list[int]] = {}
-    for index, group in enumerate(groups):
-        if lengths[index]:
-            members.setdefault(group, []).append(index)
-
-    tokens = partial(_tokens, prompt_lengths, groups, lengths)
-
-    def pieces_of(group: int, count: int) -> list[list[int]]:
-        return _balance([([index], lengths[index]) for index in members[group]], count)
-
-    def share(pieces: dict[int, list[list[int]]]) -> list[list[int]]:
-        return _balance([(piece, tokens(piece)) for split in pieces.values() for piece in split], parts)
-
-    pieces = {group: [indices] for group, indices in members.items()}
-    best = share(pieces)
-    # Equal groups shrink the largest part only once several are split, so one split that does not help is no end.
-    for _ in range(2 * parts):
-        splittable = [group for group in pieces if len(pieces[group]) < len(members[group])]
-        if not splittable:
-            break
-        heaviest = max(splittable, key=lambda group: max(map(tokens, pieces[group])))
-        pieces[heaviest] = pieces_of(heaviest, len(pieces[heaviest]) + 1)
-        candidate = share(pieces)
-        if not all(best) or max(map(tokens, candidate)) < WORTHWHILE_SHRINKAGE * max(map(tokens, best)):
-            best = candidate
-    return best
-
-
-def _balance(items: list[tuple[list[int], int]], count: int) -> list[list[int]]:
-    """Deal (indices, size) items into `count` bins: the largest first, each into the lightest bin."""
-    bins: list[list[int]] = [[] for _ in range(count)]
-    loads = [(0, place) for place in range(count)]
-    for indices, size in sorted(items, key=lambda item: -item[1]):
-        load, place = loads[0]
-        bins[place] += indices
-        heapq.heapreplace(loads, (load + size, place))
-    return [sorted(indices) for indices in bins]
+    left, whole = (Completions(groups, list(map(bool, lengths))) for lengths in (trained, in_loss))
+    return left.cut(ranks * max(1, math.ceil(passes * left.tokens / max(whole.tokens, 1))))

@@ -7,6 +7,7 @@ from typing import Any
 import lightning as L
 import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from grpo_lightning._compat.lightning import window_is_open
@@ -51,6 +52,11 @@ class Optimization:
                 self._move = None
             self._settings.restore(settings, self._saved_schedules, trainer)
             _step_plateau_schedulers(trainer, self._saved["plateau_readings"])
+
+    def free_gradients(self, trainer: L.Trainer) -> None:
+        """Lightning clears the last step's only after the first forward pass. Generation has use for their memory."""
+        if zero.engine_of(trainer) is None and not is_overridden("optimizer_zero_grad", trainer.lightning_module):
+            trainer.optimizers[0].zero_grad()
 
     def on_before_optimizer_step(self, trainer: L.Trainer, optimizer: torch.optim.Optimizer) -> dict[str, float]:
         if window_is_open(trainer):  # Under DeepSpeed this hook runs after every batch.

@@ -1,5 +1,7 @@
 """Saves the last finished step when an error ends a run."""
 
+import logging
+import uuid
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -14,13 +16,16 @@ from grpo_lightning._common.interrupts import StopRequested, stop
 from grpo_lightning._common.memory import is_out_of_memory
 from grpo_lightning._compat.lightning import around_fit_loop, leave_fit
 from grpo_lightning.callbacks._checkpoint_guard import savers_of
-from grpo_lightning.callbacks._graceful_exit import leave, save_last_step, what_is_safe
+from grpo_lightning.callbacks._graceful_exit import SAME_COMMAND, leave, save_last_step, what_is_safe
 from grpo_lightning.checkpoint_io.files import is_unwritten
 from grpo_lightning.distributed import fsdp, zero
 from grpo_lightning.distributed.meetings import Meetings
 from grpo_lightning.distributed.ranks import Ranks, mark_raised_on_every_rank
 from grpo_lightning.training.passes import Passes
 
+log = logging.getLogger(__name__)
+
+OTHER_COMMAND = "run `grpo-lightning fit` with that change and `--ckpt_path last`"
 LESS_MEMORY = (
     "To need less memory, raise `accumulate_grad_batches`, set `gradient_checkpointing`, or lower"
     " `max_completion_length`, the engine's `decoding_gigabytes` or a reward model's `batch_size`."
@@ -58,28 +63,36 @@ class Rescue(L.Callback):
         secrets.scrub(exception)
 
     def _run(self, trainer: Any, loop: Callable[[], None]) -> None:
-        meetings = Meetings(trainer.global_rank, trainer.world_size) if trainer.world_size > 1 else None
+        meetings = None
+        if trainer.world_size > 1:
+            meetings = Meetings(trainer.global_rank, trainer.world_size, Ranks.of(trainer).of_first(uuid.uuid4().hex))
         try:
             with meetings.held() if meetings else nullcontext(), self.passes.running(trainer):
                 loop()
         except (SIGTERMException, type(leave_fit())):
             raise
         except BaseException as error:
+            if isinstance(error, SystemExit) and trainer.received_sigterm:  # `leave` has saved the run.
+                raise
             secrets.scrub(error)
-            if isinstance(error, KeyboardInterrupt) and stop.number:  # The second Ctrl-C.
+            if isinstance(error, KeyboardInterrupt) and stop.number:  # It will not wait for the step.
+                if trainer.is_global_zero:
+                    log.warning("Ctrl-C stopped the run at once. %s", what_is_safe(trainer))
                 raise
             saved = self._save(trainer, error, meetings)
             if isinstance(error, StopRequested):
                 leave(trainer, error.args[0], saved)
             if is_out_of_memory(error) and not getattr(error, "__notes__", None):
                 error.add_note(LESS_MEMORY)
-            error.add_note(f"{type(error).__name__} stopped the run after step {trainer.global_step}. {saved}")
+            cause = "Running out of memory" if is_out_of_memory(error) else type(error).__name__
+            error.add_note(f"{cause} stopped the run after step {trainer.global_step}. {saved}")
             raise
         finally:
             stop.clear()
 
     def _save(self, trainer: Any, error: BaseException, meetings: Meetings | None) -> str:
         """Returns what is safe, and why nothing more is."""
+        safe = partial(what_is_safe, trainer, command=OTHER_COMMAND if is_out_of_memory(error) else SAME_COMMAND)
         try:
             are_together = meetings is None or meetings.agree_on(error)
             is_whole = are_together and not any(Ranks.of(trainer).gather(self.passes.is_updating))
@@ -89,16 +102,16 @@ class Rescue(L.Callback):
             mark_raised_on_every_rank(error)
         is_news = self._first_step not in (None, trainer.global_step) and not is_unwritten(error)
         if not (is_news and savers_of(trainer)):
-            return what_is_safe(trainer)
+            return safe()
         if not is_whole:
             why = "the weights were in the middle of an update" if are_together else "the other ranks did not answer"
-            return f"It could not be saved, because {why}. {what_is_safe(trainer)}"
+            return f"It could not be saved, because {why}. {safe()}"
         try:
             module = trainer.lightning_module
             module.zero_grad()  # After memory has run out, the save needs some.
             zero.forget_aborted_forward(module)
             zero.release(zero.engine_of(trainer))
             fsdp.reshard(module)
-            return what_is_safe(trainer, save_last_step(trainer))
+            return safe(save_last_step(trainer))
         except Exception as failure:
-            return f"Saving it failed with {type(failure).__name__}: {failure}. {what_is_safe(trainer)}"
+            return f"Saving it failed with {type(failure).__name__}: {failure}. {safe()}"

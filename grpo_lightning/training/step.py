@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from grpo_lightning import strategies
+from grpo_lightning._common.devices import to_device
 from grpo_lightning._common.messages import readable
 from grpo_lightning._common.modes import without_gradients
 from grpo_lightning.data.mix import Mix
@@ -86,10 +87,10 @@ class Step:
             old_logprobs=old,
             sampler_logprobs=old if is_exact else old - mismatch,
             reference_logprobs=batch.recorded("reference", device) if objective.beta else None,
-            advantages=batch.advantages.to(device),
+            advantages=to_device(batch.advantages, device),
             corrections=corrections,
             lengths=batch.lengths,
-            token_ids=torch.tensor([token for sample in batch.samples for token in sample.written_ids], device=device),
+            token_ids=to_device([token for sample in batch.samples for token in sample.written_ids], device),
             hidden_states=result.hidden_states,
             entropy_mask=mask,
             completions=[sample.text for sample in batch.samples],
@@ -101,7 +102,7 @@ class Step:
     def reduce(self, place: int, inputs: LossInputs, token_losses: Tensor) -> Tensor:
         """The micro-batch's share of the step's loss, scaled so that no strategy's averaging changes it."""
         batch, device = self._passes[place][0], token_losses.device
-        loss = (token_losses * batch.weights.to(device)).sum()
+        loss = (token_losses * to_device(batch.weights, device)).sum()
         sampler_gap = batch.recorded("mismatch", device).abs() if self.rollout.is_new else None
         self._metrics.losses.update(batch, loss, inputs.metrics, inputs.entropy, sampler_gap)
         if batch.is_filler and batch.samples[0].prompt_ids is ONE_TOKEN.prompt_ids:
@@ -123,8 +124,7 @@ class Step:
         log_mass = candidates_log_mass(sampling) if as_old and self._run.engine.renormalises else None
         result = self._policy.logprobs(batch.groups, sampling.temperature, log_mass, self._run.balance_coefficient > 0)
         if as_old:
-            sampled = result.logprobs.new_tensor(
-                [value for sample in batch.samples for value in sample.sampler_logprobs]
-            )
+            values = [value for sample in batch.samples for value in sample.sampler_logprobs]
+            sampled = to_device(values, result.logprobs.device, result.logprobs.dtype)
             batch.record(old=result.logprobs, mismatch=result.logprobs.detach() - result.summary - sampled)
         return result

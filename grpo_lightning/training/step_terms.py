@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from grpo_lightning._common.devices import to_device
 from grpo_lightning._common.modes import without_gradients
 from grpo_lightning.objective.entropy import AdaptiveEntropy
 from grpo_lightning.policy.types import TokenLogprobs
@@ -52,10 +53,10 @@ class StepTerms:
         if self._objective.has_entropy_bonus:
             entropy = (result.entropy if mask is None else result.entropy * mask).sum() / max(self._tokens, 1)
         if result.routing is not None and self._crowding is not None:
-            balance = (result.routing[1] * self._crowding.to(result.routing)).sum()
+            balance = (result.routing[1] * to_device(self._crowding, balance.device, result.routing.dtype)).sum()
         parts = torch.stack([entropy, balance]) * (not batch.is_filler)
         self._parts.append(parts.detach())
-        return (parts * parts.new_tensor(self._coefficients)).sum()
+        return (parts * to_device(self._coefficients, parts.device, parts.dtype)).sum()
 
     def finish(self, policy_loss: float | None) -> dict[str, float]:
         """The step's metrics. `policy_loss` is None if it had no tokens."""

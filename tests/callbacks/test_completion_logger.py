@@ -121,6 +121,6 @@ def test_a_resumed_run_continues_its_wandb_run():
 
     first = run_id(WandbLogger(), **saving(every_n_train_steps=1))
     assert run_id(WandbLogger(), ckpt_path="saved/1.ckpt") == first
-    assert {folder.name.rpartition("-")[2] for folder in Path("wandb").glob("offline-run-*")} == {first}
+    assert {folder.name.split("-")[3] for folder in Path("wandb").glob("offline-run-*")} == {first}
     assert run_id(WandbLogger(id="mine"), ckpt_path="saved/1.ckpt") == "mine"
     assert run_id(WandbLogger()) != first

@@ -141,3 +141,27 @@ def test_a_disk_that_is_too_small_is_reported_at_the_start(monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=100_000))
     with pytest.warns(UserWarning, match=r"need about 0\.00022\d GB, and the disk of \S*saved has only 0\.0001 GB"):
         train(None, 1)
+
+
+@pytest.mark.parametrize("start", ["saved/1.ckpt", None], ids=["gone back", "begun again"])
+def test_steps_that_a_run_has_abandoned_are_not_the_newest(start):
+    def run(steps, ckpt_path):
+        saver = AlignedCheckpoint(
+            "saved", "{step}", save_top_k=-1, every_n_train_steps=1, auto_insert_metric_name=False
+        )
+        options = {"callbacks": [saver], "enable_checkpointing": True}
+        return fit(grpo(), max_steps=steps, ckpt_path=ckpt_path, **options).logger["step"]
+
+    run(6, None)
+    run(3, start)
+    assert run(4, "last") == [3]
+    assert run(5, "last") == [4]
+    assert Path("saved/6.ckpt").exists()
+
+
+def test_a_lost_file_of_zero3_is_found_whichever_it_is():
+    copied("zero3")
+    for file in list(LAST.rglob("*.pt")):
+        aside = file.rename("aside")
+        assert damage_in(LAST)
+        aside.rename(file)

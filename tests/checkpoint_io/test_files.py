@@ -87,7 +87,9 @@ def test_a_save_that_fails_half_way(strategy, fault):
                 resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, resource.RLIM_INFINITY))
             super()._save_checkpoint(trainer, filepath)
 
-    with pytest.raises(RankFailure):
+    with pytest.raises(
+        RankFailure, match=r"(?s)could not be written.*Step 1 is safe" if fault == "full disk" else None
+    ):
         on_ranks(lambda: train(strategy, Failing))
     steps, resumed = on_ranks(lambda: train(strategy, Failing, "last"))[0]
     assert steps == [1, 2]

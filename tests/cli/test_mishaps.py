@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import resource
 import signal
 import time
@@ -96,8 +97,9 @@ def test_the_same_command_passes_over_a_damaged_checkpoint():
         lambda text: ("sep=;\n" + text.replace(",", ";").replace(".", ",")).encode("cp1252"),
         lambda text: text.replace(",", "\t").encode("utf-16"),
         lambda text: (text + ",,,\nmean,1,2\n").encode(),
+        lambda text: re.sub(r"(?m)^([^,]*),(.*)$", r"\2,\1", text.replace("step", " Step", 1)).encode(),
     ],
-    ids=["BOM and CRLF", "semicolons", "UTF-16", "a row of sums"],
+    ids=["BOM and CRLF", "semicolons", "UTF-16", "a row of sums", "other columns first"],
 )
 def test_metrics_that_a_spreadsheet_saved_again(saved_again):
     run()
@@ -106,6 +108,14 @@ def test_metrics_that_a_spreadsheet_saved_again(saved_again):
     run("--ckpt_path", "last", "--trainer.max_steps", 4)
     assert column("reward")[:-1] == rewards
     assert column("reward")[-1][0] == 3
+
+
+def test_metrics_that_cannot_be_read_are_kept():
+    run()
+    (FOLDER / "metrics.csv").write_text(notes := "my,notes\n1,2\n")
+    with pytest.warns(UserWarning, match="has no `step` column"):
+        run("--ckpt_path", "last", "--trainer.max_steps", 4)
+    assert (FOLDER / "metrics.unread.csv").read_text() == notes
 
 
 def test_replaced_prompts_are_reported():

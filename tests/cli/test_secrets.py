@@ -72,6 +72,17 @@ def test_none_is_in_an_error():
     assert "SECRET" not in "".join(traceback.format_exception(raised.value))
 
 
+def test_a_variable_that_is_named_like_one_is_one_under_any_option():
+    os.environ.update(JUDGE_KEY="key-SECRET")
+    with pytest.raises(RuntimeError, match="<secret> has refused"):
+        run(*judged(url="${env:JUDGE_KEY}", fails=True))
+
+
+def test_a_prompt_may_speak_of_a_secret():
+    run("--data.prompt_template", "{prompt} <secret>", "--data.val", '[{"prompt": "<secret>", "password": "${env:X}"}]')
+    assert len(column("reward")) == 3
+
+
 def test_none_is_in_the_parsers_complaint(capsys):
     with pytest.raises(SystemExit):
         run("--model.rewards", '[{"fn": "my_rewards.absent", "kwargs": {"api_key": "key-SECRET"}}]')
@@ -103,6 +114,9 @@ def test_from_python_none_is_in_a_checkpoint_or_a_warning(model_folder):
         ({"headers": {"Authorization": "Bearer abc"}}, {"headers": {"Authorization": "<secret>"}}),
         (["postgres://me:p@ss@host/db"], ["postgres://me:<secret>@host/db"]),
         (["https://host/v1?key=abc&n=1"], ["https://host/v1?key=<secret>&n=1"]),
+        ({"judge_token": "a1" * 9, "auth": ["me", "b2" * 9]}, {"judge_token": "<secret>", "auth": ["me", "<secret>"]}),
+        ([f"https://ghp_{'c3' * 9}@host/a?sig=abc"], ["https://<secret>@host/a?sig=<secret>"]),
+        ({"answer_key": "the_solution_column", "key": "answer", "url": "ssh://git@host/a"}, None),
         ({"eos_token": "<eos>", "max_tokens": "5", "token": True, "url": "http://host:8000/a@b"}, None),
     ],
 )

@@ -112,7 +112,7 @@ def test_appending_rows_moves_none_into_or_out_of_the_held_out_set():
     chance = random.Random(0)
     for _ in range(300):
         size, fraction = chance.randint(20, 500), chance.uniform(0.001, 0.9)
-        before, after = (is_held_out(rows, fraction, BY_STRETCHES) for rows in (size, size + chance.randint(1, 50)))
+        before, after = (is_held_out([rows], fraction, BY_STRETCHES) for rows in (size, size + chance.randint(1, 50)))
         assert before.tolist() == after[:size].tolist()
         assert abs(before.sum() - fraction * size) <= 1
 
@@ -215,3 +215,14 @@ def test_template_fields_are_written_as_the_titles_are(text, expected):
 def test_a_field_that_is_not_filled_is_an_error(field):
     with pytest.raises(ValueError, match=r"has no `.*` for `prompt_template`|is not Jinja"):
         read([{"q": 1}], prompt_template="{q} " + field)
+
+
+def test_a_row_that_is_appended_to_the_first_of_two_files_moves_no_other():
+    def held_out(first_size):
+        for name, size in (("a", first_size), ("b", 80)):
+            Path(f"{name}.csv").write_text("\n".join(["prompt", *(f"{name}{row}" for row in range(size))]))
+        [prompts] = PromptDataModule(["a.csv", "b.csv"], val_fraction=0.1)._sets("val").values()
+        return {row["prompt"] for row in prompts} - {"a20"}
+
+    assert len(held_out(20)) == 10
+    assert held_out(21) == held_out(20)

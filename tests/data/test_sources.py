@@ -98,7 +98,7 @@ def test_prompts_stay_prompts(texts):
     ],
 )
 def test_names_are_never_trained_on(sources, error, message):
-    write("a.csv", "a"), write("empty.csv")
+    write("a.csv", "a"), write("empty.csv"), Path("data").mkdir()
     with pytest.raises(error, match=message):
         read(sources)
 

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
@@ -48,3 +49,14 @@ def test_top_k_top_p_and_min_p_keep_what_transformers_keeps(seed):
 def test_nan_logits_are_reported():
     with pytest.raises(FloatingPointError, match="logits are not finite"):
         draw(torch.tensor([0.0, torch.nan]), 2)
+
+
+@pytest.mark.parametrize("size", [5, 256, 1000, 49_152])
+def test_a_token_is_where_the_running_sum_reaches_its_seeds_share(size):
+    """A continued run must draw what the release that began it drew."""
+    logits = 3 * torch.randn(size, generator=torch.Generator().manual_seed(size))
+    logits[::3] = -torch.inf
+    sums = logits.softmax(0).cumsum(0, dtype=torch.float64)
+    shares = torch.tensor([1 - np.random.default_rng(seed).random() for seed in range(200)], dtype=torch.float64)
+    expected = torch.searchsorted(sums, shares * sums[-1]).tolist()
+    assert [completion.token_ids[0] for completion in draw(logits, 200)] == expected

@@ -54,7 +54,7 @@ def test_prompts_are_computed_once_and_finished_rows_not_at_all():
     model.model.embed_tokens.register_forward_hook(lambda _, ids, __: computed.append(ids[0].numel()))
     lengths = [len(completion.token_ids) for completion in generate(model)]
     assert len(set(lengths)) > 3
-    assert sum(computed) == sum(len(request.prompt) for request in REQUESTS) + sum(lengths) - len(lengths)
+    assert sum(computed) == 1 + sum(len(request.prompt) - 1 for request in REQUESTS) + sum(lengths) - len(lengths)
 
 
 def passes_of(model):
@@ -69,7 +69,7 @@ def passes_of(model):
 def test_any_room_gives_the_same_completions_and_is_kept_to(family, seed, monkeypatch):
     draw, model = random.Random(seed), tiny.model(family)
     requests = [
-        Request(draw.choices(range(6, 24), k=draw.randint(2, 15)), draw.sample(range(1000), draw.randint(1, 6)))
+        Request(draw.choices(range(6, 8), k=draw.randint(2, 15)), draw.sample(range(1000), draw.randint(1, 6)))
         for _ in range(5)
     ]
     expected, passes = generate(model, requests), passes_of(model)
@@ -99,7 +99,7 @@ def test_the_cache_stays_within_the_bound(gigabytes, monkeypatch):
     caches = []
     monkeypatch.setattr(decoding, "Cache", lambda *args: caches.append(Cache(*args)) or caches[-1])
     generate(tiny.model(), REQUESTS * 4, decoding_gigabytes=gigabytes)
-    held = sum(tensor.nbytes for layer in caches[0]._layers for tensor in vars(layer).values())
+    held = sum(store.flat.nbytes for layer in caches[0].layers for store in layer)
     assert 0.5 * gigabytes < held / 1e9 <= gigabytes
 
 
@@ -116,7 +116,18 @@ def test_what_a_gpu_runs_reads_nothing_back_between_checks(family, monkeypatch):
 
     class Reads(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
-            waits = ("tolist", "item", "__bool__", "__int__", "__float__", "__index__", "nonzero", "cpu", "tensor")
+            waits = (
+                "tolist",
+                "item",
+                "__bool__",
+                "__int__",
+                "__float__",
+                "__index__",
+                "nonzero",
+                "cpu",
+                "tensor",
+                "as_tensor",
+            )
             if function.__name__ in waits:
                 reads.append(len(passes))
             return function(*args, **kwargs or {})

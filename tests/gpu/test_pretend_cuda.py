@@ -78,3 +78,18 @@ def test_a_capture_cannot_wait_for_the_device(pretend):
 
     with pytest.raises(RankFailure, match="not permitted when stream is capturing"):
         pretend.run(capture)
+
+
+def test_a_graph_does_not_keep_its_inputs_allocated(pretend):
+    def replay():
+        values, graph = ones(2**18), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            result = values.mul_(2)[0].clone()
+        address, before = values.data_ptr(), torch.cuda.memory_allocated()
+        values.untyped_storage().resize_(0)
+        freed = before - torch.cuda.memory_allocated()
+        graph.replay()
+        values.untyped_storage().resize_(2**20)
+        return freed, bool(result.isnan()), values.data_ptr() == address
+
+    assert pretend.run(replay) == (2**20, True, True)

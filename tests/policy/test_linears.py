@@ -141,5 +141,6 @@ def test_the_check_of_the_fast_path_covers_the_copies(under_autocast, monkeypatc
     model = tiny.model() if under_autocast else tiny.trained_adapter(tiny.model())
     with torch.autocast("cpu", torch.bfloat16, enabled=under_autocast):
         assert choose_path(model) is FAST
-        monkeypatch.setattr(linears, "_merged_weight", lambda layer: -layer.weight)
+        copies = linears._on_copies
+        monkeypatch.setattr(linears, "_on_copies", lambda layers, rows, _: copies(layers, rows, torch.neg))
         assert choose_path(model) is PLAIN

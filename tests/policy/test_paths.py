@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from grpo_lightning.policy import packed
+from grpo_lightning.policy import flash, packed
 from grpo_lightning.policy.paths import FAST, PLAIN, UNCACHED, choose_path
 from grpo_lightning.policy.policy import Policy
 from grpo_lightning.policy.types import Group
@@ -61,7 +61,8 @@ def test_packed_groups_of_any_shape_have_the_logprobs_of_single_rows(family, see
     draw, model = random.Random(seed), tiny.model(family).eval()
 
     def tokens():
-        return draw.choices(range(len(tiny.VOCABULARY)), k=draw.choice([1, 2, 5, 6, 30]))
+        """Of few words, so that many begin alike."""
+        return [9] * draw.choice([0, 0, 7]) + draw.choices(range(6, 9), k=draw.choice([1, 2, 5, 6, 30]))
 
     groups = [Group(tokens(), [tokens() for _ in range(draw.randint(1, 4))]) for _ in range(draw.randint(1, 4))]
     expected = [oracle.logprobs(model, group.prompt, own, 0.7) for group in groups for own in group.completions]
@@ -77,7 +78,7 @@ def test_a_prompt_is_computed_once_and_the_head_sees_only_completions(monkeypatc
     assert policy.path is FAST
     model.model.layers[0].register_forward_hook(lambda _, inputs, __: trunk.append(inputs[0].shape[:2].numel()))
     model.lm_head.register_forward_hook(lambda _, inputs, __: head.append(inputs[0].shape[:2].numel()))
-    policy.logprobs([Group([7] * 20, [[8] * 2, [9] * 5]), Group([7] * 3, [[8] * 3])], 1.0)
+    policy.logprobs([Group([7] * 20, [[8] * 2, [9] * 5]), Group([6] * 3, [[8] * 3])], 1.0)
     assert trunk == [20 + 1 + 4 + 3 + 2]
     assert head == [4, 3, 3]
 
@@ -120,11 +121,11 @@ def flash_varlen(query, key, value, query_starts, key_starts, max_queries, max_k
 @pytest.mark.parametrize("seed", range(8))
 def test_every_way_to_attend_in_a_packed_row_gives_the_same_values_and_gradients(seed, window, monkeypatch):
     draw = random.Random(seed)
-    monkeypatch.setattr(packed, "varlen_attn", flash_varlen)
+    monkeypatch.setattr(flash, "varlen_attn", flash_varlen)
     monkeypatch.setattr(packed, "CPU_BLOCK_KEYS", draw.choice([7, 256, 1000]))
 
     def tokens():
-        return [0] * draw.choice([1, 2, 9, 70, 600])
+        return [0] * draw.choice([0, 1, 40]) + draw.choices(range(2), k=draw.choice([1, 2, 9, 70, 600]))
 
     groups = [Group(tokens(), [tokens() for _ in range(draw.randint(0, 3))]) for _ in range(draw.randint(1, 3))]
     row, generator = packed.PackedRow(groups, torch.device("cpu")), torch.Generator().manual_seed(seed)

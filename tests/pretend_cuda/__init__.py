@@ -8,8 +8,9 @@ To torch, its tensors are ordinary CUDA tensors. Their memory is the host's, and
 works with torch's CPU and CUDA builds alike.
 
 It refuses what CUDA refuses: tensors of two devices in one operator, a tensor on the host or on another rank's GPU in
-a collective, and a wait for the device while a graph is captured. It counts launches, waits and allocated bytes. It
-shows nothing of speed, of races between streams, or of a real kernel's rounding and limits.
+a collective, and a wait for the device while a graph is captured. A graph holds addresses, and reads NaN from memory
+that has been freed. It counts launches, waits and allocated bytes. It shows nothing of speed, of races between streams,
+or of a real kernel's rounding and limits.
 """
 
 import hashlib

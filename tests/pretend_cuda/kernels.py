@@ -9,6 +9,7 @@ LIBRARY = torch.library.Library("aten", "IMPL")
 def register():
     LIBRARY.impl("_flash_attention_forward", _flash_attention, "CPU")
     LIBRARY.impl("_flash_attention_backward", _flash_attention_backward, "CPU")
+    LIBRARY.impl("_fused_rms_norm", _rms_norm, "CPU")
     LIBRARY.impl("_fused_rms_norm_backward", _rms_norm_backward, "CPU")
     LIBRARY.impl("bmm.dtype", _widening_product, "CPU")
     LIBRARY.impl("histc", _histogram, "AutogradCUDA")
@@ -33,6 +34,11 @@ def _widening_product(left, right, dtype):
     if left.dtype == torch.bfloat16 and torch.cuda.get_device_capability() < (8, 0):
         raise RuntimeError("bgemm from BFloat16 to float needs compute capability 8.0 or higher")
     return left.to(dtype) @ right.to(dtype)
+
+
+def _rms_norm(inputs, shape, weight, epsilon):
+    scale = (inputs.float().square().mean(list(range(-len(shape), 0)), keepdim=True) + epsilon).rsqrt()
+    return (inputs * scale * (1 if weight is None else weight)).to(inputs.dtype), scale
 
 
 def _rms_norm_backward(gradient, inputs, shape, scale, weight, wanted):

@@ -170,6 +170,18 @@ std::vector<std::vector<Call>> graphs;
 std::vector<std::pair<Tensor, Tensor>> values_before_capture;
 bool is_capturing = false;
 
+Stack by_addresses(Stack stack) {
+  for (IValue& value : stack) {
+    value = map_leaves(value, [](const IValue& leaf) -> IValue {
+      if (!leaf.isTensor() || !leaf.toTensor().defined()) return leaf;
+      const Tensor& tensor = leaf.toTensor();
+      Storage storage = by_address(tensor.storage());
+      return storage.is_alias_of(tensor.storage()) ? tensor : on_storage(storage, tensor.key_set(), tensor);
+    });
+  }
+  return stack;
+}
+
 void capture(const OperatorHandle& op, Stack& stack) {
   for (size_t place = 0; place < stack.size(); ++place) {
     if (!is_written(op.schema().arguments()[place])) continue;
@@ -177,7 +189,7 @@ void capture(const OperatorHandle& op, Stack& stack) {
   }
   Stack arguments = stack;
   run_on_host(op, stack);
-  graphs.back().push_back({op, arguments, stack});
+  graphs.back().push_back({op, by_addresses(arguments), by_addresses(stack)});
 }
 
 int64_t begin_capture() {
@@ -271,6 +283,7 @@ TORCH_LIBRARY(pretend, library) {
   library.def("begin_capture", begin_capture);
   library.def("end_capture", end_capture);
   library.def("replay", replay);
+  library.def("empty_cache", [] { cached_memory.clear(); });
   library.def("is_capturing", [] { return is_capturing; });
   library.def("reset_peak", [] { counts.peak_bytes = counts.allocated_bytes.load(); });
   library.def("counts", [] {

@@ -38,6 +38,7 @@ class Graph:
 
 @contextmanager
 def _capture(graph, *_, **__):
+    pretend.empty_cache()
     graph.number = pretend.begin_capture()
     try:
         yield
@@ -84,7 +85,8 @@ def replace(devices, gigabytes, capability, generator):
 
     functions = {
         **dict.fromkeys(("is_available", "is_initialized"), _giving(True)),
-        **dict.fromkeys(("_lazy_init", "empty_cache"), _giving(None)),
+        "_lazy_init": _giving(None),
+        "empty_cache": pretend.empty_cache,
         "device_count": _giving(devices),
         "current_device": _index,
         "set_device": lambda device: _exchange_device(_index(device)),

@@ -10,6 +10,7 @@
 
 #include <atomic>
 #include <cstring>
+#include <map>
 
 namespace pretend {
 
@@ -31,13 +32,22 @@ Device current_device() { return {c10::kCUDA, current_index}; }
 // The host waits for the device. That is counted, and is an error while a graph is being captured.
 void wait_for_device(const std::string& why);
 
-// One allocation, counted for as long as it lives.
+// Like torch's allocator, this keeps freed memory for the next request of its size. Here that matters only to graphs.
+std::multimap<size_t, std::shared_ptr<DataPtr>> cached_memory;
+
+// One allocation, counted for as long as it lives. A graph that still has its address then finds NaN there.
 struct Block {
-  Block(DataPtr data, size_t bytes) : data(std::move(data)), bytes(bytes) {
+  Block(DataPtr data, size_t bytes) : Block(std::make_shared<DataPtr>(std::move(data)), bytes) {}
+  Block(std::shared_ptr<DataPtr> memory, size_t bytes) : memory(std::move(memory)), bytes(bytes) {
     counts.peak_bytes = std::max<int64_t>(counts.peak_bytes, counts.allocated_bytes += bytes);
   }
-  ~Block() { counts.allocated_bytes -= bytes; }
-  DataPtr data;
+  ~Block() {
+    counts.allocated_bytes -= bytes;
+    if (!bytes || memory.use_count() == 1) return;
+    std::memset(memory->get(), 0xFF, bytes);
+    if (bytes >= 1 << 20) cached_memory.emplace(bytes, memory);
+  }
+  std::shared_ptr<DataPtr> memory;
   size_t bytes;
 };
 using SharedBlock = std::shared_ptr<Block>;
@@ -45,12 +55,13 @@ using SharedBlock = std::shared_ptr<Block>;
 void release(void* block) { delete static_cast<SharedBlock*>(block); }
 
 DataPtr share(const SharedBlock& block, Device device) {
-  return {block->data.get(), new SharedBlock(block), release, device};
+  return {block->memory->get(), new SharedBlock(block), release, device};
 }
 
 struct DeviceAllocator : c10::Allocator {
   DataPtr allocate(size_t bytes) override { return allocate_on(current_device(), bytes); }
   DataPtr allocate_on(Device device, size_t bytes) {
+    if (auto cached = cached_memory.extract(bytes)) return share(std::make_shared<Block>(cached.mapped(), bytes), device);
     return share(std::make_shared<Block>(c10::GetCPUAllocator()->allocate(bytes), bytes), device);
   }
   void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
@@ -115,6 +126,14 @@ c10::Storage seen_from_host(const c10::Storage& on_device) {
   auto* block = on_device.data_ptr().cast_context<SharedBlock>(release);
   TORCH_CHECK(block, "This CUDA tensor is not the pretend GPU's.");
   return {c10::Storage::use_byte_size_t(), on_device.nbytes(), share(*block, c10::kCPU), c10::GetCPUAllocator(), true};
+}
+
+// The same bytes as a graph knows them: by their address, which does not keep them allocated.
+c10::Storage by_address(const c10::Storage& on_host) {
+  auto* block = on_host.data_ptr().cast_context<SharedBlock>(release);
+  if (!block) return on_host;
+  DataPtr address = share(std::make_shared<Block>((*block)->memory, 0), c10::kCPU);
+  return {c10::Storage::use_byte_size_t(), on_host.nbytes(), std::move(address), c10::GetCPUAllocator(), true};
 }
 
 // Make the bytes that a CPU kernel has allocated those of `on_device`.

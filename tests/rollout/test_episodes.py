@@ -204,7 +204,12 @@ def test_an_answer_that_cannot_fit_is_never_tokenized(monkeypatch):
         """Fetches a page."""
         return "lorem ipsum " * 400_000
 
-    monkeypatch.setattr(ChatFormat, "answer_ids", None)
+    def answer_ids(chat, results, *args, **kwargs):
+        assert len(results[0]["content"]) < 1000
+        return tokenize(chat, results, *args, **kwargs)
+
+    tokenize = ChatFormat.answer_ids
+    monkeypatch.setattr(ChatFormat, "answer_ids", answer_ids)
     with pytest.warns(UserWarning, match="over 32 characters for each token that was left"):
         talk = Talk(call("fetch"), tools=[fetch])
     assert (talk.heard, talk.metrics["val/completions/clipped_ratio"]) == ([], 1)

@@ -1,0 +1,171 @@
+"""Attention that fills the decoder's cache, and attention that reads it."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import count
+
+import numpy as np
+import torch
+from torch import Tensor
+from typing_extensions import override
+
+from grpo_lightning._common.devices import to_device
+from grpo_lightning.policy.attention import Layout
+from grpo_lightning.policy.cache import Cache, Store
+from grpo_lightning.policy.flash import Sequences, attend_to_first, can_flash
+from grpo_lightning.policy.packed import PackedRow
+from grpo_lightning.policy.partial_attention import HIDDEN, Part, attend_part, combined
+from grpo_lightning.policy.types import Group
+
+
+class Prefill(PackedRow):
+    """A pass over some prompts, which leaves their keys and values in `slots` of `cache`.
+
+    Args:
+        prompts: In sorted order.
+        slots: One for each.
+        cache: It is read and written.
+        known: A slot, and how many tokens at its start are also the first prompt's. Those are not computed again.
+
+    Attributes:
+        ends: For each prompt, the index of its last token among `token_ids`.
+    """
+
+    def __init__(
+        self, prompts: Sequence[list[int]], slots: Sequence[int], cache: Cache, known: tuple[int, int]
+    ) -> None:
+        device, lengths = cache.groups.device, list(map(len, prompts))
+        super().__init__([Group(prompt, []) for prompt in prompts], device)
+        self._cache, self._depths, (self._known_slot, self._known) = cache, count(), known
+        self.token_ids, self.positions = self.token_ids[:, self._known :], self.positions[:, self._known :]
+        self.ends = to_device([path[-1] - self._known for path in self.tree.paths], device)
+        copies = (
+            np.repeat(slots, lengths),
+            np.concatenate(list(map(np.arange, lengths))),
+            np.concatenate(self.tree.paths),
+        )
+        self._slots, self._positions, self._sources = to_device(np.stack(copies), device)
+        cache.prompt_lengths.index_copy_(0, *to_device([slots, lengths], device))
+
+    @override
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        stores = self._cache.layer(next(self._depths), key, value)
+        self._cache.needs_reach |= not _takes_flash(self._cache, key, value, window)
+        if known := self._known:
+            query = torch.cat([query.new_zeros(*query.shape[:2], known, query.shape[3]), query], dim=2)
+            key, value = (
+                torch.cat([store.prompts[None, self._known_slot, :, :known], new], dim=2)
+                for store, new in zip(stores, (key, value), strict=True)
+            )
+        for store, new in zip(stores, (key, value), strict=True):
+            store.prompts[self._slots, :, self._positions] = new[0].transpose(0, 1).index_select(0, self._sources)
+        return super().attend(query, key, value, scale, window)[:, :, known:]
+
+
+class NextToken(Layout):
+    """One step: the newest token of each row attends to the row's prompt and to the row's own tokens.
+
+    The query heads that share a key head, and the rows that share a prompt, are rows of one matrix product. So each
+    key is read once. Nothing here reads a value on the host, and doing a step twice changes nothing.
+
+    Args:
+        cache: It is read and written.
+        reach: At least the length of the longest row.
+
+    Attributes:
+        positions: That of each row's newest token.
+    """
+
+    def __init__(self, cache: Cache, reach: int) -> None:
+        self._cache, self._batch, self._reach, self._layers = cache, cache.batch, reach, iter(cache.layers)
+        self._arange = partial(torch.arange, device=cache.groups.device)
+        self._newest = self._batch.lengths - 1
+        self.positions = cache.prompt_lengths[self._batch.slots] + self._newest
+        # Layers of one kind share these.
+        self._orders: dict[int, tuple[Tensor, Tensor]] = {}
+        self._sequences: dict[tuple[int, int], tuple[Tensor, Sequences, Tensor]] = {}
+        self._masks: dict[tuple[int | None, int], tuple[Tensor, Tensor]] = {}
+
+    @override
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        (keys, values), (rows, heads) = next(self._layers), key.shape[:2]
+        for store, new in ((keys, key), (values, value)):
+            store.own.scatter_(2, self._newest[:, None, None, None].expand_as(new), new)
+        query = query.reshape(rows, heads, -1, query.shape[-1])
+        if _takes_flash(self._cache, key, value, window):
+            shared, own = self._in_one_launch(query, keys, values, scale)
+        else:
+            shared, own = self._under_masks(query, keys, values, scale, window)
+        cells, sharers = self._order(heads)[1], query.shape[2]
+        output = shared.output.reshape(-1, *own.output.shape[2:]).index_select(0, cells).view_as(own.output)
+        log_mass = shared.log_mass.reshape(-1, sharers).index_select(0, cells).view_as(own.log_mass)
+        return combined(Part(output, log_mass), own).reshape(rows, -1, 1, value.shape[-1])
+
+    def _in_one_launch(self, query: Tensor, keys: Store, values: Store, scale: float) -> tuple[Part, Part]:
+        """To flash attention, each head of each prompt and of each row is a sequence with a single head."""
+        rows, heads, sharers, size = query.shape
+        if (heads, sharers) not in self._sequences:
+            self._sequences[heads, sharers] = self._make_sequences(heads, sharers)
+        sources, sequences, lengths = self._sequences[heads, sharers]
+        queries = query.flatten(0, 1).index_select(0, sources).view(-1, 1, size)
+        output, log_mass = attend_to_first(queries, keys.flat, values.flat, sequences, lengths, scale)
+        at = len(queries) - rows * heads * sharers
+        return Part(output[:at], log_mass[0, :at]), Part(
+            output[at:].view_as(query), log_mass[0, at:].view(query.shape[:3])
+        )
+
+    def _make_sequences(self, heads: int, sharers: int) -> tuple[Tensor, Sequences, Tensor]:
+        """The (row, head) of each query, and the sequences with their lengths. The prompts come first."""
+        shape, prompts, rows = self._cache.shape, self._cache.shape.prompts * heads, len(self._newest) * heads
+
+        def starts(per_prompt: int, per_row: int) -> Tensor:
+            middle, arange = prompts * per_prompt, partial(self._arange, dtype=torch.int32)
+            return torch.cat([arange(0, middle, per_prompt), arange(middle, middle + rows * per_row + 1, per_row)])
+
+        most = shape.largest_group * sharers, max(shape.prompt_tokens, shape.own_tokens)
+        sequences = Sequences(starts(most[0], sharers), starts(shape.prompt_tokens, shape.own_tokens), *most)
+        lengths = torch.cat([self._cache.prompt_lengths, self._batch.lengths])[:, None].expand(-1, heads)
+        sources = torch.cat([self._order(heads)[0], self._arange(rows)])
+        return sources, sequences, lengths.to(torch.int32, memory_format=torch.contiguous_format).flatten()
+
+    def _under_masks(
+        self, query: Tensor, keys: Store, values: Store, scale: float, window: int | None
+    ) -> tuple[Part, Part]:
+        rows, heads, sharers, size = query.shape
+        if (window, sharers) not in self._masks:
+            self._masks[window, sharers] = self._make_masks(window, sharers)
+        prompt_mask, own_mask = self._masks[window, sharers]
+        by_prompt = query.flatten(0, 1).index_select(0, self._order(heads)[0]).view(len(keys.prompts), heads, -1, size)
+        own_keys, own_values = (store.own[:rows, :, : self._reach] for store in (keys, values))
+        shared = attend_part(by_prompt, keys.prompts, values.prompts, prompt_mask, scale)
+        return shared, attend_part(query, own_keys, own_values, own_mask, scale)
+
+    def _make_masks(self, window: int | None, sharers: int) -> tuple[Tensor, Tensor]:
+        """For the prompts' keys and the rows' own. They hide what is unused, and what has left the window."""
+        in_prompt, in_own = self._arange(self._cache.shape.prompt_tokens), self._arange(self._reach)
+        prompt_lengths, lengths = (
+            one[:, None, None, None] for one in (self._cache.prompt_lengths, self._batch.lengths)
+        )
+        prompt_hidden, own_hidden = in_prompt >= prompt_lengths, in_own >= lengths
+        if window is not None:
+            own_hidden = own_hidden | (in_own < lengths - window)
+            ends = (
+                prompt_lengths + self._batch.lengths[self._cache.groups].repeat_interleave(sharers, 1)[:, None, :, None]
+            )
+            prompt_hidden = prompt_hidden | (in_prompt < ends - window)
+        return prompt_hidden.float() * HIDDEN, own_hidden.float() * HIDDEN
+
+    def _order(self, heads: int) -> tuple[Tensor, Tensor]:
+        """The (row, head) of each (slot, head, member), and the reverse, as flat indices."""
+        if heads not in self._orders:
+            each, batch = self._arange(heads), self._batch
+            sources = each[:, None].add(self._cache.groups[:, None], alpha=heads)
+            slot_heads = each.add(batch.slots[:, None], alpha=heads)
+            cells = batch.members[:, None].add(slot_heads, alpha=self._cache.shape.largest_group)
+            self._orders[heads] = sources.flatten(), cells.flatten()
+        return self._orders[heads]
+
+
+def _takes_flash(cache: Cache, key: Tensor, value: Tensor, window: int | None) -> bool:
+    """It reads a row only as far as its length. Under a window, a prompt's rows see different parts of the prompt."""
+    return can_flash(key, value) and (window is None or window >= cache.shape.prompt_tokens + cache.shape.own_tokens)

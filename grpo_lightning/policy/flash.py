@@ -1,0 +1,53 @@
+"""torch's flash attention over sequences of unequal length, for GPUs. Tensors are [tokens, heads, head size]."""
+
+import inspect
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.attention.varlen import AuxRequest, varlen_attn
+
+from grpo_lightning._common.modes import without_cudnn_attention
+from grpo_lightning._compat.torch import flash_attention
+
+LARGEST_HEAD = 256
+# torch 2.11 shares key heads unasked, and has `seqused_k` only in the operator below `varlen_attn`.
+IS_RECENT = "seqused_k" in inspect.signature(varlen_attn).parameters
+
+
+class Sequences(NamedTuple):
+    """Where each one's queries and keys begin, in int32 and with the end after them, and the most that any has."""
+
+    query_starts: Tensor
+    key_starts: Tensor
+    most_queries: int
+    most_keys: int
+
+
+def can_flash(key: Tensor, value: Tensor) -> bool:
+    size = key.shape[-1]
+    fits = key.element_size() == 2 and size == value.shape[-1] and size % 8 == 0 and size <= LARGEST_HEAD
+    if not (key.is_cuda and fits):
+        return False
+    is_on = torch.backends.cuda.is_flash_attention_available() and torch.backends.cuda.flash_sdp_enabled()
+    return is_on and torch.cuda.get_device_capability(key.device) >= (8, 0)
+
+
+@without_cudnn_attention()
+def attend_causally(
+    query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, scale: float, window: int | None
+) -> Any:
+    """With gradients. A sequence's queries are its last tokens."""
+    options: dict[str, Any] = {"enable_gqa": True} if IS_RECENT else {}
+    visible = (-1 if window is None else window - 1, 0)
+    return varlen_attn(query, key, value, *sequences, scale=scale, window_size=visible, **options)
+
+
+@without_cudnn_attention()
+def attend_to_first(
+    query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, lengths: Tensor, scale: float
+) -> Any:
+    """Each query sees the first `lengths` keys of its sequence. Also returns the log-sum-exp, [heads, tokens]."""
+    if IS_RECENT:
+        return varlen_attn(query, key, value, *sequences, scale=scale, seqused_k=lengths, return_aux=AuxRequest(True))
+    return flash_attention(query, key, value, *sequences, 0.0, False, False, scale=scale, seqused_k=lengths)[:2]

@@ -1,0 +1,137 @@
+"""CUDA graphs of the decoding step. Launching its thousand kernels one by one takes longer than running them."""
+
+import logging
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from grpo_lightning._common.memory import is_out_of_memory
+from grpo_lightning._common.models import causal_lm
+from grpo_lightning._compat.torch import leaves, watching_operators
+from grpo_lightning.policy.attention import Unsupported
+from grpo_lightning.policy.workspace import Workspace
+
+log = logging.getLogger(__name__)
+
+# Sizes are rounded up to powers of two, so that there are few graphs. Fewer rows or tokens than these save no time.
+FEWEST_ROWS = 8
+FEWEST_TOKENS = 256
+# As a share of the states. A replay runs the same kernels, so only the order of a sum can differ.
+TOLERANCES = {torch.float16: 2e-2, torch.bfloat16: 2e-2}
+FP32_TOLERANCE = 1e-4
+
+
+def rounded(count: int, least: int = 1) -> int:
+    return max(least, 1 << (count - 1).bit_length())
+
+
+@dataclass
+class _Graph:
+    graph: torch.cuda.CUDAGraph
+    output: Tensor
+    addresses: list[int]
+    is_checked: bool = False
+
+
+class Graphs:
+    """Those of one model, for all of its generations.
+
+    Attributes:
+        copies: Where the step reads the copies of the weights.
+        cache: Where it reads its tokens, and reads and writes keys and values.
+        is_on: False once the model has turned out not to allow graphs.
+    """
+
+    def __init__(self) -> None:
+        self.copies, self.cache, self.is_on = Workspace(), Workspace(), True
+        self._graphs: dict[Hashable, _Graph] = {}
+
+    def __reduce__(self) -> Any:
+        return type(self), ()
+
+    def begin(self, model: nn.Module) -> None:
+        """At the start of a generation, once everything that the step reads is in its place."""
+        weights = [tensor.data_ptr() for tensor in (*model.parameters(), *model.buffers())]
+        self._addresses = weights + self.copies.addresses + self.cache.addresses
+        self._name, self._is_first_replay = type(causal_lm(model)).__name__, True
+
+    def run(self, sizes: Hashable, step: Callable[[], Tensor]) -> Tensor:
+        """What `step` returns, until the next call. `step` must be safe to repeat, and depend on no other `sizes`."""
+        if not self.is_on:
+            return step()
+        key = sizes, torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+        graph = self._graphs.get(key)
+        if graph is None or (graph.addresses is not self._addresses and graph.addresses != self._addresses):
+            states = step()  # Libraries set themselves up on first use, which a capture does not allow.
+            self._capture(key, step)
+            return states
+        graph.addresses = self._addresses
+        graph.graph.replay()
+        if graph.is_checked and not self._is_first_replay:
+            return graph.output
+        return self._checked(graph, step)
+
+    def _checked(self, graph: _Graph, step: Callable[[], Tensor]) -> Tensor:
+        """One token after the capture, so that a number which the capture froze shows. Also once in each generation."""
+        replayed, states = graph.output.float().nan_to_num(), step()
+        expected, self._is_first_replay = states.float().nan_to_num(), False
+        error = float((replayed - expected).norm() / expected.norm().clamp(min=1e-12))
+        dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else states.dtype
+        if error <= TOLERANCES.get(dtype, FP32_TOLERANCE):
+            graph.is_checked = True
+        elif graph.is_checked:  # Something that is no tensor has changed since then, such as a hook.
+            self._graphs.clear()
+        else:
+            self._give_up(f"a replay differs from the step itself by {error:.1%}")
+        return states
+
+    def _capture(self, key: Hashable, step: Callable[[], Tensor]) -> None:
+        graph, pool = torch.cuda.CUDAGraph(), next((other.graph.pool() for other in self._graphs.values()), None)
+        try:
+            with _capturing(graph, pool):
+                self._graphs[key] = _Graph(graph, step(), self._addresses)
+        except Exception as error:  # An architecture that was not written for this can fail in any way.
+            self._graphs.pop(key, None)
+            if is_out_of_memory(error):
+                raise
+            trial = f"capturing it raised {type(error).__name__}: {' '.join(str(error).split())[:200]}"
+            self._give_up(str(error) if isinstance(error, Unsupported) else trial)
+
+    def _give_up(self, reason: str) -> None:
+        self.is_on = False
+        self._graphs.clear()
+        log.warning("%s generates without CUDA graphs, which is slower: %s.", self._name, reason)
+
+
+@contextmanager
+def _capturing(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
+    with (
+        # The weights that autocast has cast and kept would go stale at the next optimizer step.
+        torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False),
+        # A capture that fails does not put the stream back.
+        torch.cuda.stream(torch.cuda.current_stream()),
+        # NCCL's threads go on making CUDA calls meanwhile.
+        torch.cuda.graph(graph, pool, capture_error_mode="thread_local"),
+        watching_operators(_refuse_waits),
+    ):
+        yield
+
+
+def _refuse_waits(operator: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    """Before CUDA does. Its own refusal would leave torch's allocator in the middle of the capture."""
+    tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    if not any(tensor.is_cuda for tensor in tensors):
+        return
+    name = operator.overloadpacket.__name__
+    if name in ("index", "index_put", "index_put_"):
+        waits = any(index is not None and (index.is_cpu or index.dtype == torch.bool) for index in args[1])
+    elif name in ("_to_copy", "copy_"):
+        waits = any(tensor.is_cpu for tensor in tensors) or kwargs.get("device") == torch.device("cpu")
+    else:
+        waits = not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}.isdisjoint(operator.tags)
+    if waits:
+        raise Unsupported(f"it waits for the GPU in the middle of a step, in `{name}`")
