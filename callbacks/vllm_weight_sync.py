@@ -1,6 +1,6 @@
 """Keeps vLLM's weights those of the model that is being trained."""
 
-from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import lightning as L
@@ -19,7 +19,7 @@ from grpo_lightning.callbacks._model import model_at
 from grpo_lightning.distributed import fsdp, zero
 from grpo_lightning.distributed.ranks import Ranks
 from grpo_lightning.weight_sync.adapter import AdapterReader, adapter_rank_limit, check_quantized_base
-from grpo_lightning.weight_sync.buckets import Bucket, check_finite, stream
+from grpo_lightning.weight_sync.buckets import Buckets, check_finite, stream
 from grpo_lightning.weight_sync.receiver import WeightReceiver
 
 AUTOCAST_DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
@@ -117,9 +117,10 @@ class VLLMWeightSync(L.Callback):
         engine, model = self.engine, self._model
         assert model is not None
 
-        def buckets(merge: bool) -> Iterator[Bucket]:
+        def buckets(merge: bool) -> Buckets:
             limit = int(self.bucket_megabytes * 1e6)
-            return stream(model, merge=merge, with_head=not engine.ties_head, dtype=engine.dtype, limit=limit)
+            options: dict[str, Any] = {"with_head": not engine.ties_head, "dtype": engine.dtype, "limit": limit}
+            return Buckets(partial(stream, model, merge=merge, **options))
 
         zero.release(self._deepspeed)
         check_finite(self._trained, engine.dtype, self._ranks)

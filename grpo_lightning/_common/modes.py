@@ -1,7 +1,7 @@
 """Temporary changes to a model, each undone on exit."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -41,6 +41,11 @@ def without_cudnn_attention() -> Iterator[None]:
         yield
     finally:
         torch.backends.cuda.enable_cudnn_sdp(was_on)
+
+
+def without_autocast(device: str) -> AbstractContextManager[Any]:
+    """For every layer of every token, where entering torch's own for nothing would be noticed."""
+    return torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()
 
 
 def autocast_dtype(weight: Tensor) -> torch.dtype | None:

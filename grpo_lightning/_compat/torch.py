@@ -124,6 +124,7 @@ def flash_attention(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
     return _load("torch:ops.aten._flash_attention_forward.default")(*args, **kwargs)
 
 
+@cache
 def has_fused_rms_norm(device: str) -> bool:
     """Whether `torch.rms_norm` is one kernel on that type of device. Elsewhere it is up to eight."""
     return _load("torch._C._dispatch_has_kernel_for_dispatch_key")("aten::_fused_rms_norm", device.upper())

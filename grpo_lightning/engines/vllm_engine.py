@@ -12,20 +12,20 @@ from typing import Any
 from weakref import WeakSet
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from typing_extensions import override
 
 from grpo_lightning._common.arguments import require_integer, require_number
 from grpo_lightning._common.models import causal_lm, class_name, quantization_of
-from grpo_lightning._compat.torch import as_plain_tensors, leaves
 from grpo_lightning.distributed.ranks import Ranks
 from grpo_lightning.engines import vllm_rules as rules
 from grpo_lightning.engines.ending import Ending
 from grpo_lightning.engines.protocol import Completion, Engine, Request
 from grpo_lightning.engines.sampling import Sampling
 from grpo_lightning.engines.vllm_launch import launch
+from grpo_lightning.engines.vllm_weights import WeightLoader
 from grpo_lightning.weight_sync.adapter import Adapter, adapter_rank_limit
-from grpo_lightning.weight_sync.buckets import Bucket, keeps_head_tied
+from grpo_lightning.weight_sync.buckets import Buckets, keeps_head_tied
 from grpo_lightning.weight_sync.receiver import WeightReceiver
 
 # Only with these does vLLM sample from the policy, so they are not the user's to set.
@@ -148,7 +148,8 @@ class VLLMEngine(Engine, WeightReceiver):
         config = self.llm.model_config
         self.dtype, self.ties_head = config.dtype, getattr(config.hf_config, "tie_word_embeddings", False)
         self.takes_adapter = options["enable_lora"] and adapter_rank_limit(model) is not None
-        self.has_base = False
+        self.has_base, is_blank = False, options.get("load_format") == "dummy"
+        self._loader = WeightLoader(ranks, may_copy=is_blank and not options["enable_lora"])
 
     def _options(self, model: nn.Module, dtype: torch.dtype) -> dict[str, Any]:
         base, rank_limit = causal_lm(model), adapter_rank_limit(model)
@@ -186,24 +187,20 @@ class VLLMEngine(Engine, WeightReceiver):
         return options | {"model": self._name or base.name_or_path} | self._llm_options
 
     @override
-    def load_weights(self, buckets: Iterator[Bucket]) -> None:
-        unread: set[str] = set()
-        weights = (_Watched.pair(name, weight, unread) for bucket in buckets for name, weight in bucket)
+    def load_weights(self, stream: Buckets) -> None:
         with self._awake("weights"):
-            self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
-        # With experts in parallel, each rank reads only its own.
-        if ignored := set.intersection(*self._ranks.gather(unread | {name for name, _ in weights})):
-            raise RuntimeError(
-                f"vLLM ignored {len(ignored)} of the policy's weights, such as `{min(ignored)}`, so it would sample"
-                " from another model. Leave `model` out of VLLMEngine, or use TorchEngine for this architecture."
-            )
+            self._loader.load(self.llm, stream, self._probe)
+
+    def _probe(self) -> list[Completion]:
+        self.reset_prefix_cache()
+        return self._complete([rules.PROBE], rules.PROBE_SAMPLING, frozenset())
 
     @override
     def load_adapter(self, adapter: Adapter) -> None:
         if self._adapter is None:
-            without = self._complete([rules.PROBE], rules.PROBE_SAMPLING, frozenset())
+            without = self._probe()
             self._swap_adapter(adapter.exaggerated())
-            rules.check_adapter_applied(without, self._complete([rules.PROBE], rules.PROBE_SAMPLING, frozenset()))
+            rules.check_adapter_applied(without, self._probe())
         self._swap_adapter(adapter)
 
     def _swap_adapter(self, adapter: Adapter) -> None:
@@ -236,28 +233,6 @@ class VLLMEngine(Engine, WeightReceiver):
             self._asleep -= set(tags)
         with torch.autocast(self._device.type, enabled=False):
             yield
-
-
-class _Watched(Tensor):
-    """Strikes its name off a list when anything reads it."""
-
-    _name: str
-    _unread: set[str]
-
-    @classmethod
-    def pair(cls, name: str, weight: Tensor, unread: set[str]) -> tuple[str, Tensor]:
-        watched = weight.as_subclass(cls)
-        watched._name, watched._unread = name, unread
-        unread.add(name)
-        return name, watched
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for value in leaves((args, kwargs)):
-            if isinstance(value, cls):
-                value._unread.discard(value._name)
-        with as_plain_tensors():
-            return func(*args, **kwargs or {})
 
 
 def _needs_its_files(model: Any) -> bool:

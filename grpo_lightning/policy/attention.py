@@ -3,9 +3,10 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
+
+from grpo_lightning._common.modes import without_autocast
 
 IMPLEMENTATION = "grpo_lightning"
 
@@ -52,7 +53,7 @@ def _attend_by_layout(
 
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     # Under autocast, rotary embeddings leave queries and keys in fp32 beside 16-bit values.
-    with torch.autocast(query.device.type, enabled=False):
+    with without_autocast(query.device.type):
         output = layout.attend(query.to(value.dtype), key.to(value.dtype), value, scale, sliding_window)
     return output.transpose(1, 2).contiguous(), None
 

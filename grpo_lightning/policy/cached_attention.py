@@ -79,8 +79,8 @@ class NextToken(Layout):
     def __init__(self, cache: Cache, reach: int) -> None:
         self._cache, self._batch, self._reach, self._layers = cache, cache.batch, reach, iter(cache.layers)
         self._arange = partial(torch.arange, device=cache.groups.device)
-        self._newest = self._batch.lengths - 1
-        self.positions = cache.prompt_lengths[self._batch.slots] + self._newest
+        newest = self._batch.lengths - 1
+        self.positions, self._newest = cache.prompt_lengths[self._batch.slots] + newest, newest.view(-1, 1, 1, 1)
         # Layers of one kind share these.
         self._orders: dict[int, tuple[Tensor, Tensor]] = {}
         self._sequences: dict[tuple[int, int], tuple[Tensor, Sequences, Tensor]] = {}
@@ -90,7 +90,7 @@ class NextToken(Layout):
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         (keys, values), (rows, heads) = next(self._layers), key.shape[:2]
         for store, new in ((keys, key), (values, value)):
-            store.own.scatter_(2, self._newest[:, None, None, None].expand_as(new), new)
+            store.own.scatter_(2, self._newest.expand_as(new), new)
         query = query.reshape(rows, heads, -1, query.shape[-1])
         if _takes_flash(self._cache, key, value, window):
             shared, own = self._in_one_launch(query, keys, values, scale)

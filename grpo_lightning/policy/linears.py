@@ -11,8 +11,9 @@ from peft.tuners import lora
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
+from grpo_lightning._common.lora import factors, has_simple_adapter
 from grpo_lightning._common.modes import Forwards, is_altered
-from grpo_lightning._compat.torch import forward_hooks, onednn_layout, onednn_linear
+from grpo_lightning._compat.torch import onednn_layout, onednn_linear
 from grpo_lightning.distributed.weights import is_sharded
 from grpo_lightning.policy import onednn
 
@@ -63,7 +64,7 @@ def copied_bytes(model: nn.Module, copies: bool = True) -> int:
     copied = {layer for layers in products for layer in layers}
     total = sum(layer.weight.numel() * _dtype(layer).itemsize for layer in copied)
     for layers in [*products, *([layer] for layer in _layers(model) if layer not in copied)]:
-        if rank := sum(len(_factors(layer)[0]) for layer in layers if _has_adapter(layer)):
+        if rank := sum(len(factors(layer)[0]) for layer in layers if _has_adapter(layer)):
             sides = layers[0].weight.shape[1] + sum(len(layer.weight) for layer in layers)
             total += (rank + TILE) * sides * _dtype(layers[0]).itemsize
     return total
@@ -98,7 +99,7 @@ def _layers(model: nn.Module) -> list[Any]:
         is_linear = isinstance(module, nn.Linear | lora.Linear)
         if is_altered(module) if is_linear else isinstance(module, BaseTunerLayer):
             return []
-        if type(module) is nn.Linear or _has_simple_adapter(module):
+        if type(module) is nn.Linear or has_simple_adapter(module):
             return [module]
         return [layer for child in module.children() for layer in below(child)]
 
@@ -106,23 +107,8 @@ def _layers(model: nn.Module) -> list[Any]:
     return [] if is_sharded(model) else below(model)
 
 
-def _has_simple_adapter(module: Any) -> bool:
-    """A base plus one product of two factors."""
-    if type(module) is not lora.Linear or module.disable_adapters or module.merged or module.lora_variant:
-        return False
-    names, base = module.active_adapters, module.base_layer
-    if len(names) != 1 or names[0] not in module.lora_A or module.lora_bias[names[0]] or type(base) is not nn.Linear:
-        return False
-    return not (forward_hooks(base)[1] or is_altered(base))
-
-
 def _has_adapter(layer: nn.Module) -> bool:
     return isinstance(layer, lora.Linear)
-
-
-def _factors(layer: Any) -> tuple[Tensor, Tensor, float]:
-    [name] = layer.active_adapters
-    return layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name]
 
 
 def _autocast_dtype(layer: Any) -> torch.dtype | None:
@@ -138,7 +124,7 @@ def _dtype(layer: Any) -> torch.dtype:
 
 def _can_merge(layer: Any) -> bool:
     """Only if everything is in fp32. Merged in fewer bits, a young adapter would round away."""
-    weights = layer.weight, *(_factors(layer)[:2] if _has_adapter(layer) else ())
+    weights = layer.weight, *(factors(layer)[:2] if _has_adapter(layer) else ())
     return {_dtype(layer), *(weight.dtype for weight in weights)} == {torch.float32}
 
 
@@ -149,7 +135,7 @@ def _suits_onednn(layer: Any) -> bool:
 def _onednn_forward(layer: Any, inputs: Tensor) -> Tensor:
     rows = inputs.reshape(-1, inputs.shape[-1])
     if _has_adapter(layer):
-        down, up, scale = _factors(layer)
+        down, up, scale = factors(layer)
         outputs = onednn.Linear.apply(rows, layer.weight, layer.bias, down, up * scale)
     else:
         outputs = onednn.Linear.apply(rows, layer.weight, layer.bias, None, None)
@@ -157,7 +143,7 @@ def _onednn_forward(layer: Any, inputs: Tensor) -> Tensor:
 
 
 def _autocast_forward(layer: Any, inputs: Tensor) -> Tensor:
-    (down, up, scale), dtype = _factors(layer), _dtype(layer)
+    (down, up, scale), dtype = factors(layer), _dtype(layer)
     return _beside_base(inputs, layer.weight, layer.bias, down.to(dtype), up.to(dtype), scale)
 
 
@@ -182,7 +168,7 @@ def _kind(layer: Any) -> tuple[object, ...]:
 def _merged_weight(layer: Any) -> Tensor:
     if not _has_adapter(layer):
         return layer.weight
-    down, up, scale = _factors(layer)
+    down, up, scale = factors(layer)
     return torch.addmm(layer.weight, up, down, alpha=scale)
 
 
@@ -190,7 +176,7 @@ def _joined_factors(layers: Sequence[Any]) -> tuple[Tensor, Tensor]:
     """One adapter that does what those of `layers` do, side by side."""
     downs, ups, dtype = [], [], _dtype(layers[0])
     for layer in layers:
-        down, up, scale = _factors(layer) if _has_adapter(layer) else (layer.weight[:0], layer.weight[:, :0], 1.0)
+        down, up, scale = factors(layer) if _has_adapter(layer) else (layer.weight[:0], layer.weight[:, :0], 1.0)
         downs.append(down.to(dtype))
         ups.append((up * scale).to(dtype))
     spare = -sum(map(len, downs)) % TILE

@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Callable, Hashable
-from contextlib import nullcontext
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from grpo_lightning._common.modes import Forwards, is_altered
+from grpo_lightning._common.modes import Forwards, is_altered, without_autocast
 from grpo_lightning._compat.torch import bare_copy, has_fused_rms_norm
 from grpo_lightning.distributed.weights import is_sharded
 
@@ -55,25 +54,31 @@ def _forward(norm: Any, own_forward: Callable[..., Tensor], inputs: Tensor, *arg
     if not _suits(inputs) or args or kwargs:
         return own_forward(inputs, *args, **kwargs)
     dtype, device = torch.promote_types(inputs.dtype, norm.weight.dtype), inputs.device.type
-    # Autocast would widen everything to fp32.
-    with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
-        if not has_fused_rms_norm(device):
-            return _Norm.apply(inputs, norm.weight, norm.variance_epsilon, dtype)
-        return torch.rms_norm(inputs.to(dtype), norm.weight.shape, norm.weight.to(dtype), norm.variance_epsilon)
+    with without_autocast(device):  # It would widen everything to fp32.
+        if has_fused_rms_norm(device):
+            return torch.rms_norm(inputs.to(dtype), norm.weight.shape, norm.weight.to(dtype), norm.variance_epsilon)
+        arguments = inputs, norm.weight, norm.variance_epsilon, dtype
+        return _Norm.apply(*arguments) if torch.is_grad_enabled() else _spelled_out(*arguments)[0]
+
+
+def _spelled_out(inputs: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """In four operations, where torch has no kernel for it. Also the root mean square, times the root of the width."""
+    root, device = math.sqrt(inputs.shape[-1]), inputs.device
+    length = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True, dtype=torch.float32)
+    length.hypot_(_constant(root * math.sqrt(epsilon), device))
+    scales = torch.addcdiv(_constant(0.0, device), weight, length, value=root)
+    outputs = scales if dtype == scales.dtype else torch.empty_like(scales, dtype=dtype)
+    return torch.mul(inputs, scales, out=outputs), length
 
 
 class _Norm(torch.autograd.Function):
-    """Where torch has no kernel for it: four operations, and only the inputs are kept for the backward pass."""
+    """`_spelled_out` with gradients. Of the large tensors, it keeps only its inputs."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype) -> Tensor:
-        root = math.sqrt(len(weight))
-        # The root mean square, times `root`.
-        length = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True, dtype=torch.float32)
-        length.hypot_(_constant(root * math.sqrt(epsilon), inputs.device))
-        scales = torch.addcdiv(_constant(0.0, inputs.device), weight, length, value=root)
+        outputs, length = _spelled_out(inputs, weight, epsilon, dtype)
         ctx.save_for_backward(inputs, weight, length)
-        return torch.mul(inputs, scales, out=scales if dtype == scales.dtype else torch.empty_like(scales, dtype=dtype))
+        return outputs
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

@@ -1,7 +1,7 @@
 """Streams a model's whole weights in bounded buckets, named as in its checkpoint. The model itself never changes."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import groupby
 from typing import Any
 
@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, revert_weight_conversion
 
+from grpo_lightning._common.lora import factors, has_simple_adapter
 from grpo_lightning._common.models import causal_lm
-from grpo_lightning._common.modes import without_gradients
+from grpo_lightning._common.modes import without_autocast, without_gradients
 from grpo_lightning._compat.torch import saved_buffers
 from grpo_lightning._compat.transformers import conversions_at_loading
 from grpo_lightning.distributed import fsdp
@@ -23,6 +24,16 @@ from grpo_lightning.distributed.weights import gather, held_values, is_sharded, 
 Bucket = list[tuple[str, Tensor]]
 
 LAYER = re.compile(r"^.*?\.\d+\.")
+
+
+class Buckets:
+    """Each pass over it streams the weights anew."""
+
+    def __init__(self, start: Callable[[], Iterator[Bucket]]) -> None:
+        self._start = start
+
+    def __iter__(self) -> Iterator[Bucket]:
+        return self._start()
 
 
 def adapted_modules(model: nn.Module) -> dict[str, Any]:
@@ -85,11 +96,21 @@ def stream(model: nn.Module, *, merge: bool, with_head: bool, dtype: torch.dtype
 def _weights(
     module: Any, prefix: str, merge: bool, skipped: nn.Module | None, dtype: torch.dtype, sharded: bool
 ) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper):
+    def whole_of(parameter: Tensor) -> Tensor:
+        return gather(parameter) if sharded else parameter.detach()
+
+    if merge and has_simple_adapter(module):  # PEFT's own merge, on a copy of the layer, takes three times as long.
+        *parts, scale = module.weight, *factors(module)
+        weight, down, up = (whole_of(part).float() for part in parts)
+        with without_autocast(weight.device.type):
+            merged = torch.addmm(weight, up, down, alpha=scale)
+        yield f"{prefix}weight", merged.to(dtype)
+        module = skipped = module.base_layer
+    elif isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper):
         module, sharded = (_merged(module), False) if merge else (_unadapted(module), sharded)
     for name, parameter in module.named_parameters(recurse=False):
         if module is not skipped or name != "weight":
-            whole = gather(parameter) if sharded else parameter.detach()
+            whole = whole_of(parameter)
             yield prefix + name, whole.to(dtype) if whole.is_floating_point() else whole
     for name, buffer in saved_buffers(module):
         yield prefix + name, buffer

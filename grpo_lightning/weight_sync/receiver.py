@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Self
 
 import torch
@@ -10,7 +10,7 @@ from torch import nn
 
 from grpo_lightning.distributed.ranks import Ranks
 from grpo_lightning.weight_sync.adapter import Adapter
-from grpo_lightning.weight_sync.buckets import Bucket
+from grpo_lightning.weight_sync.buckets import Buckets
 
 
 class WeightReceiver(ABC):
@@ -54,8 +54,8 @@ class WeightReceiver(ABC):
         """Get ready for the weights of `model`, which computes in `dtype`, and set the attributes."""
 
     @abstractmethod
-    def load_weights(self, buckets: Iterator[Bucket]) -> None:
-        """Replace all weights. Producing a bucket can need every rank, so each must run through all of them."""
+    def load_weights(self, stream: Buckets) -> None:
+        """Replace all weights. Producing a bucket can need every rank, so all must stream them alike."""
 
     @abstractmethod
     def load_adapter(self, adapter: Adapter) -> None:

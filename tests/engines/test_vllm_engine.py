@@ -55,11 +55,35 @@ def test_every_kind_of_push(tied, lora, takes_adapter, strategy):
 
     def run():
         engine, options = VLLMEngine(**SMALL), {"peft_config": lora and tiny.lora(**lora)}
-        return *train(folder, engine, options, **spread(strategy) if strategy else {}), engine.takes_adapter
+        return (
+            *train(folder, engine, options, **spread(strategy) if strategy else {}),
+            engine.takes_adapter,
+            engine._loader.copies,
+        )
 
-    for *outcome, adapter_only in on_ranks(run, 2 if strategy else 1):
+    for *outcome, adapter_only, copies in on_ranks(run, 2 if strategy else 1):
+        assert copies != takes_adapter
         assert_agrees(*outcome)
         assert adapter_only == takes_adapter
+
+
+@pytest.mark.parametrize("fault", ["derives a weight", "refuses"])
+def test_a_vllm_that_keeps_weights_in_a_form_of_its_own_is_reloaded(fault):
+    folder = tiny.saved(real_vllm.model(), "base")
+
+    def run():
+        from vllm import LLM
+
+        def copy_badly(llm, load):
+            copy(llm, load)
+            copy(llm, lambda model: model.model.norm.weight.data.mul_(2 if fault == "derives a weight" else None))
+
+        copy, LLM.apply_model = LLM.apply_model, copy_badly
+        return *train(folder, engine := VLLMEngine(**SMALL), {}), engine._loader.copies
+
+    *outcome, copies = alone(run)
+    assert_agrees(*outcome)
+    assert copies is False
 
 
 def test_a_4_bit_base_gets_only_the_adapter():

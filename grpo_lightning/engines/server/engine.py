@@ -3,7 +3,7 @@
 import logging
 import os
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any, TypeVar
@@ -27,7 +27,7 @@ from grpo_lightning.engines.server.command import ServeOptions
 from grpo_lightning.engines.server.placement import GPU, SharedGPUError
 from grpo_lightning.engines.server.session import Abilities, Session
 from grpo_lightning.weight_sync.adapter import Adapter
-from grpo_lightning.weight_sync.buckets import Bucket
+from grpo_lightning.weight_sync.buckets import Buckets
 from grpo_lightning.weight_sync.receiver import WeightReceiver
 
 log = logging.getLogger(__name__)
@@ -156,7 +156,9 @@ class VLLMServerEngine(Engine, WeightReceiver):
     # Receiving weights.
 
     @override
-    def load_weights(self, buckets: Iterator[Bucket]) -> None:
+    def load_weights(self, stream: Buckets) -> None:
+        buckets = iter(stream)
+
         def send() -> None:
             try:
                 self._session.load_weights(buckets)
