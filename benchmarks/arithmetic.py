@@ -9,6 +9,7 @@ from benchmarks.workloads import Rows, Workload
 from grpo_lightning._compat.torch import onednn_linear
 from grpo_lightning.policy import onednn
 from grpo_lightning.policy.chat_template import ChatTemplate
+from grpo_lightning.policy.prefix_tree import PrefixTree
 from grpo_lightning.policy.tokens import encode_prompt
 
 
@@ -25,16 +26,20 @@ def best_gigaflops() -> float:
 
 
 def needed_gigaflop(workload: Workload, rows: Rows, meter: Meter) -> float:
-    """For a Llama-like model, with each prompt computed once per pass and nothing recomputed. LoRA's own are few."""
+    """For a Llama-like model, with shared text computed once per pass and nothing recomputed. LoRA's own are few."""
     config, tokenizer = AutoConfig.from_pretrained(workload.model), AutoTokenizer.from_pretrained(workload.model)
     width, queries = config.hidden_size, config.num_attention_heads * config.head_dim
     keys = config.num_key_value_heads * config.head_dim
     trunk = config.num_hidden_layers * width * (2 * queries + 2 * keys + 3 * config.intermediate_size)
 
-    prompts = [len(encode_prompt(ChatTemplate(tokenizer), row["prompt"])) for row in rows]
+    token_ids = [encode_prompt(ChatTemplate(tokenizer), row["prompt"]) for row in rows]
+    prompts, size = list(map(len, token_ids)), workload.prompts_per_step
+    distinct = [
+        at for start in range(0, len(rows), size) for at in PrefixTree(token_ids[start : start + size]).positions
+    ]
     lengths = [length for step in meter.lengths for length in step]
-    weights = trunk * (sum(prompts) + sum(lengths)) + width * config.vocab_size * sum(lengths)
-    pairs = sum(prompt**2 / 2 for prompt in prompts)
+    weights = trunk * (len(distinct) + sum(lengths)) + width * config.vocab_size * sum(lengths)
+    pairs = float(sum(distinct))
     pairs += sum(own * (prompts[index // workload.num_generations] + own / 2) for index, own in enumerate(lengths))
     attention = 2 * config.num_hidden_layers * queries * pairs
 

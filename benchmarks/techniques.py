@@ -54,8 +54,8 @@ def compare(name: str, techniques: tuple[str, ...], workload: Workload, rows: Ro
 def main() -> None:
     options = option_parser(__doc__, steps=1).parse_args()
     problems = gsm8k(options.gsm8k)
-    for name, workload in WORKLOADS.items():
-        compare(name, TRIED[name], workload, workload.prompts(problems, options.steps), Meter())
+    for name, tried in TRIED.items():
+        compare(name, tried, WORKLOADS[name], WORKLOADS[name].prompts(problems, options.steps), Meter())
     rows = sums(QUICK_START.seed)[: QUICK_START_STEPS * QUICK_START.prompts_per_step]
     compare("quick start", (SKIPPING,), QUICK_START, rows, SumsMeter())
 

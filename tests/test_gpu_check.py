@@ -1,15 +1,18 @@
 """`make gpu-check`, as far as it runs without a GPU."""
 
 import json
+import os
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from benchmarks.gpu_check import report, speeds
+from benchmarks.gpu_check import contenders, report, speeds
 from benchmarks.gpu_check.outcomes import read_outcomes
-from tests import tiny
+from tests import real_vllm, tiny
 from tests.gpu.devices import Pretend
+from tests.ranks import Job
 
 ROOT = Path(__file__).parents[1]
 # A GPU image has torch and transformers, but often none of these.
@@ -47,9 +50,29 @@ def test_a_failure_outlasts_later_lines_and_its_report_hides_the_home_folder():
     assert "`a`\n\n    in ~/x.py\n" in text
 
 
-def test_the_benchmark_on_the_pretend_gpu():
-    small = {"shape": tiny.LLAMA | {"vocab_size": 500}, "prompts": 2, "prompt_tokens": 8, "completion_tokens": 4}
-    lines = Pretend().run(lambda: list(speeds.table([replace(case, **small) for case in speeds.CASES])))
-    rows = [line.strip("| ").split(" | ") for line in lines[3:]]
-    assert [row[:2] for row in rows] == [[case.name, "fast"] for case in speeds.CASES]
-    assert all(float(figure) > 0 for row in rows for figure in row[2:5])
+SMALL = {"shape": tiny.LLAMA | {"vocab_size": 500}, "prompts": 2, "prompt_tokens": 8, "completion_tokens": 4}
+
+
+def cells(lines):
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines[3:]]
+
+
+def test_the_benchmark_on_the_pretend_gpu(monkeypatch):
+    monkeypatch.setattr(speeds, "COPIED_BYTES", 1000)
+    rows = cells(Pretend().run(lambda: list(speeds.table([replace(case, **SMALL) for case in speeds.CASES], {}))))
+    assert [(row[1], row[-1]) for row in rows] == [("grpo-lightning", "fast path, CUDA graphs"), ("`generate`", "")] * 2
+    assert all(float(row[2]) > 0 and row[3].endswith("%") for row in rows)
+
+
+@real_vllm.needs_vllm
+def test_its_peers_on_the_cpu(monkeypatch):
+    monkeypatch.setattr(speeds, "COPIED_BYTES", 1000)
+    case = replace(speeds.CASES[0], device="cpu", **SMALL | {"shape": SMALL["shape"] | {"head_dim": 32}})
+
+    def measure():
+        os.environ.update(real_vllm.ON_CPU)
+        peers = {"TRL": partial(contenders.trl, with_vllm=False)}
+        return list(speeds.table([case], peers | {"vLLM": partial(contenders.ours_with_vllm, **real_vllm.SMALL)}))
+
+    *_, trl, vllm = cells(Job(measure, 1).results(timeout=200)[0])
+    assert min(float(trl[5]), float(vllm[2]), float(vllm[5])) > 0

@@ -26,7 +26,8 @@ MOST_WORKERS = 6
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--report", type=Path, default=Path("gpu-check.md"), help="The file to write.")
-    parser.add_argument("--seconds", type=float, default=570, help="What has not finished by then is listed as such.")
+    limit = "What has not finished by then is listed as such. Timing vLLM and TRL may take as long again."
+    parser.add_argument("--seconds", type=float, default=570, help=limit)
     options, started = parser.parse_args(), time.monotonic()
     deadline = started + options.seconds
     options.report.parent.mkdir(parents=True, exist_ok=True)
@@ -35,7 +36,9 @@ def main() -> None:
     gpus, outcomes, speeds = report.gpus(), [], ""
     with tempfile.TemporaryDirectory() as folder:
         if gpus:
-            speeds, outcome = _benchmark(Path(folder), started + BENCHMARK_SHARE * options.seconds)
+            for_peers = options.seconds if find_spec("vllm") or find_spec("trl") else 0
+            speeds, outcome = _benchmark(Path(folder), started + BENCHMARK_SHARE * options.seconds + for_peers)
+            deadline += for_peers
             outcomes.append(outcome)
         else:
             outcomes.append(Outcome("The benchmark", "skipped", "It needs a GPU."))

@@ -1,41 +1,28 @@
-"""Times GRPO steps on models with random weights, and the same generation by transformers' `generate`."""
+"""Times decoding and whole steps beside transformers' `generate`, and beside vLLM and TRL if they are installed."""
 
-import random
-import statistics
+import gc
+import os
 import sys
+import tempfile
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from importlib.util import find_spec
+from multiprocessing import get_context
 from pathlib import Path
-from typing import Any
 
 import torch
-from peft import LoraConfig
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from grpo_lightning import Sampling
-from grpo_lightning._common.modes import without_cudnn_attention
-from grpo_lightning.policy.paths import FAST
+from benchmarks.gpu_check import contenders
+from benchmarks.gpu_check.contenders import Case, Timing
+from grpo_lightning.policy.capacity import bytes_per_token
 from tests import tiny
-from tests.runs import fit, grpo, prompts
 
 SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
-COLUMNS = ("Model", "Path", "Our tokens/s", "`generate`'s tokens/s", "Ratio", "Whole step, s", "Peak GB")
-# The first step also checks the fast path and warms the kernels up, so it is not counted.
-STEPS = 3
-
-
-@dataclass(frozen=True)
-class Case:
-    name: str
-    family: str
-    shape: dict[str, int]
-    lora: bool
-    prompts: int = 8
-    generations: int = 8
-    prompt_tokens: int = 128
-    completion_tokens: int = 64
-
+COLUMNS = ("Model", "Who", "Decoding, tokens/s", "Of the limit", "Ours is", "Whole step, s", "Ours is", "Note")
+COPIED_BYTES = 2**28
 
 SMOLLM2: dict[str, int] = dict(zip(SIZES, (30, 576, 1536, 9, 3), strict=True), vocab_size=49152)
 QWEN3: dict[str, int] = dict(zip(SIZES, (28, 1024, 3072, 16, 8), strict=True), vocab_size=151936, head_dim=128)
@@ -44,64 +31,81 @@ CASES = [
     Case("Qwen3-0.6B's shape, LoRA on a 16-bit base", "qwen3", QWEN3, lora=True),
 ]
 
+Contenders = dict[str, Callable[[Case, str], Timing]]
 
-def table(cases: list[Case]) -> Iterator[str]:
-    """Lines of Markdown, each as soon as it is measured."""
-    dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-    first = cases[0]
+
+def installed_peers() -> Contenders:
+    has_vllm = find_spec("vllm") is not None
+    peers: Contenders = {"grpo-lightning with vLLM": contenders.ours_with_vllm} if has_vllm else {}
+    peers |= {"TRL": partial(contenders.trl, with_vllm=has_vllm)} if find_spec("trl") else {}
+    return {name: partial(_in_new_process, peer) for name, peer in peers.items()}
+
+
+def table(cases: list[Case], peers: Contenders) -> Iterator[str]:
+    """Lines of Markdown, each as soon as it is measured. The `peers` start slowly, so they take only the last case."""
+    first, bandwidth = cases[0], _bytes_per_second(cases[0].device)
     yield (
-        f"Random weights, under autocast to {dtype}. A step samples {first.generations} completions of"
-        f" {first.completion_tokens} tokens for each of {first.prompts} prompts of {first.prompt_tokens} tokens.\n"
+        f"Random weights, under autocast to {first.dtype}. A step samples {first.generations} completions of"
+        f" {first.completion_tokens} tokens for each of {first.prompts} prompts of {first.prompt_tokens} tokens. The"
+        " limit is the rate at which the weights, keys and values could only just be read once for each token, at the"
+        f" {bandwidth / 1e9:.0f} GB/s that a copy reaches here.\n"
     )
     for cells in (COLUMNS, ["---"] * len(COLUMNS)):
         yield f"| {' | '.join(cells)} |"
     for case in cases:
-        yield f"| {' | '.join(_measure(case, dtype))} |"
+        with tempfile.TemporaryDirectory() as folder:
+            limit, own = bandwidth / _save_model(case, folder), contenders.ours(case, folder)
+            yield _row(case, "grpo-lightning", own, own, limit)
+            for name, contender in ({"`generate`": contenders.generate} | (peers if case is cases[-1] else {})).items():
+                gc.collect()
+                torch.cuda.empty_cache()
+                yield _row(case, name, contender(case, folder), own, limit)
 
 
-def _measure(case: Case, dtype: torch.dtype) -> list[str]:
+def _save_model(case: Case, folder: str) -> float:
+    """Returns the bytes that decoding must read for each token that it samples."""
     config = AutoConfig.for_model(case.family, **case.shape, tie_word_embeddings=True, eos_token_id=tiny.EOS)
-    with torch.device("cuda"):
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype if case.lora else torch.float32)
-    module = grpo(
-        model,
-        [_drawn_at_random],
-        peft_config=LoraConfig(r=16, target_modules="all-linear") if case.lora else None,
-        sampling=Sampling(num_generations=case.generations, max_completion_length=case.completion_tokens),
-        optimizer=None,
-    )
-    texts = ["".join(random.Random(row).choices("0123456789", k=case.prompt_tokens - 1)) for row in range(case.prompts)]
-    precision = "bf16-mixed" if dtype == torch.bfloat16 else "16-mixed"
-    options = {"accelerator": "cuda", "devices": 1, "max_steps": STEPS, "accumulate_grad_batches": 4}
-    torch.cuda.reset_peak_memory_stats()
-    log = fit(module, prompts(texts, prompts_per_step=case.prompts), precision=precision, **options).logger
-    peak = torch.cuda.max_memory_allocated()
-
-    tokens = statistics.mean(log["completions/mean_length"][1:]) * case.prompts * case.generations
-    ours = tokens / statistics.mean(log["time/generate"][1:])
-    token_ids = module.tokenizer(texts, return_tensors="pt").input_ids.repeat_interleave(case.generations, 0)
-    theirs = _rate_of_generate(module.model.cuda().eval(), token_ids.cuda(), case.completion_tokens, dtype)
-    figures = f"{ours:.0f}", f"{theirs:.0f}", f"{ours / theirs:.2f}", f"{statistics.mean(log['step_time'][1:]):.2f}"
-    return [case.name, "fast" if module._policy.path is FAST else "plain", *figures, f"{peak / 1e9:.1f}"]
+    with torch.device(case.device):
+        model = AutoModelForCausalLM.from_config(config, dtype=case.dtype)
+    tiny.saved(model, folder)
+    rows = case.prompts * case.generations
+    cached = case.prompts * case.prompt_tokens + rows * case.completion_tokens / 2
+    return (sum(weight.nbytes for weight in model.parameters()) + cached * bytes_per_token(model)) / rows
 
 
-def _rate_of_generate(model: Any, token_ids: torch.Tensor, length: int, dtype: torch.dtype) -> float:
-    options = {"do_sample": True, "top_k": 0, "min_new_tokens": length, "max_new_tokens": length, "pad_token_id": 0}
-    seconds = []
-    for _ in range(STEPS):
+def _bytes_per_second(device: str) -> float:
+    source, target = torch.zeros(2, COPIED_BYTES, dtype=torch.uint8, device=device)
+    fastest = float("inf")
+    for _ in range(3):
         start = time.perf_counter()
-        with torch.autocast("cuda", dtype), without_cudnn_attention():
-            model.generate(input_ids=token_ids, attention_mask=torch.ones_like(token_ids), **options).tolist()
-        seconds.append(time.perf_counter() - start)
-    return len(token_ids) * length / statistics.mean(seconds[1:])
+        for _ in range(8):
+            target.copy_(source)
+        target[0].item()  # Waits for the device.
+        fastest = min(fastest, (time.perf_counter() - start) / 8)
+    return 2 * COPIED_BYTES / fastest
 
 
-def _drawn_at_random(completions: list[str]) -> list[float]:
-    """No group ties, so no completion is left out of the training pass."""
-    return [random.random() for _ in completions]
+def _row(case: Case, name: str, timing: Timing, own: Timing, limit: float) -> str:
+    decoding, step = ["", "", ""], ["", ""]
+    if (rate := timing.tokens_per_second) and own.tokens_per_second:
+        decoding = [f"{rate:.0f}", f"{rate / limit:.1%}", f"{own.tokens_per_second / rate:.2f}x as fast"]
+    if (seconds := timing.step_seconds) and own.step_seconds:
+        step = [f"{seconds:.2f}", f"{seconds / own.step_seconds:.2f}x as fast"]
+    return f"| {' | '.join([case.name, name, *decoding, *step, timing.note])} |"
+
+
+def _in_new_process(contender: Callable[[Case, str], Timing], case: Case, folder: str) -> Timing:
+    """vLLM never gives all of its memory back. Another library's failure is no failure of this check."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        try:
+            return process.submit(contender, case, folder).result()
+        except Exception as error:
+            return Timing(None, None, f"It raised {type(error).__name__}: {' '.join(str(error).split())[:120]}")
 
 
 if __name__ == "__main__":
+    # TRL's Trainer would spread itself over all GPUs.
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     with Path(sys.argv[1]).open("w", encoding="utf-8") as file:
-        for line in table(CASES):
+        for line in table(CASES, installed_peers()):
             print(line, file=file, flush=True)

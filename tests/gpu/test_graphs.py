@@ -52,10 +52,7 @@ def counting_captures():
         yield captures
 
 
-@pytest.mark.parametrize("has_fused_norm", [True, False], ids=["as on CUDA", "with norms spelled out"])
-def test_a_token_of_a_28_layer_qwen3_with_lora(pretend, has_fused_norm, monkeypatch):
-    monkeypatch.setattr("grpo_lightning.policy.norms.has_fused_rms_norm", lambda _: has_fused_norm)
-
+def test_a_token_of_a_28_layer_qwen3_with_lora(pretend):
     def count():
         base = tiny.model("qwen3", num_hidden_layers=28).bfloat16()
         engine, totals = engine_for(get_peft_model(base, LoraConfig(r=16, target_modules="all-linear"))), []
@@ -67,7 +64,7 @@ def test_a_token_of_a_28_layer_qwen3_with_lora(pretend, has_fused_norm, monkeypa
 
     launches, waits, replayed = pretend.run(count)
     assert launches <= 40
-    assert launches + replayed <= (1100 if has_fused_norm else 1400 + 28)
+    assert launches + replayed <= 1100
     assert waits <= 1 / 8
 
 

@@ -257,3 +257,21 @@ def test_a_run_with_a_reward_model_is_validated_resumed_and_exported(
     assert_identical(weights(exported), resumed)
     loaded = GRPOModule.load_from_checkpoint("saved/3.ckpt", rewards=[hashed])
     assert_identical(weights(loaded.model), unbroken)
+
+
+def test_a_training_pass_of_a_qwen3_with_lora_never_waits_and_has_few_launches(pretend):
+    def count(layers):
+        marks, base = [], tiny.model("qwen3", num_hidden_layers=layers).bfloat16()
+
+        def mark(*_):
+            marks.append(torch.tensor(pretend_cuda.counts()[:2]))
+
+        module = grpo(base, peft_config=tiny.lora(r=16), objective=WITH_REFERENCE)
+        options = {"callbacks": [LambdaCallback(on_train_batch_start=mark)], "precision": "bf16-mixed"}
+        fit(module, max_steps=1, accumulate_grad_batches=3, **options, **ON_ONE_GPU)
+        return marks[2] - marks[1]  # The second of three micro-batches.
+
+    one, two = pretend.run(lambda: [count(1), count(2)])
+    launches, waits = (one + 27 * (two - one)).tolist()
+    assert waits == 0
+    assert launches <= 5600
