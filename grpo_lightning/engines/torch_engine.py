@@ -20,7 +20,7 @@ from grpo_lightning.engines.protocol import Completion, Engine, Request
 from grpo_lightning.engines.sampler import Sampler
 from grpo_lightning.engines.sampling import Sampling
 from grpo_lightning.policy.capacity import capacity_within, default_gigabytes
-from grpo_lightning.policy.graphs import FEWEST_TOKENS, Graphs, rounded
+from grpo_lightning.policy.graphs import Graphs, rounded, rounded_tokens
 from grpo_lightning.policy.paths import FAST
 from grpo_lightning.policy.policy import Policy
 from grpo_lightning.policy.types import Capacity
@@ -83,16 +83,16 @@ class TorchEngine(Engine):
             return []
         sizes = ranks.join([(len(request.seeds), len(request.prompt)) for request in requests])
         group_size, prompt_length = map(max, zip(*sizes, strict=True))
-        if replays := ranks.size == 1 and self._replays(policy):
-            prompts, prompt_length = rounded(prompts), rounded(prompt_length, FEWEST_TOKENS)
+        replays = self._replays(policy) and not is_sharded(policy.model)
         capacity = capacity_within(
             min(ranks.gather(self.decoding_gigabytes or default_gigabytes(causal_lm(policy.model).device))),
             policy.model,
-            prompts=prompts,
+            prompts=rounded(prompts) if replays else prompts,
             group_size=group_size,
             prompt_length=prompt_length,
             completion_length=sampling.max_completion_length,
             shares_prompts=policy.path is FAST,
+            slot_length=rounded_tokens(prompt_length) if replays else prompt_length,
         )
         complete = partial(_complete, policy, sampling, ending, ranks)
         if ranks.size > 1:
@@ -112,7 +112,7 @@ class TorchEngine(Engine):
         if self._most_rows is None:
             return capacity
         rows = min(capacity.rows, self._most_rows)
-        return Capacity(rows, min(capacity.prompts, rows), prompts_per_pass=1, copies_weights=False)
+        return Capacity(rows, min(capacity.prompts, rows), 1, copies_weights=False, slot_length=capacity.slot_length)
 
     def _halve(self, rows: int, error: BaseException) -> bool:
         """A completion's tokens follow from its seed, so they do not depend on how many are decoded at once."""

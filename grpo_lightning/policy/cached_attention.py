@@ -12,7 +12,7 @@ from typing_extensions import override
 from grpo_lightning._common.devices import to_device
 from grpo_lightning.policy.attention import Layout
 from grpo_lightning.policy.cache import Cache, Store
-from grpo_lightning.policy.flash import Sequences, attend_to_first, can_flash
+from grpo_lightning.policy.flash import MOST_SEQUENCES, Sequences, attend_to_first, can_flash
 from grpo_lightning.policy.packed import PackedRow
 from grpo_lightning.policy.partial_attention import HIDDEN, Part, attend_part, combined
 from grpo_lightning.policy.types import Group
@@ -168,4 +168,6 @@ class NextToken(Layout):
 
 def _takes_flash(cache: Cache, key: Tensor, value: Tensor, window: int | None) -> bool:
     """It reads a row only as far as its length. Under a window, a prompt's rows see different parts of the prompt."""
-    return can_flash(key, value) and (window is None or window >= cache.shape.prompt_tokens + cache.shape.own_tokens)
+    shape = cache.shape
+    sees_all = window is None or window >= shape.prompt_tokens + shape.own_tokens
+    return can_flash(key, value) and sees_all and (shape.prompts + shape.rows) * key.shape[1] <= MOST_SEQUENCES

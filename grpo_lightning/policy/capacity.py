@@ -33,8 +33,12 @@ def capacity_within(
     prompt_length: int,
     completion_length: int,
     shares_prompts: bool,
+    slot_length: int = 0,
 ) -> Capacity:
-    """For `prompts` groups, each at most this large. Without `shares_prompts`, each row keeps its prompt's keys."""
+    """For `prompts` groups, each at most this large. Without `shares_prompts`, each row keeps its prompt's keys.
+
+    Each prompt gets `slot_length` tokens if that fits, so that prompts of other lengths can use the same CUDA graph.
+    """
     token = bytes_per_token(model)
     row, prompt = token * completion_length + BYTES_PER_LOGIT * vocabulary_size(model), token * prompt_length
     if not shares_prompts:
@@ -46,12 +50,15 @@ def capacity_within(
             " TorchEngine's `decoding_gigabytes`, or lower `max_completion_length`."
         )
 
+    slot_length = slot_length if shares_prompts and row + token * slot_length <= budget else 0
+    prompt = max(prompt, token * slot_length)
     copies = copied_bytes(model) if shares_prompts else 0
     copies_weights = copies <= (budget - row - prompt) / 2
     budget -= copies if copies_weights else 0
     slots = budget // (group_size * row // PROMPT_OVERSTAY + prompt)
     slots = max(1, min(slots, prompts, (budget - row) // max(prompt, 1)))
-    return Capacity((budget - slots * prompt) // row, slots, max(1, PREFILL_TOKENS // prompt_length), copies_weights)
+    per_pass = max(1, PREFILL_TOKENS // prompt_length)
+    return Capacity((budget - slots * prompt) // row, slots, per_pass, copies_weights, slot_length)
 
 
 def bytes_per_token(model: nn.Module) -> int:

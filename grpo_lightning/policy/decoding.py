@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import accumulate, count
+from operator import ge
 
 import torch
 from torch import Tensor, nn
@@ -58,6 +59,7 @@ def decode_shared(
         states = queue.admit()
         if graphs is not None:
             graphs.begin(model)
+            graphs.shapes |= set() if cache.needs_reach else {cache.shape}
         for step in count(1):
             logits = split.logits(torch.cat(states) if states[1:] else states[0])
             tokens = chooser.choose(logits, cache.numbers, cache.device_lengths)
@@ -79,11 +81,12 @@ def decode_shared(
 def _shape(
     prompts: Sequence[list[int]], counts: Sequence[int], chooser: Chooser, capacity: Capacity, graphs: Graphs | None
 ) -> Shape:
-    rows, slots, longest, group = sum(counts), len(prompts), max(map(len, prompts)), max(counts)
-    if graphs is not None:
-        rows, longest = rounded(rows, FEWEST_ROWS), rounded(longest, FEWEST_TOKENS)
-        slots, group = rounded(slots), rounded(group)
-    return Shape(min(rows, capacity.rows), chooser.max_tokens, min(slots, capacity.prompts), longest, group)
+    sizes = sum(counts), len(prompts), max(counts)
+    rows, slots, group = sizes if graphs is None else map(rounded, sizes, (FEWEST_ROWS, 1, 1))
+    longest = max(capacity.slot_length, *map(len, prompts))
+    shape = Shape(min(rows, capacity.rows), chooser.max_tokens, min(slots, capacity.prompts), longest, group)
+    known = [] if graphs is None else sorted(graphs.shapes, key=lambda one: one.tokens)
+    return next((other for other in known if all(map(ge, other, shape))), shape)
 
 
 @contextmanager

@@ -11,6 +11,8 @@ from grpo_lightning._common.modes import without_cudnn_attention
 from grpo_lightning._compat.torch import flash_attention
 
 LARGEST_HEAD = 256
+# CUDA's limit on that side of a kernel's grid.
+MOST_SEQUENCES = 65_535
 # torch 2.11 shares key heads unasked, and has `seqused_k` only in the operator below `varlen_attn`.
 IS_RECENT = "seqused_k" in inspect.signature(varlen_attn).parameters
 

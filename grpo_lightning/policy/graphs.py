@@ -1,10 +1,13 @@
 """CUDA graphs of the decoding step. Launching its thousand kernels one by one takes longer than running them."""
 
+import gc
 import logging
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +16,7 @@ from grpo_lightning._common.memory import is_out_of_memory
 from grpo_lightning._common.models import causal_lm
 from grpo_lightning._compat.torch import leaves, watching_operators
 from grpo_lightning.policy.attention import Unsupported
+from grpo_lightning.policy.cache import Shape
 from grpo_lightning.policy.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -20,6 +24,8 @@ log = logging.getLogger(__name__)
 # Sizes are rounded up to powers of two, so that there are few graphs. Fewer rows or tokens than these save no time.
 FEWEST_ROWS = 8
 FEWEST_TOKENS = 256
+# A long prompt is rounded up to a multiple of this instead, because doubling it would cost too much memory.
+MOST_SPARE_TOKENS = 2048
 # As a share of the states. A replay runs the same kernels, so only the order of a sum can differ.
 TOLERANCES = {torch.float16: 2e-2, torch.bfloat16: 2e-2}
 FP32_TOLERANCE = 1e-4
@@ -29,12 +35,22 @@ def rounded(count: int, least: int = 1) -> int:
     return max(least, 1 << (count - 1).bit_length())
 
 
-@dataclass
+def rounded_tokens(count: int) -> int:
+    return min(rounded(count, FEWEST_TOKENS), count + -count % MOST_SPARE_TOKENS)
+
+
+@dataclass(eq=False)
 class _Graph:
     graph: torch.cuda.CUDAGraph
     output: Tensor
     addresses: list[int]
     is_checked: bool = False
+
+
+# All graphs of a GPU share one stream and one pool of memory. cuBLAS keeps a buffer for each stream, in the pool of
+# the graph that first used it, and with a pool of its own a later graph could outlive that buffer.
+_alive: WeakSet[_Graph] = WeakSet()
+_capture_stream = cache(lambda device: torch.cuda.Stream(device))
 
 
 class Graphs:
@@ -43,11 +59,13 @@ class Graphs:
     Attributes:
         copies: Where the step reads the copies of the weights.
         cache: Where it reads its tokens, and reads and writes keys and values.
+        shapes: Those of earlier caches that may serve smaller generations too, because their size changes no rounding.
         is_on: False once the model has turned out not to allow graphs.
     """
 
     def __init__(self) -> None:
         self.copies, self.cache, self.is_on = Workspace(), Workspace(), True
+        self.shapes: set[Shape] = set()
         self._graphs: dict[Hashable, _Graph] = {}
 
     def __reduce__(self) -> Any:
@@ -67,7 +85,7 @@ class Graphs:
         graph = self._graphs.get(key)
         if graph is None or (graph.addresses is not self._addresses and graph.addresses != self._addresses):
             states = step()  # Libraries set themselves up on first use, which a capture does not allow.
-            self._capture(key, step)
+            self._capture(key, step, states.device)
             return states
         graph.addresses = self._addresses
         graph.graph.replay()
@@ -89,13 +107,14 @@ class Graphs:
             self._give_up(f"a replay differs from the step itself by {error:.1%}")
         return states
 
-    def _capture(self, key: Hashable, step: Callable[[], Tensor]) -> None:
-        graph, pool = torch.cuda.CUDAGraph(), next((other.graph.pool() for other in self._graphs.values()), None)
+    def _capture(self, key: Hashable, step: Callable[[], Tensor], device: torch.device) -> None:
+        graph = torch.cuda.CUDAGraph()
         try:
-            with _capturing(graph, pool):
-                self._graphs[key] = _Graph(graph, step(), self._addresses)
+            with _capturing(graph, device):
+                output = step()
+            self._graphs[key] = _Graph(graph, output, self._addresses)
+            _alive.add(self._graphs[key])
         except Exception as error:  # An architecture that was not written for this can fail in any way.
-            self._graphs.pop(key, None)
             if is_out_of_memory(error):
                 raise
             trial = f"capturing it raised {type(error).__name__}: {' '.join(str(error).split())[:200]}"
@@ -108,17 +127,32 @@ class Graphs:
 
 
 @contextmanager
-def _capturing(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
+def _capturing(graph: torch.cuda.CUDAGraph, device: torch.device) -> Iterator[None]:
+    neighbour = next((other for other in _alive if other.output.device == device), None)
+    pool = None if neighbour is None else neighbour.graph.pool()
     with (
+        # Destroying an old graph in the middle of this capture would break it.
+        _without_garbage_collection(),
         # The weights that autocast has cast and kept would go stale at the next optimizer step.
         torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False),
         # A capture that fails does not put the stream back.
         torch.cuda.stream(torch.cuda.current_stream()),
         # NCCL's threads go on making CUDA calls meanwhile.
-        torch.cuda.graph(graph, pool, capture_error_mode="thread_local"),
+        torch.cuda.graph(graph, pool, _capture_stream(device), capture_error_mode="thread_local"),
         watching_operators(_refuse_waits),
     ):
         yield
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _refuse_waits(operator: Any, args: Any, kwargs: dict[str, Any]) -> None:

@@ -68,12 +68,14 @@ class Capacity(NamedTuple):
     Attributes:
         prompts_per_pass: How many prompts it computes together.
         copies_weights: Whether there is room for a copy of the weights that decodes faster.
+        slot_length: The tokens to set aside for each prompt, if that is more than the longest has.
     """
 
     rows: int
     prompts: int
     prompts_per_pass: int
     copies_weights: bool
+    slot_length: int = 0
 
 
 class Chooser(Protocol):

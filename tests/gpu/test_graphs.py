@@ -149,6 +149,54 @@ def test_one_capture_serves_every_step_of_a_run(gpu, strategy, lora, precision):
     assert set(captures) <= ({1} if type(gpu).__name__ == "Pretend" else {1, 2})
 
 
+@pytest.mark.parametrize("strategy", [ZERO[3], "fsdp2"])
+def test_a_model_that_stays_sharded_is_not_captured_even_on_one_rank(gpu, strategy):
+    def train(**layout):
+        with counting_captures() as captures:
+            fit(grpo(engine=TorchEngine(ds3_gather_for_generation=False)), max_steps=1, **layout)
+        return captures.call_count
+
+    gpu.ranks = 1
+    assert run(gpu, strategy, train) == [0]
+
+
+def test_a_larger_graph_serves_the_later_turns_of_an_episode(pretend):
+    def turns():
+        engine = engine_for(tiny.shallow())
+        requests = [Request([1, 6 + number % 9, 6 + number // 9], [number]) for number in range(16)]
+        sample(engine, requests, dtype=torch.bfloat16)
+        with counting_captures() as captures:
+            later = [sample(engine, requests[:count], dtype=torch.bfloat16) for count in (11, 6, 3, 1)]
+        return captures.call_count, later[1], sample(engine_for(tiny.shallow()), requests[:6], dtype=torch.bfloat16)
+
+    captures, on_the_larger, on_its_own = pretend.run(turns)
+    assert captures == 0
+    assert on_the_larger == on_its_own
+
+
+def test_a_bound_that_is_enough_without_graphs_is_enough_with_them(gpu):
+    model = tiny.shallow()
+    check_same(
+        *gpu.run(lambda: [sample(engine_for(model, cuda_graphs=on, decoding_gigabytes=1e-5)) for on in (True, False)])
+    )
+
+
+def test_memory_that_runs_out_inside_a_capture(gpu):
+    def run_out_once(*_):
+        if torch.cuda.is_current_stream_capturing() and not failures:
+            failures.append(1)
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    def both():
+        model.model.norm.register_forward_hook(run_out_once)
+        return sample(engine := engine_for(model)), sample(engine_for(model, cuda_graphs=False)), engine._most_rows
+
+    model, failures = tiny.shallow(), []
+    replayed, eager, most_rows = gpu.run(both)
+    check_same(replayed, eager)
+    assert most_rows == 4
+
+
 def test_graphs_from_before_a_resume_see_the_restored_weights(gpu):
     def train():
         module = grpo(rewards=[recorder := Recorder()])
