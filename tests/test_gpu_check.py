@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -32,7 +33,9 @@ def test_with_no_gpu_and_few_libraries_it_lists_what_it_skipped(monkeypatch):
     assert "0 passed, 0 failed" in text
     assert "nothing was checked" in text
     assert "- vLLM is not installed.\n  - test_an_adapter_trains_in_fp32_with_graphs\n" in text
-    assert "- DeepSpeed is not installed.\n  - test_a_step_of_a_model_given_by_name (4 cases)\n" in text
+    assert re.search(
+        r"- DeepSpeed is not installed.\n(  - .*\n)*  - test_a_step_of_a_model_given_by_name \(4 cases\)\n", text
+    )
 
 
 def test_it_ends_on_time_and_says_what_is_left():

@@ -1,5 +1,6 @@
 """Python's own private names."""
 
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -13,3 +14,7 @@ def current_frame(thread: threading.Thread) -> FrameType | None:
 def before_threads_are_joined(function: Callable[[], object]) -> None:
     """At exit. `atexit` runs only after them."""
     vars(threading)["_register_atexit"](function)
+
+
+def exit_at_once(status: int) -> None:
+    os._exit(status)

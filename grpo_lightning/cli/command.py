@@ -26,7 +26,7 @@ from grpo_lightning._common import secrets
 from grpo_lightning._common.interrupts import GRACE_SECONDS
 from grpo_lightning._compat.jsonargparse import cli_steps, list_in_help, set_help, subcommand_parser
 from grpo_lightning._compat.lightning import continue_run
-from grpo_lightning._compat.python import before_threads_are_joined
+from grpo_lightning._compat.python import before_threads_are_joined, exit_at_once
 from grpo_lightning.callbacks import AlignedCheckpoint, CompletionLogger, HFExport
 from grpo_lightning.callbacks._graceful_exit import INTERRUPTED_STATUS
 from grpo_lightning.cli.check import check, trial_trainer
@@ -68,7 +68,7 @@ def _exit_despite_threads(error: BaseException) -> None:
 
     def watch() -> None:
         if is_exiting.wait() and not have_ended.wait(GRACE_SECONDS):
-            os._exit(code if isinstance(code, int) else int(code is not None))
+            exit_at_once(code if isinstance(code, int) else int(code is not None))
 
     before_threads_are_joined(is_exiting.set)
     atexit.register(have_ended.set)

@@ -4,20 +4,22 @@ import copy
 import shutil
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from peft import PeftModel
 
 from grpo_lightning._common.arguments import require_choice
 from grpo_lightning._common.models import causal_lm, quantization_of
-from grpo_lightning.checkpoint_io.schema import TextSettings
 from grpo_lightning.distributed import fsdp
 from grpo_lightning.distributed.weights import unsharded_copy
 from grpo_lightning.export.adapter import check_can_undo_split, compared_layers, write_adapter
 from grpo_lightning.export.read_back import ExportError
 from grpo_lightning.export.text import write_text_files
 from grpo_lightning.export.whole import write_whole
+
+if TYPE_CHECKING:
+    from grpo_lightning.checkpoint_io.schema import TextSettings
 
 # An earlier export that was split differently leaves these, and a loader might prefer them to the new files.
 WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
@@ -65,7 +67,7 @@ def copy_for_export(model: Any, merge: bool, device: str) -> Any:
 
 
 def write_export(
-    model: Any, tokenizer: Any, text: TextSettings | None, folder: Path, merge: bool, dtype: torch.dtype | None
+    model: Any, tokenizer: Any, text: "TextSettings | None", folder: Path, merge: bool, dtype: torch.dtype | None
 ) -> None:
     """It consumes `model`. An earlier export in `folder` stays whole until the new one is on disk and checked."""
     is_adapter, base = isinstance(model, PeftModel) and not merge, causal_lm(model)

@@ -3,20 +3,22 @@
 import copy
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from transformers import GenerationConfig
 from transformers.utils import GENERATION_CONFIG_NAME
 
-from grpo_lightning.checkpoint_io.schema import TextSettings
 from grpo_lightning.export.base import StoredBase
+
+if TYPE_CHECKING:
+    from grpo_lightning.checkpoint_io.schema import TextSettings
 
 # Servers do not start a model that has a vision tower without these.
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 
 def write_text_files(
-    model: Any, generation: GenerationConfig | None, tokenizer: Any, text: TextSettings | None, folder: Path
+    model: Any, generation: GenerationConfig | None, tokenizer: Any, text: "TextSettings | None", folder: Path
 ) -> None:
     if generation is not None:
         generation = copy.deepcopy(generation)

@@ -99,7 +99,8 @@ def _weights(
     def whole_of(parameter: Tensor) -> Tensor:
         return gather(parameter) if sharded else parameter.detach()
 
-    if merge and has_simple_adapter(module):  # PEFT's own merge, on a copy of the layer, takes three times as long.
+    # PEFT's own merge, on a copy of the layer, takes three times as long.
+    if merge and has_simple_adapter(module) and factors(module)[0].dtype == torch.float32:
         *parts, scale = module.weight, *factors(module)
         weight, down, up = (whole_of(part).float() for part in parts)
         with without_autocast(weight.device.type):
