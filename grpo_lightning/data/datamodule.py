@@ -3,6 +3,7 @@
 import codecs
 import sys
 import warnings
+import zlib
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -31,6 +32,7 @@ from grpo_lightning.policy.chat_template import ChatTemplate
 Source: TypeAlias = Union[PlainSource, "datasets.Dataset", "datasets.IterableDataset", Path]
 Sources: TypeAlias = Union[PlainSource, "datasets.Dataset", "datasets.IterableDataset", dict[str, Source], Path, None]
 CACHED = ("_train_and_held_out", "_opened", "train_prompts", "_curriculum", "fingerprint")
+MOST_ROWS_FINGERPRINTED = 20_000
 PURPOSES = {"train": "train", "val": "validate", "test": "test or predict"}
 
 
@@ -188,7 +190,15 @@ class PromptDataModule(L.LightningDataModule):
     def fingerprint(self) -> int | None:
         """A checksum of the training prompts with their columns, or of a stream's first block."""
         prompts = self.train_prompts
-        return None if isinstance(prompts, range) else checksum(prompts.first_block if self.is_streaming else prompts)
+        if isinstance(prompts, range):
+            return None
+        rows = prompts.first_block if self.is_streaming else prompts
+        if len(rows) <= MOST_ROWS_FINGERPRINTED:
+            return checksum(rows)
+        # Reading a million rows again would double the time to start. Their lengths are known already.
+        sets = rows.sets.values() if isinstance(rows, Mix) else [rows]
+        lengths = [{"lengths": zlib.crc32(one.sizes.tobytes())} for one in sets]
+        return checksum([*lengths, *(rows[at] for at in range(0, len(rows), len(rows) // MOST_ROWS_FINGERPRINTED + 1))])
 
     @property
     def schedule(self) -> Schedule:

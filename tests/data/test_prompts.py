@@ -226,3 +226,15 @@ def test_a_row_that_is_appended_to_the_first_of_two_files_moves_no_other():
 
     assert len(held_out(20)) == 10
     assert held_out(21) == held_out(20)
+
+
+@pytest.mark.parametrize("is_mix", [False, True])
+def test_the_fingerprint_of_many_rows_notices_a_longer_prompt_anywhere(is_mix, monkeypatch):
+    monkeypatch.setattr("grpo_lightning.data.datamodule.MOST_ROWS_FINGERPRINTED", 3)
+
+    def fingerprint(edited=None):
+        rows = [f"{number}{'?' * (number == edited)}" for number in range(10)]
+        return PromptDataModule({"a": rows[:4], "b": rows[4:]} if is_mix else rows).fingerprint
+
+    assert fingerprint() == fingerprint()
+    assert len({fingerprint(), *map(fingerprint, range(10))}) == 11
