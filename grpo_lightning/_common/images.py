@@ -1,0 +1,26 @@
+"""Where a row keeps its images, and where its chat wants them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from PIL.Image import Image
+
+IMAGE_COLUMNS = ("images", "image")
+IMAGE_PART = {"type": "image"}
+
+
+def images_of(row: Mapping[str, Any]) -> list[Image]:
+    """Those of a row whose images have been opened, in the order of its prompt's image parts."""
+    for cell in map(row.get, IMAGE_COLUMNS):
+        if images := [one for one in (cell if isinstance(cell, list | tuple) else [cell]) if isinstance(one, Image)]:
+            return images
+    return []
+
+
+def is_image_part(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") == "image"
+
+
+def count_image_parts(prompt: Any) -> int:
+    contents = [] if isinstance(prompt, str) else [message.get("content") for message in prompt]
+    return sum(is_image_part(part) for content in contents if isinstance(content, list) for part in content)
