@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from grpo_lightning._common.images import IMAGE_COLUMNS
 from grpo_lightning._common.messages import Message
 from grpo_lightning.data.rows import MAPPINGS, RowError
 
@@ -15,9 +16,13 @@ PRINTED_CHAT = re.compile(r"""\s*\[\s*\{(?=.*?["']role["']\s*:)(?=.*?["']content
 STRING_OR_NUMPY = re.compile(
     r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|(\})(?=\s+\{)|array\(|,\s*dtype=\w+\)""", re.DOTALL
 )
-MEDIA_COLUMNS = frozenset({"image", "images", "audio", "audios", "video", "videos"})
+UNREAD_COLUMNS = frozenset({"audio", "audios", "video", "videos"})
+MEDIA_COLUMNS = UNREAD_COLUMNS.union(IMAGE_COLUMNS)
 MEDIA_FILE = re.compile(r"^data:\w+/|^https?://|\.(png|jpe?g|webp|gif|bmp|tiff?|wav|mp3|flac|ogg|mp4|webm|mov)$", re.I)
 TEXT_PARTS = (None, "text", "input_text", "output_text")
+IMAGE_PARTS = ("image", "image_url", "input_image")
+# Where transformers and OpenAI let a part hold its own image.
+IMAGE_KEYS = ("image", "image_url", "url", "path")
 
 
 def chat_in(cell: Any) -> list[Message] | None:
@@ -29,19 +34,47 @@ def chat_in(cell: Any) -> list[Message] | None:
     if not isinstance(cell, list | tuple) or not cell or not all(map(_is_message, cell)):
         return None
     for message in cell:
-        refuse_media(message)
+        if not MEDIA_COLUMNS.isdisjoint(message):
+            _refuse_media_beside_content(message)
         if isinstance(message.get("content"), list):
             _refuse_other_parts(message["content"])
     return list(cell)
 
 
 def refuse_media(fields: Mapping[str, Any]) -> None:
-    """In a row or a message. A column of that name may hold something else, such as the name of a container's image."""
-    for name in MEDIA_COLUMNS.intersection(fields):
-        if _is_media(fields[name]):
+    """In a row or a message. A column of that name may hold something else, such as a video's title."""
+    for name in UNREAD_COLUMNS.intersection(fields):
+        refuse_media_in(name, fields[name])
+
+
+def refuse_media_in(name: str, cell: Any) -> None:
+    if _is_media(cell):
+        raise RowError(
+            f"has media in `{name}`, but only text and images reach the model. Remove it, or rename it if it is meant"
+            " for the rewards alone."
+        )
+
+
+def stands_for_image(part: Any) -> bool:
+    if not isinstance(part, MAPPINGS):
+        return False
+    return part.get("type") in IMAGE_PARTS or (part.get("type") is None and part.get("image") is not None)
+
+
+def image_in(part: Mapping[str, Any]) -> Any:
+    """The image that a part brings, or None if it waits for one of the row's."""
+    if isinstance(part.get("base64"), str):
+        return f"data:image/*;base64,{part['base64'].rpartition(',')[2]}"
+    return next((part[key] for key in IMAGE_KEYS if part.get(key) is not None), None)
+
+
+def _refuse_media_beside_content(message: Mapping[str, Any]) -> None:
+    refuse_media(message)
+    for name in IMAGE_COLUMNS:
+        if _is_media(message.get(name)):
             raise RowError(
-                f"has media in `{name}`, but only text reaches the model. Remove it, or rename it if it is meant for"
-                " the rewards alone."
+                f"has a message with the key `{name}`, which chat templates do not read. Move it to the row, or give"
+                ' each image as a part of the content: {"type": "image", "image": "a.png"}.'
             )
 
 
@@ -68,10 +101,10 @@ def _is_message(message: Any) -> bool:
 def _refuse_other_parts(parts: list[Any]) -> None:
     for part in parts:
         is_text = isinstance(part, Mapping) and part.get("type") in TEXT_PARTS and isinstance(part.get("text"), str)
-        if not is_text and not isinstance(part, str):
+        if not is_text and not isinstance(part, str) and not stands_for_image(part):
             raise RowError(
-                f"has a message with the part {part!r:.80}, but only text reaches the model. Keep only parts like"
-                ' {"type": "text", "text": "..."}.'
+                f"has a message with the part {part!r:.80}, but only text and images reach the model. Keep only"
+                ' parts like {"type": "text", "text": "..."} and {"type": "image"}.'
             )
 
 

@@ -23,7 +23,7 @@ from grpo_lightning.data.prompts import Prompts
 from grpo_lightning.data.row_views import part_sizes
 from grpo_lightning.data.rows import checksum
 from grpo_lightning.data.schedule import Schedule, Tickets
-from grpo_lightning.data.sources import PlainSource, name_of, open_source
+from grpo_lightning.data.sources import PlainSource, folder_for, name_of, open_source
 from grpo_lightning.data.stream import ENDLESS, PromptStream
 from grpo_lightning.policy.chat_template import ChatTemplate
 
@@ -51,7 +51,7 @@ class PromptDataModule(L.LightningDataModule):
         train: The training prompts: a JSONL, JSON, CSV, TSV, xlsx, Parquet or Feather file, a glob, a folder, a hub id,
             a `HubDataset`, a list of any of those, a list of rows, a DataFrame, a data set from `datasets` or torch, or
             a built-in task. Or several such sets by name, each of which gets its own metrics. A prompt is a string or
-            a list of chat messages. A row's other columns go to the rewards.
+            a list of chat messages. Its images are in `images` or `image`. A row's other columns go to the rewards.
         val: Held-out prompts, in the same forms.
         prompts_per_step: Prompts in one optimizer step, over all ranks and whatever the gradient accumulation.
         shuffle: Visit the prompts in a new order each epoch, which follows from the module's seed.
@@ -67,6 +67,7 @@ class PromptDataModule(L.LightningDataModule):
         encoding: That of any text file that is not Unicode, such as "cp1251".
         weights: How much of the training each named set in `train` gets. By default, as much as it has prompts.
         curriculum: A function of the step and the training prompts' columns, which returns a weight for each prompt.
+        fetch_image_urls: Fetch the images that rows give as http or https URLs. Otherwise such a row is refused.
     """
 
     def __init__(
@@ -88,6 +89,7 @@ class PromptDataModule(L.LightningDataModule):
         encoding: str | None = None,
         weights: dict[str, float] | None = None,
         curriculum: CurriculumFn | None = None,
+        fetch_image_urls: bool = False,
     ) -> None:
         super().__init__()
         require_integer("prompts_per_step", prompts_per_step, minimum=1)
@@ -111,7 +113,7 @@ class PromptDataModule(L.LightningDataModule):
         self.prompts_per_step, self.shuffle = prompts_per_step, shuffle
         self.train, self.val, self.test = train, val, test
         self._val_fraction, self._encoding = val_fraction, encoding
-        self._form = PromptFormat(prompt_column, prompt_template, system_prompt, chat)
+        self._form = PromptFormat(prompt_column, prompt_template, system_prompt, chat, fetch_image_urls)
         self._chat_template_kwargs = dict(chat_template_kwargs or {})
         self._max_prompt_length, self._long_prompts = max_prompt_length, long_prompts
         self.held_out: dict[str, list[HeldOutBatch]] = {"val": [], "test": []}
@@ -155,7 +157,8 @@ class PromptDataModule(L.LightningDataModule):
                 return kept
 
             rows, name = self._train_and_held_out[0], name_of(self.train, "train")
-            self.train_prompts = PromptStream(rows, name, self._form, admit_block, seed if self.shuffle else None)
+            order = seed if self.shuffle else None
+            self.train_prompts = PromptStream(rows, name, self._form, admit_block, order, folder_for(self.train))
             return encoder.limit or 0
         if not (admitted := {name: _admitted(prompts, encoder) for name, prompts in self._sets(split).items()}):
             raise ValueError(f"There is nothing to {PURPOSES[split]} on. Give PromptDataModule prompts as `{split}`.")
@@ -197,7 +200,7 @@ class PromptDataModule(L.LightningDataModule):
             return checksum(rows)
         # Reading a million rows again would double the time to start. Their lengths are known already.
         sets = rows.sets.values() if isinstance(rows, Mix) else [rows]
-        lengths = [{"lengths": zlib.crc32(one.sizes.tobytes())} for one in sets]
+        lengths = [{"lengths": zlib.crc32(one.sizes.tobytes()), "images": one.images_checksum} for one in sets]
         return checksum([*lengths, *(rows[at] for at in range(0, len(rows), len(rows) // MOST_ROWS_FINGERPRINTED + 1))])
 
     @property

@@ -15,6 +15,7 @@ class Mix:
     def __init__(self, sets: Mapping[str, Prompts]) -> None:
         self.sets, self._names = dict(sets), list(sets)
         self.columns = next(iter(sets.values())).columns
+        self.has_images = any(prompts.has_images for prompts in sets.values())
         self._starts = np.cumsum([0, *map(len, sets.values())])
         if len({prompts.are_chats for prompts in sets.values()}) > 1:
             raise ValueError(f"The sets {self._names} mix chat and plain prompts. Give `chat=True` for all chats.")

@@ -8,6 +8,8 @@ from typing import Any
 from grpo_lightning._common.arguments import require_instance
 from grpo_lightning._common.messages import Message, text_in
 from grpo_lightning.data.chats import chat_in, refuse_media
+from grpo_lightning.data.image_parts import with_images_placed, without_own_images
+from grpo_lightning.data.pictures import Origin
 from grpo_lightning.data.prompt_template import PromptTemplate
 from grpo_lightning.data.rows import MAPPINGS, RowError, find_column
 
@@ -20,9 +22,11 @@ class PromptFormat:
     prompt_template: str | None = None
     system_prompt: str | None = None
     chat: bool = False
+    fetch_image_urls: bool = False
 
     def __post_init__(self) -> None:
         require_instance("chat", self.chat, bool)
+        require_instance("fetch_image_urls", self.fetch_image_urls, bool)
         for name in ("prompt_column", "prompt_template", "system_prompt"):
             if getattr(self, name) is not None:
                 require_instance(name, getattr(self, name), str)
@@ -47,6 +51,15 @@ class PromptFormat:
             prompt = [{"role": "system", "content": self.system_prompt}, *prompt]
         row["prompt"] = prompt
         return row
+
+    def place_images(self, row: dict[str, Any], origin: Origin, expected: Collection[str] = ()) -> dict[str, Any]:
+        """Of a row from `apply`. The chat that its prompt was cut from keeps no second copy of them."""
+        if (placed := with_images_placed(row, origin, expected)) is row:
+            return row
+        key = None if self._template else self._prompt_key([name for name in row if name != "prompt"])
+        if key and isinstance(row[key], list) and (chat := chat_in(row[key])):
+            placed[key] = without_own_images(chat)
+        return placed
 
     @cached_property
     def _template(self) -> PromptTemplate | None:

@@ -1,15 +1,20 @@
 """A checked table of prompts."""
 
 import copy
+import zlib
 from array import array
 from collections.abc import Iterator
 from itertools import compress
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
+from grpo_lightning._common.images import IMAGE_COLUMNS
+from grpo_lightning.data.image_cells import is_blank
+from grpo_lightning.data.pictures import Origin, pictures_of
 from grpo_lightning.data.prompt_format import PromptFormat
-from grpo_lightning.data.row_views import each_row
+from grpo_lightning.data.row_views import each_row, folder_of
 from grpo_lightning.data.rows import MAPPINGS, RowError
 
 UNKNOWN_SIZE = 2**40
@@ -22,6 +27,7 @@ class Prompts:
         columns: Every column that any row has.
         sizes: The bytes of each prompt's text, or `UNKNOWN_SIZE` if it has more than text, or none.
         shapes: For each prompt, a number that it shares with those whose messages have the same roles.
+        images_checksum: Of all the images as the rows give them, or None if there are none.
     """
 
     def __init__(self, rows: Any, name: str, form: PromptFormat = PromptFormat(), first_number: int = 0) -> None:
@@ -30,16 +36,23 @@ class Prompts:
             raise ValueError(f"{name} has no prompts. Give it at least one.")
         self._kept = np.arange(len(rows))
         sizes, shape_numbers = array("q"), array("q")
+        self._folder = Path.cwd()
+        self.images_checksum: int | None = None
+        self._image_columns: set[str] = set()
+        ordinary: dict[str, int] = {}  # The first row in which a column of such a name holds something else.
 
         columns: dict[str, Any] = {}
         shapes: dict[tuple[str, ...], int] = {}
         for index, item in enumerate(each_row(rows)):
             try:
                 row = form.apply(item)
+                roles, size = _roles_and_size(row["prompt"])
+                if size == UNKNOWN_SIZE or "image" in row or "images" in row:
+                    row = self._with_checked_images(row, index, ordinary)
+                    roles, size = _roles_and_size(row["prompt"])
             except RowError as error:
                 raise ValueError(f"{self.describe(index)} {error}") from None
             columns |= row
-            roles, size = _roles_and_size(row["prompt"])
             sizes.append(size)
             shape_numbers.append(shapes.setdefault(roles, len(shapes)))
             if len(shapes) > 1 and () in shapes:
@@ -48,16 +61,27 @@ class Prompts:
                 )
         self.sizes, self.shapes = np.asarray(sizes), np.asarray(shape_numbers)
         self.columns, self.are_chats = list(columns), () not in shapes
+        for name in self._image_columns.intersection(ordinary):
+            raise ValueError(
+                f"{self.describe(ordinary[name])} has {rows[ordinary[name]][name]!r:.80} in `{name}`, where other rows"
+                " have images. Give an image that exists, or leave the cell empty."
+            )
+
+    @property
+    def has_images(self) -> bool:
+        return self.images_checksum is not None
 
     def __len__(self) -> int:
         return len(self._kept)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        return dict.fromkeys(self.columns) | self._form.apply(self._rows[int(self._kept[index])])
+        """Its images are unopened `Picture`s."""
+        number = int(self._kept[index])
+        return dict.fromkeys(self.columns) | self._row(self._rows[number], number)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         blank = dict.fromkeys(self.columns)
-        return (blank | self._form.apply(item) for item in self._kept_items())
+        return (blank | row for row in map(self._row, self._kept_items(), map(int, self._kept)))
 
     def column(self, name: str) -> Iterator[Any]:
         """Many times faster than reading whole rows."""
@@ -65,6 +89,29 @@ class Prompts:
         for item in self._kept_items():
             cell = item.get(name) if isinstance(item, MAPPINGS) and name != "prompt" else None
             yield self._form.apply(item).get(name) if cell is None and is_made else cell
+
+    def _row(self, item: Any, number: int) -> dict[str, Any]:
+        row = self._form.apply(item)
+        if not self.has_images:
+            return row
+        row = self._form.place_images(row, self._origin(number), self._image_columns)
+        # A table's empty cell is text, which a reward might take for a list of images.
+        return row | {name: None for name in self._image_columns if isinstance(row.get(name), str | float | dict)}
+
+    def _with_checked_images(self, row: dict[str, Any], number: int, ordinary: dict[str, int]) -> dict[str, Any]:
+        row = self._form.place_images(row, self._origin(number))
+        for name in IMAGE_COLUMNS:
+            if pictures_of({name: row.get(name)}):
+                self._image_columns.add(name)
+            elif name not in ordinary and not is_blank(row.get(name)):
+                ordinary[name] = number
+        for picture in pictures_of(row):
+            picture.check()
+            self.images_checksum = zlib.crc32(f"{number} {picture.checksum}".encode(), self.images_checksum or 0)
+        return row
+
+    def _origin(self, number: int) -> Origin:
+        return Origin(self._place(number), folder_of(self._rows, number) or self._folder, self._form.fetch_image_urls)
 
     def _kept_items(self) -> Iterator[Any]:
         is_kept = np.zeros(len(self._rows), dtype=bool)
@@ -78,9 +125,12 @@ class Prompts:
 
     def describe(self, index: int) -> str:
         """Where the user finds this row."""
+        return self._place(int(self._kept[index]))
+
+    def _place(self, number: int) -> str:
         if hasattr(self._rows, "place"):
-            return f"{self._rows.place(int(self._kept[index]))},"
-        return f"{self.name}, row {self._first_number + self._kept[index]} (counting from 0),"
+            return f"{self._rows.place(number)},"
+        return f"{self.name}, row {self._first_number + number} (counting from 0),"
 
 
 def _roles_and_size(prompt: Any) -> tuple[tuple[str, ...], int]:

@@ -3,9 +3,12 @@
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from itertools import accumulate, chain
+from pathlib import Path
 from typing import Any
 
+from grpo_lightning._common.images import IMAGE_COLUMNS
 from grpo_lightning._common.lazy import is_datasets_instance
+from grpo_lightning.data.image_features import ROWS_AT_ONCE, image_columns
 from grpo_lightning.data.table_rows import Fits, column_name
 
 
@@ -29,6 +32,10 @@ class Joined:
     def place(self, index: int) -> str:
         name, rows, index = self._locate(index)
         return rows.place(index) if hasattr(rows, "place") else f"{name}, row {index} (counting from 0)"
+
+    def folder(self, index: int) -> Path | None:
+        _, rows, index = self._locate(index)
+        return folder_of(rows, index)
 
     @property
     def sizes(self) -> list[int]:
@@ -57,12 +64,42 @@ class Mapped:
         return map(self.__getitem__, range(len(self)))
 
 
+class InFolder:
+    """The rows of a file in `folder`, to which the paths in them are relative."""
+
+    def __init__(self, rows: Any, folder: Path) -> None:
+        self._rows, self._folder = rows, folder
+        if hasattr(rows, "place"):
+            self.place = rows.place
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._rows[index]
+
+    def __iter__(self) -> Iterator[Any]:
+        return each_row(self._rows)
+
+    def folder(self, index: int) -> Path:
+        return self._folder
+
+
+def folder_of(rows: Any, index: int) -> Path | None:
+    return rows.folder(index) if isinstance(rows, InFolder | Joined) else None
+
+
 def each_row(rows: Any) -> Iterator[Any]:
     if not is_datasets_instance(rows, "Dataset"):
         return iter(rows)
     # Many times faster than a row at a time.
-    batches = rows.iter(batch_size=1000)
+    batches = rows.iter(batch_size=ROWS_AT_ONCE if _may_hold_images(rows) else 1000)
     return (dict(zip(batch, cells, strict=True)) for batch in batches for cells in zip(*batch.values(), strict=True))
+
+
+def _may_hold_images(rows: Any) -> bool:
+    is_transformed = rows.format["type"] == "custom"  # A transform may open a path.
+    return is_transformed or bool(image_columns(rows)) or any(name in rows.features for name in IMAGE_COLUMNS)
 
 
 def with_column_names(rows: Any, name: str, fits: Fits) -> Any:

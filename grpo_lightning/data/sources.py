@@ -25,10 +25,11 @@ from grpo_lightning.data.file_names import (
     lists_sources,
     matches,
 )
+from grpo_lightning.data.image_features import undecoded
 from grpo_lightning.data.json_rows import read_json
 from grpo_lightning.data.memory_rows import FrameRows, plain
 from grpo_lightning.data.prompt_format import PromptFormat
-from grpo_lightning.data.row_views import Joined, Mapped, with_column_names
+from grpo_lightning.data.row_views import InFolder, Joined, Mapped, with_column_names
 from grpo_lightning.data.spool import Spool
 from grpo_lightning.data.tasks import Task
 from grpo_lightning.data.text_files import open_text
@@ -76,8 +77,19 @@ def open_source(source: Any, role: str, form: PromptFormat, encoding: str | None
         return _joined(matches(source, role), role, form, encoding)
     if isinstance(source, list | tuple) and lists_sources(source, role, _is_source):
         return _joined(source, role, form, encoding)
-    rows = _open_one(source, role, form, encoding)
-    return rows if _is_stream(rows) else with_column_names(rows, name_of(source, role), form.fits)
+    rows = undecoded(_open_one(source, role, form, encoding), name_of(source, role), form)
+    if _is_stream(rows):
+        return rows
+    rows, folder = with_column_names(rows, name_of(source, role), form.fits), folder_for(source)
+    return rows if folder is None else InFolder(rows, folder)
+
+
+def folder_for(source: object) -> Path | None:
+    """What the paths in its rows are relative to, if it is a file or a folder."""
+    name = source.path if isinstance(source, HubDataset) else source
+    if not isinstance(name, str | os.PathLike) or not (path := Path(name).expanduser().absolute()).exists():
+        return None
+    return path if path.is_dir() else path.parent
 
 
 def _is_source(item: object) -> bool:

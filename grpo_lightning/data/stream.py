@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Iterator
 from itertools import count, islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from grpo_lightning._common.lazy import datasets
 from grpo_lightning._common.seeds import Stream, derive_seed
+from grpo_lightning.data.pictures import pictures_of
 from grpo_lightning.data.prompt_format import PromptFormat
 from grpo_lightning.data.prompts import Prompts
+from grpo_lightning.data.row_views import InFolder
 
 ENDLESS = 2**40
 # Rows that are read, checked and shuffled together.
@@ -29,11 +32,18 @@ class PromptStream:
         form: PromptFormat,
         admit: Callable[[Prompts], Prompts],
         seed: int | None,
+        folder: Path | None = None,
     ) -> None:
         """`admit` checks a block, and returns what stays of it. With no `seed`, the order is the stream's own."""
         self._rows, self._name, self._form, self._admit, self._seed = rows, name, form, admit, seed
+        self._folder = folder or Path.cwd()
         self._restart()
         self.columns, self.first_block = list(self._block[0]), self._block
+
+    @property
+    def has_images(self) -> bool:
+        """Whether the first block has. A later one may have some even if it has none."""
+        return any(map(pictures_of, self.first_block))
 
     def __len__(self) -> int:
         return ENDLESS
@@ -57,7 +67,7 @@ class PromptStream:
             for first in count(0, BLOCK_ROWS):
                 if not (items := list(islice(rows, BLOCK_ROWS))):
                     break
-                block = list(self._admit(Prompts(items, self._name, self._form, first)))
+                block = list(self._admit(Prompts(InFolder(items, self._folder), self._name, self._form, first)))
                 if self._seed is not None:
                     np.random.default_rng(derive_seed(self._seed, Stream.SHUFFLE, repeat, first)).shuffle(block)
                 if block:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from grpo_lightning._common.seeds import Stream, derive_seed
+from grpo_lightning.data.pictures import opened
 from grpo_lightning.objective.advantages import tied_groups
 from grpo_lightning.rewards.notes import Notes
 from grpo_lightning.rollout.run import Run, total_steps
@@ -94,7 +95,7 @@ def _training_batch(run: Run, step: int, indices: Sequence[int], first_place: in
 def _batch(run: Run, split: Any, prompts: Any, indices: Sequence[int], positions: Sequence[Any]) -> PromptBatch:
     seed, members = run.seed, range(run.sampling_for(split).num_generations)
     # With a copy of the chat, which a subclass may edit.
-    rows = [row | {"prompt": copy.deepcopy(row["prompt"])} for row in map(prompts.__getitem__, indices)]
+    rows = [opened(row) | {"prompt": copy.deepcopy(row["prompt"])} for row in map(prompts.__getitem__, indices)]
     seeds = [[derive_seed(seed, *position, member) for member in members] for position in positions]
     return PromptBatch(rows, seeds, split, list(indices))
 

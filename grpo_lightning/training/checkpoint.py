@@ -9,10 +9,12 @@ from peft import PeftModel
 from torch import nn
 
 from grpo_lightning import strategies
+from grpo_lightning._common.images import IMAGE_COLUMNS, images_of
 from grpo_lightning._common.messages import readable
 from grpo_lightning._common.models import class_name, quantization_of
 from grpo_lightning._compat.lightning import rewind_to_step
 from grpo_lightning.checkpoint_io import schema, weights
+from grpo_lightning.data.pictures import opened
 from grpo_lightning.data.sources import name_of
 from grpo_lightning.objective.entropy import AdaptiveEntropy
 from grpo_lightning.rewards.notes import Notes
@@ -147,6 +149,11 @@ def _saved_rollout(rollout: Rollout) -> schema.SavedRollout:
     )
 
 
+def _image_cells(row: Mapping[str, Any]) -> dict[str, Any]:
+    """A checkpoint holds no images, so these come from the data whatever it has under their name."""
+    return {name: row[name] for name in IMAGE_COLUMNS if images_of({name: row.get(name)})}
+
+
 def _restored_rollout(saved: schema.SavedRollout, run: Run, indices: list[int] | None) -> Rollout:
     samples = [
         Sample(
@@ -163,11 +170,11 @@ def _restored_rollout(saved: schema.SavedRollout, run: Run, indices: list[int] |
         for sample in saved["samples"]
     ]
     # In order, because a stream can only be read on.
-    from_data = {index: run.data.train_prompts[index] for index in sorted(indices or ())}
+    from_data = {index: opened(run.data.train_prompts[index]) for index in sorted(indices or ())}
     texts = [{"prompt": sample.prompt} for sample in samples[:: len(samples) // len(saved["rows"])]]
     rows = [from_data[index] for index in indices] if indices else texts
     return Rollout(
-        rows=[row | own for row, own in zip(rows, saved["rows"], strict=True)],
+        rows=[row | own | _image_cells(row) for row, own in zip(rows, saved["rows"], strict=True)],
         samples=samples,
         scores=saved["scores"],
         weights=saved["weights"],

@@ -1,0 +1,135 @@
+"""A row's images, which stay unopened until a rollout needs them."""
+
+import io
+import os
+import re
+import zlib
+from base64 import b64decode
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+from urllib.parse import unquote
+
+from PIL.Image import Image
+
+from grpo_lightning._common.images import IMAGE_COLUMNS
+from grpo_lightning.data.downloads import INSTEAD, download
+from grpo_lightning.data.pixels import ImageError, check_header, read_header, upright_rgb, upright_size
+
+URL = re.compile(r"(?!file:)[a-z][a-z0-9+]+://", re.I)
+WEB_URL = re.compile(r"https?://", re.I)
+NOT_FETCHED = "is a URL. Download it and give its path, or give PromptDataModule `fetch_image_urls=True`."
+
+
+class Origin(NamedTuple):
+    """Of a row.
+
+    Attributes:
+        place: Where the user finds it, as the start of a sentence.
+        folder: What its paths are relative to.
+        may_fetch: Whether its URLs may be fetched.
+    """
+
+    place: str
+    folder: Path
+    may_fetch: bool
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Picture:
+    """An image as the data gives it: a path, a URL, a data: URI, a file's content, or the user's own PIL image."""
+
+    source: str | bytes | Image
+    origin: Origin
+
+    def __repr__(self) -> str:
+        if isinstance(self.source, Image):
+            return f"of {self.source.width} x {self.source.height} pixels"
+        if isinstance(self.source, bytes):
+            return f"of {len(self.source):,} bytes"
+        return f"{self.source[:30]}..." if self.source.startswith("data:") else f"{self.source!r:.200}"
+
+    @property
+    def checksum(self) -> int:
+        """Of a path as it is written, so that the data's folder may move. Nothing is read or decoded for it."""
+        source = repr(self) if isinstance(self.source, Image) else self.source
+        return zlib.crc32(source if isinstance(source, bytes) else source.encode(errors="replace"))
+
+    def check(self) -> None:
+        """All that is cheap, which fetching is not."""
+        if not (isinstance(self.source, str) and WEB_URL.match(self.source) and self.origin.may_fetch):
+            self.size()
+
+    def size(self) -> tuple[int, int]:
+        with self._header() as image:
+            return upright_size(image)
+
+    def open(self) -> Image:
+        with self._header() as image:
+            return upright_rgb(image)
+
+    @contextmanager
+    def _header(self) -> Iterator[Image]:
+        start = f"{self.origin.place} has the image {self!r}, which"
+        try:
+            if isinstance(self.source, Image):
+                check_header(self.source)
+                yield self.source
+            else:
+                with _file_of(self.source, self.origin) as file:
+                    yield read_header(file)
+        except ImageError as error:
+            raise ValueError(f"{start} {error}") from None
+        except MemoryError:
+            raise
+        except Exception as error:  # Each of Pillow's decoders has its own kinds of error.
+            raise ValueError(f"{start} cannot be read: {error}. Replace it, or remove the row.") from error
+
+
+def pictures_of(row: Mapping[str, Any]) -> list[Picture]:
+    return [one for name in IMAGE_COLUMNS for one in _pictures_in(row.get(name))]
+
+
+def sizes_of(row: Mapping[str, Any]) -> list[tuple[int, int]]:
+    """The width and height that each of an unopened row's images will have, from their headers."""
+    return [picture.size() for picture in pictures_of(row)]
+
+
+def opened(row: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy whose images are new RGB images."""
+    row = dict(row)
+    for name in IMAGE_COLUMNS:
+        if images := [picture.open() for picture in _pictures_in(row.get(name))]:
+            row[name] = images if isinstance(row[name], list) else images[0]
+    return row
+
+
+def path_of(text: str, folder: Path) -> Path:
+    name = unquote(text.removeprefix("file://")) if text.startswith("file://") else text
+    return folder / os.path.expanduser(name)  # noqa: PTH111 (Path's raises for a name such as "~copy.png".)
+
+
+def _pictures_in(cell: Any) -> list[Picture]:
+    return [one for one in (cell if isinstance(cell, list) else [cell]) if isinstance(one, Picture)]
+
+
+def _file_of(source: str | bytes, origin: Origin) -> IO[bytes]:
+    if isinstance(source, bytes):
+        return io.BytesIO(source)
+    if source.startswith("data:"):
+        return io.BytesIO(b64decode(unquote(source.partition(",")[2])))
+    if WEB_URL.match(source):
+        if not origin.may_fetch:
+            raise ImageError(NOT_FETCHED)
+        return io.BytesIO(download(source))
+    if URL.match(source):
+        raise ImageError(f"is a URL of a kind that is never fetched. {INSTEAD}")
+    if not (path := path_of(source, origin.folder)).is_file():
+        slashes = " Write / for each backslash." if "\\" in source else ""
+        several = ' Write several as a JSON list: ["a.png", "b.png"].' if re.search(r"\.\w+[,;|\s]", source) else ""
+        raise ImageError(
+            f"is missing: there is no file at {path}. Correct the path, or remove the row.{slashes}{several}"
+        )
+    return path.open("rb")
