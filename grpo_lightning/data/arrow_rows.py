@@ -4,9 +4,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from grpo_lightning._common.images import IMAGE_COLUMNS
 from grpo_lightning._common.lazy import datasets, parquet, pyarrow
 
 ROWS_AT_ONCE = 10_000
+ROWS_OF_IMAGES_AT_ONCE = 100
 
 
 def read_arrow(path: Path, kind: str) -> Any:
@@ -25,7 +27,9 @@ def read_arrow(path: Path, kind: str) -> Any:
 def _batches(file: Any, kind: str) -> tuple[Any, Any]:
     if kind == "parquet":
         table = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        return table.schema_arrow, table.iter_batches(ROWS_AT_ONCE, use_threads=False)
+        has_images = any(name.lower() in IMAGE_COLUMNS for name in table.schema_arrow.names)
+        size = ROWS_OF_IMAGES_AT_ONCE if has_images else ROWS_AT_ONCE
+        return table.schema_arrow, table.iter_batches(size, use_threads=False)
     if file.peek().startswith(b"ARROW1"):  # Arrow's two forms go by the same suffixes.
         table = pyarrow.ipc.open_file(file)
         return table.schema, map(table.get_batch, range(table.num_record_batches))

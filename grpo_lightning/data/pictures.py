@@ -67,8 +67,12 @@ class Picture:
             return upright_size(image)
 
     def open(self) -> Image:
-        with self._header() as image:
-            return upright_rgb(image)
+        """Its `info["source"]` is its path or URL, if it has one."""
+        with self._header() as header:
+            image = upright_rgb(header)
+        if isinstance(source := self.source, str) and not source.startswith("data:"):
+            image.info["source"] = source if URL.match(source) else str(path_of(source, self.origin.folder))
+        return image
 
     @contextmanager
     def _header(self) -> Iterator[Image]:

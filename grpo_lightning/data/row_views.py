@@ -98,8 +98,10 @@ def each_row(rows: Any) -> Iterator[Any]:
 
 
 def _may_hold_images(rows: Any) -> bool:
-    is_transformed = rows.format["type"] == "custom"  # A transform may open a path.
-    return is_transformed or bool(image_columns(rows)) or any(name in rows.features for name in IMAGE_COLUMNS)
+    """Text does not, unless a transform opens what it names."""
+    named = [rows.features[name] for name in IMAGE_COLUMNS if name in rows.features]
+    is_text = rows.format["type"] != "custom" and all("string" in getattr(one, "dtype", "") for one in named)
+    return bool(image_columns(rows) or (named and not is_text))
 
 
 def with_column_names(rows: Any, name: str, fits: Fits) -> Any:
