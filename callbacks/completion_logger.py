@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +14,15 @@ from typing_extensions import override
 from grpo_lightning._common.arguments import require_integer
 from grpo_lightning._common.tables import Row, as_code_block, finite, json_line, print_table, without_formulas
 from grpo_lightning._compat.lightning import is_a
+from grpo_lightning.callbacks._thumbnails import ThumbnailFolder, image_columns, thumbnail, with_each_image
 
 
 class CompletionLogger(L.Callback):
     """Logs the rows that a training, validation or test step returns under the key "completions".
 
     They go to a JSON Lines file, the terminal, and any W&B or TensorBoard logger. Each row is a dict of plain values
-    with a "prompt" and a "completion". Only the first rank's are logged.
+    with a "prompt" and a "completion". Only the first rank's are logged. A list of PIL images is logged as thumbnails,
+    which are kept in a folder beside the file.
 
     Args:
         path: The file. By default completions.jsonl in the Trainer's `log_dir`.
@@ -79,7 +82,8 @@ class CompletionLogger(L.Callback):
 
     @override
     def on_validation_batch_end(self, trainer: L.Trainer, pl_module: Any, outputs: Any, *_: Any, **__: Any) -> None:
-        for row in _rows_in(outputs):
+        # These wait for the end of the validation, by when there may be too many to keep at their full size.
+        for row in with_each_image(_rows_in(outputs) if trainer.is_global_zero else (), thumbnail):
             if len(own := self._val_rows.setdefault(row.get("set"), [])) < self.max_rows:
                 own.append(row)
 
@@ -104,6 +108,8 @@ class CompletionLogger(L.Callback):
             return
         columns = list(dict.fromkeys(column for row in rows for column in row))
         rows = [{column: finite(row.get(column)) for column in columns} for row in rows]
+        pictured, folder = image_columns(rows), ThumbnailFolder(self._file)
+        rows = with_each_image(rows, folder.add)
         self._file.parent.mkdir(parents=True, exist_ok=True)
         with self._file.open("a", encoding="ascii") as file:
             file.writelines(json_line({**row, "split": split, "step": step}) for row in rows)
@@ -111,11 +117,29 @@ class CompletionLogger(L.Callback):
         key = "completions" if split == "train" else f"{split}/completions"
         for logger in trainer.loggers:
             if is_a(logger, "WandbLogger"):
-                logger.log_table(key, columns, without_formulas(rows), step=step)
+                logger.log_table(key, columns, self._wandb_cells(rows, pictured), step=step)
             elif is_a(logger, "TensorBoardLogger"):
                 logger.experiment.add_text(key, as_code_block(rows), step)
         if self.num_completions_to_print and split == "train":
             print_table(f"Step {step}", rows, self.num_completions_to_print)
+        if pictured:
+            folder.prune(kept=_paths_in([*rows, *self._first_training_rows()], pictured))
+
+    def _wandb_cells(self, rows: Sequence[Row], pictured: Sequence[str]) -> list[list[Any]]:
+        import wandb  # It is optional.
+
+        images = {path: wandb.Image(str(self._file.parent / path)) for path in _paths_in(rows, pictured)}
+        table = without_formulas(rows)
+        for name in pictured:
+            for cells, row in zip(table, rows, strict=True):
+                cells[list(row).index(name)] = [images[path] for path in row[name] or ()]
+        return table
+
+    def _first_training_rows(self) -> list[Row]:
+        """The report shows them, however long the run gets."""
+        with self._file.open("rb") as lines:
+            logs = groupby(map(json.loads, lines), key=lambda row: (row["split"], row["step"]))
+            return next((list(rows) for (split, _), rows in logs if split == "train"), [])
 
     @rank_zero_only
     def _rewind(self, start: int, keeps_validation: bool) -> None:
@@ -137,6 +161,10 @@ class CompletionLogger(L.Callback):
                     ) from None
                 kept.write(line if is_past else b"")
         draft.replace(self._file)
+
+
+def _paths_in(rows: Iterable[Row], pictured: Sequence[str]) -> set[str]:
+    return {path for row in rows for name in pictured for path in row.get(name) or ()}
 
 
 def _rows_in(outputs: Any) -> Sequence[Row]:

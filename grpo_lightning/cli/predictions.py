@@ -4,9 +4,10 @@ from pathlib import Path
 from typing import Any
 
 import lightning as L
+from PIL.Image import Image
 from typing_extensions import override
 
-from grpo_lightning._common.tables import json_line
+from grpo_lightning._common.tables import Row, json_line
 
 
 class PredictionFile(L.Callback):
@@ -28,10 +29,24 @@ class PredictionFile(L.Callback):
         self._rows += len(outputs)
         if trainer.is_global_zero:
             with self._draft.open("a", encoding="ascii") as file:
-                file.writelines(map(json_line, outputs))
+                file.writelines(json_line(_with_images_named(row)) for row in outputs)
 
     @override
     def on_predict_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         if trainer.is_global_zero:
             self._draft.replace(self._path)
             print(f"\nWrote {self._rows:,} completions to {self._path}")
+
+
+def _with_images_named(row: Row) -> Row:
+    named = {name: _named(cell) for name, cell in row.items()}
+    if "data/images" in named and (named["data/images"] or []) == named["images"]:
+        del named["data/images"]  # The data's column repeats the table's.
+    return named
+
+
+def _named(cell: Any) -> Any:
+    """An image is its path or URL, or else its size."""
+    if isinstance(cell, Image):
+        return cell.info.get("source", f"<image of {cell.width} x {cell.height} pixels>")
+    return list(map(_named, cell)) if isinstance(cell, list) else cell

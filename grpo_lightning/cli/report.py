@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import math
+import re
 from collections.abc import Iterator, Sequence
 from importlib.resources import files
 from pathlib import Path
@@ -20,6 +21,8 @@ Curve = tuple[list[int], list[float]]
 SHOWN_COMPLETIONS = 3
 # Fewer points than this are marked one by one.
 FEW_POINTS = 40
+# As CompletionLogger names them. No other file is read, whatever the completions' file says.
+THUMBNAIL = re.compile(r"completions_images/([0-9a-f]{20})\.jpg")
 
 
 def report(run: Path, output: Path | None = None) -> None:
@@ -34,12 +37,15 @@ def report(run: Path, output: Path | None = None) -> None:
         raise SystemExit(f"There are no metrics in {folder.metrics}. Give the folder of a run that has begun to train.")
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters["visible"] = lambda value: visible(str(value))
+    environment.filters["thumbnail_ids"] = _thumbnail_ids
+    samples = _early_and_late(folder.completions)
     page = environment.from_string(files(__package__).joinpath("report.html").read_text(encoding="utf-8")).render(
         name=folder.path.resolve().name,
         steps=1 + max(curves.get("reward", ([-1], []))[0]),
         held_out=curves.get("val/reward", ([], []))[1],
         charts={title: base64.b64encode(chart(lines)).decode() for title, lines in _charts(curves) if lines},
-        samples=_early_and_late(folder.completions),
+        samples=samples,
+        thumbnails=_thumbnails(folder.path, [row for ends in samples.values() for own in ends.values() for row in own]),
     )
     output = (output or folder.path / "report.html").expanduser()
     output.parent.mkdir(parents=True, exist_ok=True)
@@ -97,6 +103,17 @@ def chart(lines: dict[str, Curve]) -> bytes:
     image = io.BytesIO()
     axes.figure.savefig(image, format="svg", metadata={"Date": None, "Creator": None})  # type: ignore[union-attr]
     return image.getvalue()
+
+
+def _thumbnail_ids(row: dict[str, Any]) -> list[str]:
+    paths = row["images"] if isinstance(row.get("images"), list) else []
+    return [found[1] for path in paths if (found := THUMBNAIL.fullmatch(str(path)))]
+
+
+def _thumbnails(run: Path, rows: Sequence[dict[str, Any]]) -> dict[str, str]:
+    """Those that are still there, in base64, by their ids."""
+    paths = {one: run / f"completions_images/{one}.jpg" for row in rows for one in _thumbnail_ids(row)}
+    return {one: base64.b64encode(path.read_bytes()).decode() for one, path in paths.items() if path.is_file()}
 
 
 def _early_and_late(path: Path) -> dict[str, dict[str, Sequence[dict[str, Any]]]]:
