@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch.utilities import AttributeDict
 from peft import LoraConfig, PeftModel
 from torch import Tensor, nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 from grpo_lightning import strategies
 from grpo_lightning._common.arguments import require_instance
@@ -71,7 +71,7 @@ class GRPOModule(L.LightningModule):
     Args:
         model: A hub id, a folder or a built model. Any of them may be a trained adapter.
         rewards: Functions, each bare or in a `Reward`, and `RewardModel`s. In YAML a function is its import path.
-        tokenizer: A tokenizer, hub id or folder. Needed with a built model; otherwise the model's own.
+        tokenizer: A tokenizer, processor, hub id or folder. Needed with a built model; otherwise the model's own.
         peft_config: Train a new LoRA adapter, not the model's weights.
         quantization_config: Load the base under the adapter in 4 bits: a `BitsAndBytesConfig`, or its arguments.
         objective: What is optimised.
@@ -95,6 +95,8 @@ class GRPOModule(L.LightningModule):
         environment_factory: Makes an object for each completion, whose public methods are tools. Or several, by name.
         tool_timeout: Seconds that one call of a tool or an environment may take.
         tool_concurrency: The most such calls that a rank waits for at once. A call's time starts when it does.
+        train_vision_tower: Train the part that reads images. If unset, it is frozen, but a built model stays as it is.
+        processor_kwargs: Settings of the model's image processor, such as `max_pixels` or `do_image_splitting`.
     """
 
     model: nn.Module
@@ -104,7 +106,7 @@ class GRPOModule(L.LightningModule):
         model: str | Path | PreTrainedModel | PeftModel,
         rewards: list[Callable[..., Any] | Reward | RewardModel],
         *,
-        tokenizer: str | PreTrainedTokenizerBase | None = None,
+        tokenizer: str | PreTrainedTokenizerBase | ProcessorMixin | None = None,
         peft_config: LoraConfig | None = None,
         quantization_config: dict | Any = None,
         objective: Objective = Objective(),
@@ -128,6 +130,8 @@ class GRPOModule(L.LightningModule):
         environment_factory: type | Callable[[], Any] | dict[str, type | Callable[[], Any]] | None = None,
         tool_timeout: float = DEFAULT_LIMITS.timeout,
         tool_concurrency: int = DEFAULT_LIMITS.concurrency,
+        train_vision_tower: bool | None = None,
+        processor_kwargs: dict | None = None,
     ) -> None:
         super().__init__()
         self.objective, self.sampling, self.val_sampling = objective, sampling, val_sampling
@@ -141,8 +145,9 @@ class GRPOModule(L.LightningModule):
         preflight.check_options(self, has_tools=bool(self._toolbox))
         self._optimizer_options.check_one_rate()
         init_kwargs = quantization.loading_options(model_init_kwargs or {}, quantization_config)
-        source = ModelSource(model, tokenizer, init_kwargs, trust_remote_code)
-        self._models = Models(source, peft_config, fast_path=fast_path, gradient_checkpointing=gradient_checkpointing)
+        source = ModelSource(model, tokenizer, init_kwargs, trust_remote_code, processor_kwargs=processor_kwargs)
+        passes = {"fast_path": fast_path, "gradient_checkpointing": gradient_checkpointing}
+        self._models = Models(source, peft_config, train_vision_tower, **passes)
         self._rewards, self._reference = RewardSet(rewards, self._toolbox.rewards()), ReferencePolicy()
         self._stopwatch, self._step_metrics, self._health = Stopwatch(), StepMetrics(), Health()
         self._rollout_generator, self._queue = Generator(self._toolbox, self._stopwatch), RolloutQueue()
@@ -298,7 +303,7 @@ class GRPOModule(L.LightningModule):
             self._models.continue_from(saved := schema.read(read_header(path)))
             self._run.data.held_out_rule = saved["held_out_rule"]
         longest = preflight.admit_data(self._run, stage, self._rewards, self._toolbox, self.val_every_n_steps)
-        self._models.expect(longest)
+        self._models.expect(longest, is_fitting=stage == "fit")
         self._reference = wiring.add_callbacks(self._run, stage, self._reference, self._evaluation, self._rescue)
         self._rescue.passes.may_repeat = type(self).training_step is GRPOModule.training_step
         self._optimization.reset(Move.if_needed(self.trainer, path))

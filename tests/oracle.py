@@ -4,13 +4,28 @@ import copy
 import statistics
 
 import torch
+import torch.nn.functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 from tests.tiny import END, EOS
 
 
 def logprobs(model, prompt, completion, temperature=1.0):
-    logits = model(input_ids=torch.tensor([prompt + completion]), use_cache=False).logits[0, len(prompt) - 1 : -1]
+    """A prompt is its ids, or what a processor made of it and its images."""
+    inputs = (
+        {}
+        if isinstance(prompt, list)
+        else {name: x.double() if x.is_floating_point() else x for name, x in prompt.items()}
+    )
+    if inputs:
+        prompt = inputs.pop("input_ids")[0].tolist()
+        del inputs["attention_mask"]
+        inputs |= {
+            name: F.pad(x, (0, len(completion))) for name, x in inputs.items() if name.endswith("token_type_ids")
+        }
+    logits = model(input_ids=torch.tensor([prompt + completion]), use_cache=False, **inputs).logits[
+        0, len(prompt) - 1 : -1
+    ]
     return (logits.double() / temperature).log_softmax(-1)[range(len(completion)), completion]
 
 

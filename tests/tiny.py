@@ -25,7 +25,21 @@ SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 LLAMA = SHAPE | {"intermediate_size": 48, "num_key_value_heads": 2, "max_position_embeddings": 128}
 WINDOW = {"sliding_window": 5, "head_dim": 8, "layer_types": ["sliding_attention", "full_attention"]}
 EXPERTS = {"num_local_experts": 4, "experts_implementation": "eager", "router_aux_loss_coef": 0.5}
-FAST_FAMILIES = {
+DELTA_RULE = {f"linear_{name}": 8 for name in ("key_head_dim", "value_head_dim", "num_key_heads", "num_value_heads")}
+HYBRID = LLAMA | {"layer_types": ["linear_attention", "full_attention"], "head_dim": 8}
+QWEN_HYBRID = HYBRID | DELTA_RULE | {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+QWEN_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "experts_implementation": "eager"}
+QWEN_EXPERTS |= {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
+MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 4, "mamba_chunk_size": 8}
+RECURRENT_FAMILIES = {
+    "qwen3_5_text": QWEN_HYBRID,
+    "qwen3_5_moe_text": QWEN_HYBRID | QWEN_EXPERTS,
+    "qwen3_next": QWEN_HYBRID | QWEN_EXPERTS,
+    "lfm2": LLAMA | {"layer_types": ["conv", "full_attention"], "conv_bias": True},
+    "granitemoehybrid": HYBRID | MAMBA | EXPERTS | {"shared_intermediate_size": 16},
+    "falcon_h1": LLAMA | MAMBA | {"mamba_d_ssm": 64, "head_dim": 8},  # Each layer is both recurrent and attention.
+}
+FAST_FAMILIES = RECURRENT_FAMILIES | {
     "llama": LLAMA | {"attention_dropout": 0.3},
     "qwen2": LLAMA | {"tie_word_embeddings": True},
     "qwen3": LLAMA | {"head_dim": 8},
@@ -35,6 +49,12 @@ FAST_FAMILIES = {
     "granite": LLAMA | {"logits_scaling": 3.0, "embedding_multiplier": 2.0, "attention_multiplier": 0.5},
     "cohere": LLAMA | {"logit_scale": 0.5},
     "mixtral": LLAMA | EXPERTS | {"router_jitter_noise": 0.2},
+    "gpt_oss": LLAMA | WINDOW | EXPERTS | {"num_experts_per_tok": 2},  # Attention sinks.
+    # Its last two layers reuse the keys of the first two.
+    "gemma4_text": LLAMA
+    | WINDOW
+    | {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": WINDOW["layer_types"] * 2}
+    | {"global_head_dim": 16, "hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": len(VOCABULARY)},
 }
 PLAIN_FAMILIES = {
     "bloom": SHAPE,  # ALiBi.
@@ -43,7 +63,6 @@ PLAIN_FAMILIES = {
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},  # No attention at all.
 }
 FAMILIES = FAST_FAMILIES | PLAIN_FAMILIES
-DELTA_RULE = {f"linear_{name}": 8 for name in ("key_head_dim", "value_head_dim", "num_key_heads", "num_value_heads")}
 TOWERS = {
     "qwen3_5": (
         DELTA_RULE | {"layer_types": ["linear_attention", "full_attention"], "head_dim": 32},

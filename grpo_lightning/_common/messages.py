@@ -4,6 +4,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from grpo_lightning._common.images import is_image_part
+
 Message = dict[str, Any]
 Prompt = str | list[Message]
 # Where a tokenizer's `response_template` puts what the model wrote in <think> tags.
@@ -18,7 +20,10 @@ def texts_of(content: Any) -> list[str]:
 
 
 def text_in(message: Mapping[str, Any]) -> str:
-    return "\n".join(texts_of(message.get("content")))
+    content = message.get("content")
+    return "\n".join(
+        texts_of([part for part in content if not is_image_part(part)] if isinstance(content, list) else content)
+    )
 
 
 def is_prefill(prompt: str | Sequence[Message]) -> bool:

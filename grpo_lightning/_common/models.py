@@ -34,6 +34,13 @@ def decoder_name(model: Any) -> str:
     return next(name for name, module in model.named_modules() if module is decoder)
 
 
+def tower_parameters(model: nn.Module) -> list[nn.Parameter]:
+    """Those that no text goes through: of the towers for images and audio, and of their projectors."""
+    whole = causal_lm(model)
+    for_text = {*whole.get_decoder().parameters(), *(whole.get_output_embeddings() or nn.Module()).parameters()}
+    return [parameter for parameter in whole.parameters() if parameter not in for_text]
+
+
 def misplaced(report: Any) -> list[str]:
     """The weights that `load_adapter` missed or left unused. PEFT saves trained embeddings under several names."""
     unused = [name for name in report.unexpected_keys if not re.search(r"\.(modules_to_save|token_adapter)\.", name)]

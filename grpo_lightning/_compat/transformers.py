@@ -3,6 +3,10 @@
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest import mock
+
+from transformers import ProcessorMixin
+from transformers.utils import PushToHubMixin
 
 from grpo_lightning._compat.library import Library
 
@@ -34,6 +38,30 @@ def layer_class_names(model: object) -> Collection[str]:
 
 def is_stateful(model: object) -> bool:
     return getattr(model, "_is_stateful", False)
+
+
+class SavedSettings(PushToHubMixin):
+    """Stands in for a part of a processor that is never called. It is saved as it was read."""
+
+    _auto_class = None
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self._settings = settings
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(self._settings)
+
+
+@contextmanager
+def accepting_saved_settings() -> Iterator[None]:
+    """A processor that is built in this context takes `SavedSettings` for any of its parts."""
+    check = transformers.get(ProcessorMixin, "check_argument_for_proper_class")
+
+    def check_others(processor: Any, name: str, part: object) -> Any:
+        return SavedSettings if isinstance(part, SavedSettings) else check(processor, name, part)
+
+    with mock.patch.object(ProcessorMixin, "check_argument_for_proper_class", check_others):
+        yield
 
 
 def conversions_at_loading(model: object) -> Any:

@@ -1,15 +1,20 @@
 """Prompts as tokens, and what becomes of those that are too long."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 from lightning.pytorch.utilities import rank_zero_warn
+from PIL.Image import Image
 
 from grpo_lightning._common.messages import Prompt
+from grpo_lightning.data.pictures import sizes_of
 from grpo_lightning.data.prompts import UNKNOWN_SIZE, Prompts
 from grpo_lightning.policy.chat_template import ChatTemplate
 from grpo_lightning.policy.tokens import encode_prompt
+from grpo_lightning.policy.types import PromptImage
+from grpo_lightning.policy.vision import SMALL_IMAGE, Size, Vision
 
 LongPrompts = Literal["refuse", "drop", "truncate"]
 # Beyond so many, only those prompts are tokenized beforehand that might be too long.
@@ -25,6 +30,8 @@ class PromptEncoder:
         why: Where the limit comes from.
         vocabulary_size: The number of tokens that the model has embeddings for.
         exact_beyond: A length below the limit beyond which a bound will not do, because it decides something.
+        use_vision: Gives the model's processor, which is loaded only for data with images.
+        has_images: Whether the run has some. A text must then not hold their placeholder.
     """
 
     template: ChatTemplate
@@ -33,14 +40,32 @@ class PromptEncoder:
     why: str
     vocabulary_size: int
     exact_beyond: int = UNKNOWN_SIZE
+    use_vision: Callable[[], Vision] | None = None
+    has_images: bool = False
 
-    def __call__(self, prompt: Prompt) -> list[int]:
-        """The end stays, because that is where the question and the start of the answer are."""
-        token_ids = self.whole(prompt)
-        return token_ids[-self.limit :] if self.limit and self.long_prompts == "truncate" else token_ids
+    def __call__(self, prompt: Prompt, sizes: Sequence[Size] = ()) -> list[int]:
+        """`sizes` are those of its images. The end stays, where the question and the start of the answer are."""
+        token_ids = self.whole(prompt, sizes)
+        start = max(0, len(token_ids) - self.limit) if self.limit and self.long_prompts == "truncate" else 0
+        for span in self._vision.spans(token_ids, sizes) if sizes else ():
+            start = span.stop if span.start < start < span.stop else start
+        return token_ids[start:]
 
-    def whole(self, prompt: Prompt) -> list[int]:
-        return self.checked(encode_prompt(self.template, prompt))
+    def whole(self, prompt: Prompt, sizes: Sequence[Size] = ()) -> list[int]:
+        if sizes:
+            _ = self._vision  # It may bring the chat template.
+        return self.expanded(self.checked(encode_prompt(self.template, prompt)), sizes)
+
+    def expanded(self, token_ids: list[int], sizes: Sequence[Size]) -> list[int]:
+        return self._vision.expand(token_ids, sizes) if sizes or self.has_images else token_ids
+
+    def locate(self, token_ids: list[int], pictures: Sequence[Image]) -> tuple[PromptImage, ...]:
+        return self._vision.locate(token_ids, pictures) if pictures else ()
+
+    @property
+    def _vision(self) -> Vision:
+        assert self.use_vision is not None
+        return self.use_vision()
 
     def checked(self, token_ids: list[int]) -> list[int]:
         if (last := max(token_ids, default=0)) >= self.vocabulary_size:
@@ -62,6 +87,9 @@ class PromptEncoder:
 
     def admit(self, prompts: Prompts) -> tuple[Prompts, int]:
         """The prompts that stay, and a length that none of them exceeds."""
+        if prompts.has_images and not self.has_images:
+            self._length(prompts, next(index for index, row in enumerate(prompts) if sizes_of(row)))
+            return replace(self, has_images=True).admit(prompts)
         lengths = self._lengths(prompts)
         is_long = lengths > (self.limit or UNKNOWN_SIZE)
         if self.limit is None or not is_long.any():
@@ -74,7 +102,9 @@ class PromptEncoder:
         if self.long_prompts == "refuse":
             raise ValueError(f'{found} That goes for {count}. Set `long_prompts` to "drop" or "truncate" to go on.')
         if self.long_prompts == "truncate":
-            rank_zero_warn(f"{found} {count} lose their start.")
+            rank_zero_warn(
+                f"{found} {count} lose their start{', and any image that reaches into it' * prompts.has_images}."
+            )
             return prompts, self.limit
         rank_zero_warn(f"{found} {count} are dropped.")
         return prompts.select(~is_long), int(lengths[~is_long].max(initial=0))
@@ -90,9 +120,18 @@ class PromptEncoder:
         lengths[unsure] = [self._length(prompts, index) for index in unsure.tolist()]
         return lengths
 
+    def _bound(self, prompt: Prompt, sizes: Sequence[Size]) -> int | None:
+        """For images of ever new sizes, each of which takes long to measure, if it is within the limit."""
+        if not sizes or None in (bounds := list(map(self._vision.most_tokens, sizes))):
+            return None
+        bound = len(self.whole(prompt, [SMALL_IMAGE] * len(sizes))) + sum(filter(None, bounds))
+        return bound if bound <= min(self.limit or UNKNOWN_SIZE, self.exact_beyond) else None
+
     def _length(self, prompts: Prompts, index: int) -> int:
+        row = prompts[index]
+        sizes = sizes_of(row) if prompts.has_images else []
         try:
-            length = len(self.whole(prompts[index]["prompt"]))
+            length = self._bound(row["prompt"], sizes) or len(self.whole(row["prompt"], sizes))
         except Exception as error:
             raise ValueError(f"{prompts.describe(index)} has a prompt that is unusable: {error}.") from error
         if not length:

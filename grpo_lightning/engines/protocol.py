@@ -7,6 +7,8 @@ from typing import Any
 
 from grpo_lightning.engines.sampling import Sampling
 from grpo_lightning.policy.policy import Policy
+from grpo_lightning.policy.types import PromptImage
+from grpo_lightning.policy.vision import Vision
 
 
 @dataclass(frozen=True)
@@ -15,11 +17,13 @@ class Request:
 
     Attributes:
         limit: The most tokens in each, if that is less than `max_completion_length`.
+        images: Those that the prompt holds, in order. Its ids already have all of each one's tokens.
     """
 
     prompt: list[int]
     seeds: list[int]
     limit: int | None = None
+    images: Sequence[PromptImage] = ()
 
     def max_tokens(self, sampling: Sampling) -> int:
         return min(self.limit or sampling.max_completion_length, sampling.max_completion_length)
@@ -48,12 +52,16 @@ class Engine(ABC):
         renormalises: See `Completion.logprobs`.
         overlap: Whether the next rollout should be submitted before this one is trained on.
         tokenizer: What reads the tokens, for `stop_strings`. Set it before the engine starts.
+        takes_images: Whether it reads a request's `images`, and never samples the `suppress_tokens`.
+        vision: In a run with images, the processor and what it makes of them. It is set before the engine starts.
     """
 
     is_the_policy = True
     renormalises = False
     overlap = False
     tokenizer: Any = None
+    takes_images = False
+    vision: Vision | None = None
 
     def connect(self, policy: Policy) -> None:  # noqa: B027 (optional)
         """Learn which policy to run. Called before the first `generate`."""

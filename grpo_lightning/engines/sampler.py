@@ -91,7 +91,9 @@ def _quantiles(probabilities: Tensor, shares: Tensor) -> Tensor:
 
 
 def candidates(probabilities: Tensor, sampling: Sampling) -> Tensor:
-    """`probabilities` with zeros for what min-p, top-k and top-p exclude, in vLLM's order. Ties at a boundary stay."""
+    """`probabilities` with zeros for what `sampling` excludes, in vLLM's order. Ties at a boundary stay."""
+    if sampling.suppress_tokens:
+        probabilities = probabilities.index_fill(-1, to_device(sampling.suppress_tokens, probabilities.device), 0.0)
     if sampling.min_p:
         probabilities = probabilities * (probabilities >= sampling.min_p * probabilities.amax(-1, keepdim=True))
     if 0 < sampling.top_k < probabilities.shape[-1]:
@@ -106,6 +108,6 @@ def candidates(probabilities: Tensor, sampling: Sampling) -> Tensor:
 
 def candidates_log_mass(sampling: Sampling) -> Callable[[Tensor], Tensor] | None:
     """What takes log-probs to the log of the probability that `sampling` leaves, or None if it leaves all."""
-    if sampling.top_p == 1 and not sampling.top_k and not sampling.min_p:
+    if sampling.top_p == 1 and not sampling.top_k and not sampling.min_p and not sampling.suppress_tokens:
         return None
     return lambda logprobs: candidates(logprobs.exp(), sampling).sum(-1).log()

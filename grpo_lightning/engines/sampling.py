@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from grpo_lightning._common.arguments import require_integer, require_number
+from grpo_lightning._common.arguments import require_instance, require_integer, require_number
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +18,7 @@ class Sampling:
         min_p: Sample from the tokens that are at least this share as likely as the most likely one.
         stop_strings: End a completion, or a turn of one, with the token that completes any of these.
         max_tool_calling_iterations: The most turns whose tool calls are answered. The length limit applies anyway.
+        suppress_tokens: The ids of tokens that are never sampled. In a run with images, their placeholders are added.
     """
 
     num_generations: int = 8
@@ -28,6 +29,7 @@ class Sampling:
     min_p: float | None = None
     stop_strings: list[str] | None = None
     max_tool_calling_iterations: int | None = None
+    suppress_tokens: list[int] | None = None
 
     def __post_init__(self) -> None:
         require_integer("num_generations", self.num_generations, minimum=1)
@@ -43,3 +45,7 @@ class Sampling:
         object.__setattr__(self, "stop_strings", list(strings) or None)
         if self.max_tool_calling_iterations is not None:
             require_integer("max_tool_calling_iterations", self.max_tool_calling_iterations, minimum=0)
+        if self.suppress_tokens is not None:
+            require_instance("suppress_tokens", self.suppress_tokens, list, "Give it the tokens' ids.")
+            for token in self.suppress_tokens:
+                require_integer("suppress_tokens", token, minimum=0)

@@ -23,7 +23,7 @@ from grpo_lightning.policy.capacity import capacity_within, default_gigabytes
 from grpo_lightning.policy.graphs import Graphs, rounded, rounded_tokens
 from grpo_lightning.policy.paths import FAST
 from grpo_lightning.policy.policy import Policy
-from grpo_lightning.policy.types import Capacity
+from grpo_lightning.policy.types import Capacity, Group
 from grpo_lightning.policy.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -44,6 +44,7 @@ class TorchEngine(Engine):
             when a graph is captured or checked.
     """
 
+    takes_images = True
     # Set once memory has run out.
     _most_rows: int | None = None
 
@@ -93,6 +94,7 @@ class TorchEngine(Engine):
             completion_length=sampling.max_completion_length,
             shares_prompts=policy.path is FAST,
             slot_length=rounded_tokens(prompt_length) if replays else prompt_length,
+            state_bytes=policy.state_bytes,
         )
         complete = partial(_complete, policy, sampling, ending, ranks)
         if ranks.size > 1:
@@ -161,7 +163,8 @@ def _complete(
     wanted = sum(len(request.seeds) for request in requests)
     requests = [*requests, *[IDLE] * (ranks.maximum(len(requests)) - len(requests))]
     sampler = Sampler(requests, sampling, ending, causal_lm(policy.model).device)
-    prompts, counts = [request.prompt for request in requests], [len(request.seeds) for request in requests]
+    prompts = [Group(request.prompt, [], images=request.images) for request in requests]
+    counts = [len(request.seeds) for request in requests]
     policy.decode(
         prompts, counts, sampler if ranks.size == 1 else _InLockstep(sampler, wanted, ranks), capacity, graphs
     )

@@ -1,33 +1,56 @@
 """Routes a model's attention to a layout, an object that knows which tokens of a flat batch belong together."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
 
 from grpo_lightning._common.modes import without_autocast
+from grpo_lightning.policy.recurrent import Mixer
 
 IMPLEMENTATION = "grpo_lightning"
+# This one also gets the rule of each layer's mask, which alone says whether an image's tokens see each other.
+WITH_MASKS = "grpo_lightning_with_masks"
 
-# Keywords that reach an attention function without asking anything of it. Any other (a cap on the scores, sinks, a
-# bias, a sparse index) may change the result only at lengths that no check reaches, so it rules the fast path out.
+# Keywords that reach an attention function without asking anything of it. Any other (a cap on the scores, a bias, a
+# sparse index) may change the result only at lengths that no check reaches, so it rules the fast path out.
 INERT_KEYWORDS = frozenset({"position_ids", "cache_position", "return_dict", "deterministic", "output_router_logits"})
+
+# Whether a query sees a key, from the numbers of the batch, the head, the query and the key.
+MaskRule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
 class Unsupported(Exception):
     """The model does something that the fast path does not reproduce."""
 
 
+class Attention(NamedTuple):
+    """How one layer attends.
+
+    Attributes:
+        window: The most tokens that a token sees, itself included.
+        sinks: For each head, the score of a key that every token sees, and whose value is zero.
+        rule: That of the model's own mask, in a pass that may have images.
+    """
+
+    scale: float
+    window: int | None = None
+    sinks: Tensor | None = None
+    rule: MaskRule | None = None
+
+
 class Layout(ABC):
-    """Computes attention for one forward pass. It travels as a keyword, so recomputed layers find it again."""
+    """Mixes the tokens of one forward pass. It travels as a keyword, so recomputed layers find it again."""
 
     @abstractmethod
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        """Attention of one layer, in which a token sees at most `window` tokens, itself included.
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, how: Attention) -> Tensor:
+        """Inputs and result are [batch, heads, tokens, head size]. Keys and values may have fewer heads."""
 
-        Inputs and result are [batch, heads, tokens, head size]. Keys and values may have fewer heads.
-        """
+    @abstractmethod
+    def mix(self, mixer: Mixer, inputs: Tensor) -> Tensor:
+        """A recurrent layer's outputs. They and its inputs are [batch, tokens, width]."""
 
 
 def _attend_by_layout(
@@ -35,27 +58,31 @@ def _attend_by_layout(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor | None = None,
+    attention_mask: Tensor | MaskRule | None = None,
     *,
     layout: Layout | None = None,
     scaling: float | None = None,
     sliding_window: int | None = None,
+    s_aux: Tensor | None = None,
     is_causal: bool | None = None,
     **keywords: Any,
 ) -> tuple[Tensor, None]:
     if layout is None:
         raise Unsupported("its layers do not pass keywords on to their attention")
-    if attention_mask is not None or not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
+    is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    if isinstance(attention_mask, Tensor) or not is_causal:
         raise Unsupported("its attention has a mask of its own")
     for name in keywords.keys() - INERT_KEYWORDS:
         if isinstance(keywords[name], Tensor) or keywords[name]:
             raise Unsupported(f"its attention uses `{name}`")
 
-    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    how = Attention(query.shape[-1] ** -0.5 if scaling is None else scaling, sliding_window, s_aux, attention_mask)
     # Under autocast, rotary embeddings leave queries and keys in fp32 beside 16-bit values.
     with without_autocast(query.device.type):
-        output = layout.attend(query.to(value.dtype), key.to(value.dtype), value, scale, sliding_window)
+        output = layout.attend(query.to(value.dtype), key.to(value.dtype), value, how)
     return output.transpose(1, 2).contiguous(), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attend_by_layout)
+AttentionInterface.register(WITH_MASKS, _attend_by_layout)
+AttentionMaskInterface.register(WITH_MASKS, lambda *, mask_function, **_: mask_function)

@@ -1,4 +1,4 @@
-"""The decoder's keys and values: one copy of each prompt's, and each running row's own."""
+"""The decoder's keys, values and recurrent states: one copy of each prompt's, and each running row's own."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from grpo_lightning._common.devices import to_device
+from grpo_lightning.policy.recurrent import State
 from grpo_lightning.policy.workspace import Workspace
 
 
@@ -76,9 +77,11 @@ class Cache:
         numbers: The rows' numbers, on the device.
         device_lengths: `lengths`, on the device.
         places: The rows' places, on the device.
-        layers: Each layer's keys and values.
+        layers: Each attention layer's keys and values.
+        states: Each recurrent layer's state in each slot, and at each place.
         needs_reach: Whether some layer reads every row as far as it is told to, whatever that row's length.
         prompt_lengths: Those of each slot, on the device.
+        next_positions: For each slot, the position of the token after its prompt.
         groups: The place of each member of each slot, [slots, largest group], with 0 where there is none.
     """
 
@@ -87,10 +90,12 @@ class Cache:
     ) -> None:
         self.shape, self._device, self._workspace, self._batch_size = shape, device, workspace, batch_size
         self.layers: list[tuple[Store, Store]] = []
+        self.states: list[tuple[State, State]] = []
         self.needs_reach = False
         self._table = workspace.zeros((len(Batch._fields), shape.rows), torch.long, device)
         self.groups = workspace.zeros((shape.prompts, shape.largest_group), torch.long, device)
         self.prompt_lengths = workspace.zeros((shape.prompts,), torch.long, device).fill_(1)
+        self.next_positions = workspace.zeros((shape.prompts,), torch.long, device)
         self._set_rows([], [], [])
 
     def layer(self, depth: int, key: Tensor, value: Tensor) -> tuple[Store, Store]:
@@ -98,6 +103,20 @@ class Cache:
         if depth == len(self.layers):
             self.layers.append((self._store(key), self._store(value)))
         return self.layers[depth]
+
+    def prompt_state(self, depth: int, like: State) -> State:
+        """Made on first use, as the keys are."""
+
+        def zeros(count: int) -> State:
+            return {name: self._workspace.zeros((count, *x.shape[1:]), x.dtype, x.device) for name, x in like.items()}
+
+        if depth == len(self.states):
+            self.states.append((zeros(self.shape.prompts), zeros(self.shape.rows)))
+        return self.states[depth][0]
+
+    @property
+    def own_states(self) -> list[Tensor]:
+        return [tensor for _, own in self.states for tensor in own.values()]
 
     def _store(self, like: Tensor) -> Store:
         shape, heads, size = self.shape, like.shape[1], like.shape[3]
@@ -109,6 +128,11 @@ class Cache:
     def add(self, rows: Sequence[Row]) -> None:
         free = sorted(set(range(len(self.rows) + len(rows))) - set(self._places))
         self._set_rows([*self.rows, *rows], self.lengths + [0] * len(rows), self._places + free[: len(rows)])
+        if self.states:
+            slots, places = to_device([[row.slot for row in rows], free[: len(rows)]], self._device)
+            for prompts, own in self.states:
+                for name, tensor in own.items():
+                    tensor.index_copy_(0, places, prompts[name].index_select(0, slots))
 
     def drop(self, finished: Sequence[bool]) -> Tensor:
         """Remove finished rows, and return where the others were among `rows`."""
@@ -121,6 +145,8 @@ class Cache:
             used = max(length for length, place in zip(lengths, places, strict=True) if place in moves)
             for store in (store for layer in self.layers for store in layer):
                 store.own[targets, :, :used] = store.own[sources, :, :used]
+            for state in self.own_states:
+                state[targets] = state[sources]
         self._set_rows([self.rows[index] for index in kept], lengths, [moves.get(place, place) for place in places])
         return to_device(kept, self._device, torch.long)
 

@@ -1,8 +1,10 @@
-"""Attention that fills the decoder's cache, and attention that reads it."""
+"""The pass that fills the decoder's cache, and the step that reads it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import count
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,16 +12,19 @@ from torch import Tensor
 from typing_extensions import override
 
 from grpo_lightning._common.devices import to_device
-from grpo_lightning.policy.attention import Layout
+from grpo_lightning.policy.attention import Attention, Layout
 from grpo_lightning.policy.cache import Cache, Store
 from grpo_lightning.policy.flash import MOST_SEQUENCES, Sequences, attend_to_first, can_flash
 from grpo_lightning.policy.packed import PackedRow
 from grpo_lightning.policy.partial_attention import HIDDEN, Part, attend_part, combined
+from grpo_lightning.policy.recurrent import Mixer
+from grpo_lightning.policy.split import SplitModel
+from grpo_lightning.policy.tower import Seen
 from grpo_lightning.policy.types import Group
 
 
 class Prefill(PackedRow):
-    """A pass over some prompts, which leaves their keys and values in `slots` of `cache`.
+    """A pass over some prompts, which leaves their keys, values and states in `slots` of `cache`.
 
     Args:
         prompts: In sorted order.
@@ -31,11 +36,9 @@ class Prefill(PackedRow):
         ends: For each prompt, the index of its last token among `token_ids`.
     """
 
-    def __init__(
-        self, prompts: Sequence[list[int]], slots: Sequence[int], cache: Cache, known: tuple[int, int]
-    ) -> None:
-        device, lengths = cache.groups.device, list(map(len, prompts))
-        super().__init__([Group(prompt, []) for prompt in prompts], device)
+    def __init__(self, prompts: Sequence[Group], slots: Sequence[int], cache: Cache, known: tuple[int, int]) -> None:
+        device, lengths = cache.groups.device, [len(one.prompt) for one in prompts]
+        super().__init__([replace(one, completions=[]) for one in prompts], device)
         self._cache, self._depths, (self._known_slot, self._known) = cache, count(), known
         self.token_ids, self.positions = self.token_ids[:, self._known :], self.positions[:, self._known :]
         self.ends = to_device([path[-1] - self._known for path in self.tree.paths], device)
@@ -45,12 +48,28 @@ class Prefill(PackedRow):
             np.concatenate(self.tree.paths),
         )
         self._slots, self._positions, self._sources = to_device(np.stack(copies), device)
-        cache.prompt_lengths.index_copy_(0, *to_device([slots, lengths], device))
+        self._own_slots, own_lengths = to_device([slots, lengths], device)
+        cache.prompt_lengths.index_copy_(0, self._own_slots, own_lengths)
+        self._state_depths = count()
 
     @override
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+    def run(self, split: SplitModel, seen: Seen | None, **options: Any) -> Any:
+        output = super().run(split, seen, **options)
+        self._cache.next_positions.index_copy_(0, self._own_slots, to_device(self.next_positions, self.ends.device))
+        return output
+
+    @override
+    def mix(self, mixer: Mixer, inputs: Tensor) -> Tensor:
+        segments = self.segments(mixer)
+        (outputs, state), numbers = segments.run(mixer, inputs), to_device(segments.prompt_numbers, inputs.device)
+        for name, store in self._cache.prompt_state(next(self._state_depths), state).items():
+            store.index_copy_(0, self._own_slots, state[name].index_select(0, numbers))
+        return outputs
+
+    @override
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, how: Attention) -> Tensor:
         stores = self._cache.layer(next(self._depths), key, value)
-        self._cache.needs_reach |= not _takes_flash(self._cache, key, value, window)
+        self._cache.needs_reach |= not _takes_flash(self._cache, key, value, how.window)
         if known := self._known:
             query = torch.cat([query.new_zeros(*query.shape[:2], known, query.shape[3]), query], dim=2)
             key, value = (
@@ -59,14 +78,14 @@ class Prefill(PackedRow):
             )
         for store, new in zip(stores, (key, value), strict=True):
             store.prompts[self._slots, :, self._positions] = new[0].transpose(0, 1).index_select(0, self._sources)
-        return super().attend(query, key, value, scale, window)[:, :, known:]
+        return super().attend(query, key, value, how)[:, :, known:]
 
 
 class NextToken(Layout):
     """One step: the newest token of each row attends to the row's prompt and to the row's own tokens.
 
     The query heads that share a key head, and the rows that share a prompt, are rows of one matrix product. So each
-    key is read once. Nothing here reads a value on the host, and doing a step twice changes nothing.
+    key is read once. Nothing here reads a value on the host, and repeating a step changes only recurrent states.
 
     Args:
         cache: It is read and written.
@@ -80,26 +99,39 @@ class NextToken(Layout):
         self._cache, self._batch, self._reach, self._layers = cache, cache.batch, reach, iter(cache.layers)
         self._arange = partial(torch.arange, device=cache.groups.device)
         newest = self._batch.lengths - 1
-        self.positions, self._newest = cache.prompt_lengths[self._batch.slots] + newest, newest.view(-1, 1, 1, 1)
+        self.positions, self._newest = cache.next_positions[self._batch.slots] + newest, newest.view(-1, 1, 1, 1)
+        self._states = iter(cache.states)
         # Layers of one kind share these.
         self._orders: dict[int, tuple[Tensor, Tensor]] = {}
         self._sequences: dict[tuple[int, int], tuple[Tensor, Sequences, Tensor]] = {}
         self._masks: dict[tuple[int | None, int], tuple[Tensor, Tensor]] = {}
 
     @override
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+    def mix(self, mixer: Mixer, inputs: Tensor) -> Tensor:
+        before = {name: store[: len(inputs)] for name, store in next(self._states)[1].items()}
+        outputs, after = mixer.run(inputs, before)
+        for name, tensor in after.items():
+            if tensor is not before[name]:
+                before[name].copy_(tensor)
+        return outputs
+
+    @override
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, how: Attention) -> Tensor:
         (keys, values), (rows, heads) = next(self._layers), key.shape[:2]
         for store, new in ((keys, key), (values, value)):
             store.own.scatter_(2, self._newest.expand_as(new), new)
         query = query.reshape(rows, heads, -1, query.shape[-1])
-        if _takes_flash(self._cache, key, value, window):
-            shared, own = self._in_one_launch(query, keys, values, scale)
+        if _takes_flash(self._cache, key, value, how.window):
+            shared, own = self._in_one_launch(query, keys, values, how.scale)
         else:
-            shared, own = self._under_masks(query, keys, values, scale, window)
+            shared, own = self._under_masks(query, keys, values, how.scale, how.window)
         cells, sharers = self._order(heads)[1], query.shape[2]
         output = shared.output.reshape(-1, *own.output.shape[2:]).index_select(0, cells).view_as(own.output)
         log_mass = shared.log_mass.reshape(-1, sharers).index_select(0, cells).view_as(own.log_mass)
-        return combined(Part(output, log_mass), own).reshape(rows, -1, 1, value.shape[-1])
+        output = combined(Part(output, log_mass), own)
+        if how.sinks is not None:
+            output *= (log_mass.logaddexp(own.log_mass) - how.sinks.view(heads, sharers)).sigmoid()[..., None]
+        return output.reshape(rows, -1, 1, value.shape[-1])
 
     def _in_one_launch(self, query: Tensor, keys: Store, values: Store, scale: float) -> tuple[Part, Part]:
         """To flash attention, each head of each prompt and of each row is a sequence with a single head."""

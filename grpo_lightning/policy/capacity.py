@@ -2,9 +2,11 @@
 
 import torch
 from torch import nn
+from transformers.cache_utils import CacheLayerMixin
 
 from grpo_lightning._common.models import causal_lm, vocabulary_size
 from grpo_lightning.policy.linears import copied_bytes
+from grpo_lightning.policy.recurrent import recurrent_layers
 from grpo_lightning.policy.types import Capacity
 
 # The default bound depends on nothing that varies, so that a resumed run forms the same batches and rounds alike.
@@ -34,13 +36,17 @@ def capacity_within(
     completion_length: int,
     shares_prompts: bool,
     slot_length: int = 0,
+    state_bytes: int = 0,
 ) -> Capacity:
     """For `prompts` groups, each at most this large. Without `shares_prompts`, each row keeps its prompt's keys.
 
     Each prompt gets `slot_length` tokens if that fits, so that prompts of other lengths can use the same CUDA graph.
+    Each prompt and each row also has `state_bytes` in recurrent layers.
     """
     token = bytes_per_token(model)
     row, prompt = token * completion_length + BYTES_PER_LOGIT * vocabulary_size(model), token * prompt_length
+    # Checking a CUDA graph takes a copy of the rows' states.
+    row, prompt = row + state_bytes * (2 if causal_lm(model).device.type == "cuda" else 1), prompt + state_bytes
     if not shares_prompts:
         row, prompt = row + prompt, 0
     budget = round(gigabytes * 1e9)
@@ -50,8 +56,8 @@ def capacity_within(
             " TorchEngine's `decoding_gigabytes`, or lower `max_completion_length`."
         )
 
-    slot_length = slot_length if shares_prompts and row + token * slot_length <= budget else 0
-    prompt = max(prompt, token * slot_length)
+    slot_length = slot_length if shares_prompts and row + token * slot_length + state_bytes <= budget else 0
+    prompt = max(prompt, token * slot_length + state_bytes)
     copies = copied_bytes(model) if shares_prompts else 0
     copies_weights = copies <= (budget - row - prompt) / 2
     budget -= copies if copies_weights else 0
@@ -70,4 +76,5 @@ def bytes_per_token(model: nn.Module) -> int:
     head_size = next(filter(None, sizes), None) or config.hidden_size // heads
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else language_model.dtype
     key_heads = getattr(config, "num_key_value_heads", None) or heads
-    return 2 * config.num_hidden_layers * key_heads * head_size * dtype.itemsize
+    keyless = sum(not isinstance(layer, CacheLayerMixin) for layer in recurrent_layers(config).values())
+    return 2 * (config.num_hidden_layers - keyless) * key_heads * head_size * dtype.itemsize

@@ -9,6 +9,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from grpo_lightning._common.images import IMAGE_PART, count_image_parts, is_image_part
 from grpo_lightning._common.messages import Message, is_prefill, prefill_of, texts_of
 
 USUAL_ROLES = ("system", "user", "assistant", "tool")
@@ -108,7 +109,9 @@ class ChatTemplate:
 
     def _fitted(self, chat: Sequence[Message]) -> list[Message]:
         """With its content as strings or as lists of parts, whichever the template shows."""
-        shape = tuple((one["role"], type(one.get("content")), len(_expected_texts(one))) for one in chat)
+        shape = tuple(
+            (one["role"], type(one.get("content")), len(_expected_texts(one)), count_image_parts([one])) for one in chat
+        )
         if shape not in self._forms:
             self._forms[shape] = self._find_form(chat)
         return _in_form(chat, self._forms[shape])
@@ -155,11 +158,16 @@ def _marked(message: Message, place: int) -> Message:
     if not marks:
         return message
     is_string = isinstance(message["content"], str)
-    return message | {"content": marks[0] if is_string else _as_parts(marks)}
+    return message | {
+        "content": marks[0] if is_string else [IMAGE_PART] * count_image_parts([message]) + _as_parts(marks)
+    }
 
 
 def _in_form(chat: Sequence[Message], form: Form) -> list[Message]:
-    return [one if one.get("content") is None else {**one, "content": form(one["content"])} for one in chat]
+    """Only parts can hold an image."""
+    forms = [_as_parts if count_image_parts([one]) else form for one in chat]
+    pairs = zip(chat, forms, strict=True)
+    return [one if one.get("content") is None else {**one, "content": own(one["content"])} for one, own in pairs]
 
 
 def _as_given(content: Any) -> Any:
@@ -173,4 +181,5 @@ def _as_string(content: Any) -> str:
 
 def _as_parts(content: Any) -> list[dict[str, str]]:
     """With no other keys: a table gives every part the key "image" if one has it, and templates look for that key."""
-    return [{"type": "text", "text": text} for text in texts_of(content)]
+    parts = [content] if isinstance(content, str) else content
+    return [dict(IMAGE_PART) if is_image_part(one) else {"type": "text", "text": texts_of([one])[0]} for one in parts]

@@ -16,12 +16,13 @@ from grpo_lightning.policy.cache import Cache, Row, Shape
 from grpo_lightning.policy.cached_attention import NextToken, Prefill
 from grpo_lightning.policy.capacity import bytes_per_token
 from grpo_lightning.policy.graphs import FEWEST_ROWS, FEWEST_TOKENS, Graphs, rounded
-from grpo_lightning.policy.linears import copied_bytes, decoding_linears
+from grpo_lightning.policy.linears import copied_bytes, decoding_linears, training_linears
 from grpo_lightning.policy.loading import context_length
 from grpo_lightning.policy.norms import fused_norms
 from grpo_lightning.policy.prefix_tree import common_length
 from grpo_lightning.policy.split import SplitModel
-from grpo_lightning.policy.types import Capacity, Chooser
+from grpo_lightning.policy.tower import Seen, Tower
+from grpo_lightning.policy.types import Capacity, Chooser, Group
 from grpo_lightning.policy.workspace import Workspace
 
 # Asking which rows have finished makes the host wait for the device, so a GPU is asked only every few tokens.
@@ -31,14 +32,19 @@ GPU_TOKENS_PER_CHECK = 8
 
 def decode_shared(
     model: nn.Module,
-    prompts: Sequence[list[int]],
+    prompts: Sequence[Group],
     counts: Sequence[int],
     chooser: Chooser,
     capacity: Capacity,
+    tower: Tower | None = None,
     graphs: Graphs | None = None,
 ) -> None:
     """Feed `chooser` the logits of `counts[i]` completions of each `prompts[i]` until all have finished."""
-    split = SplitModel(model)
+    split, seen = SplitModel(model), None
+    if tower is not None:
+        # With the stand-ins of a training pass, so that the features do not depend on which of the two computed them.
+        with replaced_forwards(training_linears(model) | fused_norms(model)):
+            seen = tower.see(model, prompts)
     tokens_per_check = CPU_TOKENS_PER_CHECK if causal_lm(model).device.type == "cpu" else GPU_TOKENS_PER_CHECK
     # A row may run on for a while after its end, which can be the model's last position.
     last_position = (context_length(causal_lm(model).config) or sys.maxsize) - 1
@@ -52,10 +58,10 @@ def decode_shared(
             return forward(max(cache.lengths))
         reach = min(rounded(max(cache.lengths), FEWEST_TOKENS), chooser.max_tokens)
         sizes = cache.shape, len(cache.batch.lengths), cache.needs_reach and reach
-        return graphs.run(sizes, lambda: forward(reach))
+        return graphs.run(sizes, lambda: forward(reach), cache.own_states)
 
     with _prepared(model, _shape(prompts, counts, chooser, capacity, graphs), capacity, graphs) as cache:
-        queue = _Queue(prompts, counts, split, cache, capacity.prompts_per_pass)
+        queue = _Queue(prompts, counts, split, seen, cache, capacity.prompts_per_pass)
         states = queue.admit()
         if graphs is not None:
             graphs.begin(model)
@@ -79,11 +85,11 @@ def decode_shared(
 
 
 def _shape(
-    prompts: Sequence[list[int]], counts: Sequence[int], chooser: Chooser, capacity: Capacity, graphs: Graphs | None
+    prompts: Sequence[Group], counts: Sequence[int], chooser: Chooser, capacity: Capacity, graphs: Graphs | None
 ) -> Shape:
     sizes = sum(counts), len(prompts), max(counts)
     rows, slots, group = sizes if graphs is None else map(rounded, sizes, (FEWEST_ROWS, 1, 1))
-    longest = max(capacity.slot_length, *map(len, prompts))
+    longest = max(capacity.slot_length, *(len(one.prompt) for one in prompts))
     shape = Shape(min(rows, capacity.rows), chooser.max_tokens, min(slots, capacity.prompts), longest, group)
     known = [] if graphs is None else sorted(graphs.shapes, key=lambda one: one.tokens)
     return next((other for other in known if all(map(ge, other, shape))), shape)
@@ -114,10 +120,17 @@ class _Queue:
     """
 
     def __init__(
-        self, prompts: Sequence[list[int]], counts: Sequence[int], split: SplitModel, cache: Cache, per_pass: int
+        self,
+        prompts: Sequence[Group],
+        counts: Sequence[int],
+        split: SplitModel,
+        seen: Seen | None,
+        cache: Cache,
+        per_pass: int,
     ) -> None:
         self._prompts, self._split, self._cache, self._prompts_per_pass = prompts, split, cache, per_pass
-        firsts, order = list(accumulate(counts, initial=0)), sorted(range(len(prompts)), key=prompts.__getitem__)
+        self._seen, firsts = seen, list(accumulate(counts, initial=0))
+        order = sorted(range(len(prompts)), key=lambda group: prompts[group].keys)
         self._waiting = deque((firsts[group] + at, group, at) for group in order for at in range(counts[group]))
         self._newest_slot = 0
         self._last_computed: tuple[int, list[int]] = 0, []
@@ -129,7 +142,7 @@ class _Queue:
             return []
         taken, shape = {row.slot for row in self._cache.rows}, self._cache.shape
         rows: list[Row] = []
-        arrivals: list[tuple[int, list[int]]] = []
+        arrivals: list[tuple[int, Group]] = []
         while self._waiting and len(self._cache.rows) + len(rows) < shape.rows:
             number, group, member = self._waiting[0]
             if member == 0:
@@ -147,10 +160,12 @@ class _Queue:
             self._cache.add(rows)
         return [self._last_states[row.slot] for row in rows]
 
-    def _prefill(self, arrivals: list[tuple[int, list[int]]]) -> None:
+    def _prefill(self, arrivals: list[tuple[int, Group]]) -> None:
         """The last prompt's keys are still in its slot, even if that is free: only this pass can overwrite them."""
         (slots, prompts), (last_slot, last) = zip(*arrivals, strict=True), self._last_computed
-        row = Prefill(prompts, slots, self._cache, (last_slot, common_length(last, prompts[0][:-1])))
-        states = self._split.states(row.token_ids, row.positions, row).index_select(0, row.ends)
+        row = Prefill(prompts, slots, self._cache, (last_slot, common_length(last, prompts[0].prompt[:-1])))
+        states = row.run(self._split, self._seen).last_hidden_state[0].index_select(0, row.ends)
         self._last_states.update(zip(slots, states.split(1), strict=True))
-        self._last_computed = arrivals[-1]
+        # A pass cannot begin inside a prompt that has images, or of whose states only the last is kept.
+        if self._seen is None and not self._split.mixers:
+            self._last_computed = slots[-1], prompts[-1].prompt

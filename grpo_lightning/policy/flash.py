@@ -9,6 +9,7 @@ from torch.nn.attention.varlen import AuxRequest, varlen_attn
 
 from grpo_lightning._common.modes import without_cudnn_attention
 from grpo_lightning._compat.torch import flash_attention
+from grpo_lightning.policy.attention import Attention
 
 LARGEST_HEAD = 256
 # CUDA's limit on that side of a kernel's grid.
@@ -36,13 +37,20 @@ def can_flash(key: Tensor, value: Tensor) -> bool:
 
 
 @without_cudnn_attention()
-def attend_causally(
-    query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, scale: float, window: int | None
-) -> Any:
+def attend_causally(query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, how: Attention) -> Any:
     """With gradients. A sequence's queries are its last tokens."""
     options: dict[str, Any] = {"enable_gqa": True} if IS_RECENT else {}
-    visible = (-1 if window is None else window - 1, 0)
-    return varlen_attn(query, key, value, *sequences, scale=scale, window_size=visible, **options)
+    options |= {"scale": how.scale, "window_size": (-1 if how.window is None else how.window - 1, 0)}
+    if how.sinks is None:
+        return varlen_attn(query, key, value, *sequences, **options)
+    output, log_mass = varlen_attn(query, key, value, *sequences, return_aux=AuxRequest(True), **options)
+    log_mass = log_mass.detach().T
+    if torch.is_grad_enabled():
+        # The kernel drops the gradient of its log-sum-exp. The mean score, under fixed weights, has the same one.
+        mean_key: Any = varlen_attn(query.detach(), key.detach(), key, *sequences, **options)
+        mean_score = how.scale * (query.float() * mean_key).sum(-1)
+        log_mass = log_mass + (mean_score - mean_score.detach())
+    return output * (log_mass - how.sinks).sigmoid().to(output.dtype)[..., None]
 
 
 @without_cudnn_attention()

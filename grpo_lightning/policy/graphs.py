@@ -2,7 +2,7 @@
 
 import gc
 import logging
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -77,8 +77,11 @@ class Graphs:
         self._addresses = weights + self.copies.addresses + self.cache.addresses
         self._name, self._is_first_replay = type(causal_lm(model)).__name__, True
 
-    def run(self, sizes: Hashable, step: Callable[[], Tensor]) -> Tensor:
-        """What `step` returns, until the next call. `step` must be safe to repeat, and depend on no other `sizes`."""
+    def run(self, sizes: Hashable, step: Callable[[], Tensor], carried: Sequence[Tensor] = ()) -> Tensor:
+        """What `step` returns, until the next call.
+
+        It must depend on no other `sizes`, and be safe to repeat once the `carried` tensors have been put back.
+        """
         if not self.is_on:
             return step()
         key = sizes, torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
@@ -88,9 +91,13 @@ class Graphs:
             self._capture(key, step, states.device)
             return states
         graph.addresses = self._addresses
-        graph.graph.replay()
         if graph.is_checked and not self._is_first_replay:
+            graph.graph.replay()
             return graph.output
+        before = [tensor.clone() for tensor in carried]
+        graph.graph.replay()
+        for tensor in reversed(carried):
+            tensor.copy_(before.pop())
         return self._checked(graph, step)
 
     def _checked(self, graph: _Graph, step: Callable[[], Tensor]) -> Tensor:

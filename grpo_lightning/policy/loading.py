@@ -18,15 +18,20 @@ from transformers import (
     BitsAndBytesConfig,
     PreTrainedConfig,
     PreTrainedModel,
+    ProcessorMixin,
 )
 from transformers.utils import cached_file
 
 from grpo_lightning._common import secrets
 from grpo_lightning._common.arguments import require_choice
-from grpo_lightning._common.models import auto_class_for, causal_lm
+from grpo_lightning._common.images import IMAGE_PART
+from grpo_lightning._common.models import auto_class_for, causal_lm, tower_parameters
 from grpo_lightning._compat.transformers import NONE_IF_MISSING
 from grpo_lightning.policy import quantization
 from grpo_lightning.policy.adapters import SavedAdapter, add_adapter
+from grpo_lightning.policy.chat_template import ChatTemplate
+from grpo_lightning.policy.processors import PROCESSOR_FILES, load_processor
+from grpo_lightning.policy.vision import Vision
 
 # The options of `from_pretrained` that say where files come from, and so apply to the config and tokenizer too.
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
@@ -52,6 +57,7 @@ class ModelSource:
     Attributes:
         has_long_rope: Whether some run has needed LongRoPE's long frequencies. Later ones then keep them.
         is_language_model_alone: Whether to leave out the class around it, because a new adapter's targets do.
+        vision: Set once some run has had images.
     """
 
     def __init__(
@@ -61,6 +67,7 @@ class ModelSource:
         init_kwargs: Mapping[str, Any],
         trust_remote_code: bool,
         auto_class: Any = AutoModelForCausalLM,
+        processor_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         self._auto_class, self._is_policy = auto_class, auto_class is AutoModelForCausalLM
         if isinstance(model, str | os.PathLike):
@@ -78,7 +85,12 @@ class ModelSource:
                 f"`model` must be a hub id, a folder or a model from `{auto_class.__name__}`, not"
                 f" {type(model).__name__}."
             )
-        self._tokenizer = tokenizer
+        self._processor = tokenizer if isinstance(tokenizer, ProcessorMixin) else None
+        self._tokenizer = tokenizer if self._processor is None else tokenizer.tokenizer
+        self.processor_kwargs = dict(processor_kwargs or {})
+        if self._processor is not None and processor_kwargs:
+            raise ValueError(f"`processor_kwargs` cannot change a built processor. Load it with {processor_kwargs}.")
+        self.vision: Vision | None = None
         self._saved_class: str | None = None
         self.has_long_rope = self.is_language_model_alone = False
         self.init_kwargs = dict(init_kwargs)
@@ -135,6 +147,48 @@ class ModelSource:
         has_its_own = self._has_file("tokenizer_config.json")
         name, options = (self.name, self._hub_options) if has_its_own else self._base(self._hub_options)
         return AutoTokenizer.from_pretrained(name, **options, **self._trust)
+
+    @cached_property
+    def processor(self) -> Any:
+        """The one that was given, or else the first that is saved with the tokenizer, the adapter or the base."""
+        if self._processor is not None:
+            return self._processor
+        shared = {name: value for name, value in self._hub_options.items() if name not in ("revision", "subfolder")}
+        places = [(self.tokenizer_location, shared)]
+        if self.name and (self.built is None or Path(self.name).is_dir() or "/" in self.name):
+            places += [(self.name, self._hub_options), self._base(self._hub_options)]
+        for name, options in places:
+            if name and any(cached_file(name, file, **NONE_IF_MISSING, **options) for file in PROCESSOR_FILES):
+                return load_processor(name, options, self.trusts_remote_code, self.processor_kwargs)
+        return None
+
+    def use_vision(self) -> Vision:
+        """For a prompt with images. An error continues a sentence about that prompt."""
+        if self.vision is None:
+            has_tower = getattr(self.config, "vision_config", None) and hasattr(self.config, "image_token_id")
+            if not has_tower:
+                raise ValueError(
+                    f"it has images, and a {self.config.model_type} model takes only text. Use a vision-language model,"
+                    " or rename the column if it is meant for the rewards alone"
+                )
+            if self.built is None and self.auto_class is not auto_class_for(self.config):
+                raise ValueError(
+                    "it has images, but the adapter or the checkpoint is for the language model without its vision"
+                    " tower. Name the adapter's targets as the whole model does, with `language_model.layers`"
+                )
+            if self.processor is None:
+                raise ValueError("it has images, and no processor is saved with the model. Pass one as `tokenizer`")
+            self.vision = Vision(self.processor, self.config, self.processor_kwargs)
+            # Some models keep a template for text alone with the tokenizer, and the whole one with the processor.
+            shown = ChatTemplate(self.tokenizer).trial([{"role": "user", "content": [IMAGE_PART, "text"]}])
+            if str(self.processor.image_token) not in shown and self.processor.chat_template:
+                self.tokenizer.chat_template = self.processor.chat_template
+        return self.vision
+
+    @property
+    def is_released_run(self) -> bool:
+        """Whether a checkpoint's run began before towers were frozen by default. Its optimizer holds them too."""
+        return self._saved_class == AutoModelForCausalLM.__name__
 
     @property
     def vocabulary_size(self) -> int:
@@ -226,7 +280,9 @@ class ModelSource:
         return cached_file(self.name, filename, **NONE_IF_MISSING, **self._hub_options) is not None
 
 
-def load_policy(source: ModelSource, peft_config: PeftConfig | None, adapter_seed: int) -> nn.Module:
+def load_policy(
+    source: ModelSource, peft_config: PeftConfig | None, adapter_seed: int, trains_tower: bool | None = None
+) -> nn.Module:
     """The model to train, in train mode."""
     if hasattr(source.built, "peft_config") and not isinstance(source.built, PeftModel):
         raise ValueError(
@@ -238,8 +294,8 @@ def load_policy(source: ModelSource, peft_config: PeftConfig | None, adapter_see
     model = source.load()
     if peft_config is not None:
         model = add_adapter(model, peft_config, adapter_seed, source.init_kwargs.get("revision"))
-    if source.built is None and source.auto_class is not AutoModelForCausalLM:
-        _freeze_towers(model)
+    if trains_tower is not None or (source.built is None and not source.is_released_run):
+        _freeze_towers(model, but_vision=bool(trains_tower))
     quantization.prepare_for_training(model)
     _check_trainable(model)
     return model.train()
@@ -254,12 +310,18 @@ def _without_dtype(options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name not in ("dtype", "torch_dtype")}
 
 
-def _freeze_towers(model: nn.Module) -> None:
+def _freeze_towers(model: nn.Module, but_vision: bool) -> None:
     """No text goes through them, and DDP stops at a trainable weight that gets no gradient."""
-    whole = causal_lm(model)
-    kept = {*whole.get_decoder().parameters(), *whole.get_output_embeddings().parameters()}
-    for parameter in set(whole.parameters()) - kept:
-        parameter.requires_grad_(False)
+    has_towers = any(getattr(causal_lm(model).config, f"{kind}_config", None) for kind in ("vision", "audio"))
+    towers = set(tower_parameters(model) if has_towers else ())
+    for name, parameter in model.named_parameters():
+        if parameter in towers and (not but_vision or "audio" in name):
+            parameter.requires_grad_(False)
+    if but_vision and not any(parameter.requires_grad for parameter in towers):
+        raise ValueError(
+            "`train_vision_tower` is on, but no weight of a vision tower is trainable. Use a model that has one, and"
+            ' give an adapter targets in it, such as "all-linear".'
+        )
 
 
 def _check_trainable(model: nn.Module) -> None:
@@ -272,5 +334,6 @@ def _check_trainable(model: nn.Module) -> None:
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ValueError(
             "Nothing to train: every parameter is frozen. Load an adapter with `is_trainable=True`, give"
-            " `peft_config` with `inference_mode=False`, or call `requires_grad_(True)` on what should learn."
+            " `peft_config` with `inference_mode=False`, or call `requires_grad_(True)` on what should learn. An"
+            " adapter in a vision tower needs `train_vision_tower=True`."
         )

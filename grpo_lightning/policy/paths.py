@@ -6,9 +6,11 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
+import PIL.Image
 import torch
 from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor, nn
+from transformers.cache_utils import CacheLayerMixin
 from typing_extensions import override
 
 from grpo_lightning._common.models import causal_lm, vocabulary_size
@@ -16,7 +18,7 @@ from grpo_lightning._common.modes import evaluating, without_gradients
 from grpo_lightning._compat.transformers import is_stateful
 from grpo_lightning.distributed.weights import is_sharded, ranks_sharing
 from grpo_lightning.distributed.zero import forget_aborted_forward
-from grpo_lightning.policy.attention import Unsupported
+from grpo_lightning.policy.attention import Attention, Unsupported
 from grpo_lightning.policy.capacity import default_gigabytes
 from grpo_lightning.policy.decoding import decode_shared
 from grpo_lightning.policy.head import tempered_logprobs
@@ -25,7 +27,9 @@ from grpo_lightning.policy.loading import context_length
 from grpo_lightning.policy.packed import PackedRow, packed_logprobs
 from grpo_lightning.policy.plain import decode_plain, decode_uncached, plain_logprobs
 from grpo_lightning.policy.recomputation import repeated_layers
+from grpo_lightning.policy.recurrent import Mixer, recurrent_layers
 from grpo_lightning.policy.split import SplitModel
+from grpo_lightning.policy.tower import Tower
 from grpo_lightning.policy.types import Capacity, Chooser, Group, Summarise, TokenLogprobs
 
 log = logging.getLogger(__name__)
@@ -42,12 +46,13 @@ MOST_PROBED_WEIGHTS = 16
 
 PROBE_PROMPT_LENGTH = 16
 PROBE_COMPLETION_LENGTH = 6
+PROBE_IMAGE_SIZE = 96, 64
 # The probe outgrows a sliding window up to this size. Every window is also compared with the config's.
 LONGEST_PROBED_WINDOW = 256
 
 
-Logprobs = Callable[[nn.Module, Sequence[Group], float, Summarise, bool], TokenLogprobs]
-Decoder = Callable[[nn.Module, Sequence[list[int]], Sequence[int], Chooser, Capacity], None]
+Logprobs = Callable[[nn.Module, Sequence[Group], float, Summarise, bool, Tower | None], TokenLogprobs]
+Decoder = Callable[[nn.Module, Sequence[Group], Sequence[int], Chooser, Capacity, Tower | None], None]
 
 
 class Path(NamedTuple):
@@ -60,19 +65,24 @@ PLAIN = Path(plain_logprobs, decode_plain)
 UNCACHED = Path(plain_logprobs, decode_uncached)
 
 
-def choose_path(model: nn.Module, try_fast: bool = True) -> Path:
+def choose_path(model: nn.Module, try_fast: bool = True, tower: Tower | None = None) -> Path:
     """The fastest path that agrees with the model's forward. Logs one line if that is slower than was asked for."""
     language_model = causal_lm(model)
-    groups = _probe_groups(model)
+    groups = _probe_groups(model, tower.vision.reserved_tokens if tower else ())
+
+    def obstacle_to(path: Path) -> str | None:
+        in_text = _obstacle(path, model, groups)
+        return in_text or (_obstacle(path, model, _with_an_image(groups, tower), tower) if tower else None)
+
     with evaluating(model), without_gradients():
         with _widest_precision(model, groups):
-            obstacle = _obstacle(FAST, model, groups) if try_fast else None
+            obstacle = obstacle_to(FAST) if try_fast else None
         if try_fast and not obstacle and torch.is_autocast_enabled(language_model.device.type):
             obstacle = _obstacle(FAST, model, groups)  # 16 bits take other kernels.
         if try_fast and not obstacle:
             return FAST
         with _widest_precision(model, groups):
-            cache_obstacle = _obstacle(PLAIN, model, groups)
+            cache_obstacle = obstacle_to(PLAIN)
 
     name = type(language_model).__name__
     warn = rank_zero_only(log.warning)
@@ -96,16 +106,16 @@ def _widest_precision(model: nn.Module, groups: list[Group]) -> AbstractContextM
     return torch.autocast(device, enabled=False)
 
 
-def _obstacle(path: Path, model: nn.Module, groups: list[Group]) -> str | None:
+def _obstacle(path: Path, model: nn.Module, groups: list[Group], tower: Tower | None = None) -> str | None:
     """Why `path` does not hold for `model`, if it does not."""
-    expected, results = plain_logprobs(model, groups, 1.0).logprobs, {}
+    expected, results = plain_logprobs(model, groups, 1.0, tower=tower).logprobs, {}
     gradient_error = 0.0
     try:
         if path is FAST:
-            _check_windows(model)
-            results["packed"] = path.logprobs(model, groups, 1.0, None, False).logprobs
-            gradient_error = _gradient_error(model, groups)
-        results["decoded"] = _replay(path.decode, model, groups)
+            _check_layers(model)
+            results["packed"] = path.logprobs(model, groups, 1.0, None, False, tower).logprobs
+            gradient_error = 0.0 if tower else _gradient_error(model, groups)
+        results["decoded"] = _replay(path.decode, model, groups, tower)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # An architecture that was not written for this can fail in any way.
@@ -118,7 +128,9 @@ def _obstacle(path: Path, model: nn.Module, groups: list[Group]) -> str | None:
     for name, logprobs in results.items():
         difference = (logprobs - expected).square().mean().sqrt()
         if not all(ranks_sharing(model).gather(bool(difference <= allowed))):
-            return f"its {name} log-probs differ from its forward's by {difference:.2g}"
+            return (
+                f"its {name} log-probs{' with an image' if tower else ''} differ from its forward's by {difference:.2g}"
+            )
     if not all(ranks_sharing(model).gather(gradient_error <= min(GRADIENT_SLACK * _tolerance(model), 0.5))):
         return f"its packed gradient differs from its forward's by {gradient_error:.0%}"
     return None
@@ -129,22 +141,23 @@ def _gradient_error(model: nn.Module, groups: list[Group]) -> float:
     """For the weights of the first layer with trainable ones, whose gradient has passed through all later layers."""
     if is_sharded(model):
         return _attention_gradient_error(model, groups)
-    trained = [[one for one in part.parameters() if one.requires_grad] for part in (*repeated_layers(model), model)]
+    layers = repeated_layers(causal_lm(model).get_decoder())
+    trained = [[one for one in part.parameters() if one.requires_grad] for part in (*layers, model)]
     if not (weights := next(filter(None, trained), [])[:MOST_PROBED_WEIGHTS]):
         return 0.0
-    totals = (path.logprobs(model, groups, 1.0, None, False).logprobs.sum() for path in (FAST, PLAIN))
+    totals = (path.logprobs(model, groups, 1.0, None, False, None).logprobs.sum() for path in (FAST, PLAIN))
     return _relative_error(*(torch.autograd.grad(total, weights, materialize_grads=True) for total in totals))
 
 
 def _attention_gradient_error(model: nn.Module, groups: list[Group]) -> float:
-    """A sharded model allows no backward pass outside of a step. Its layers' only shortcut is attention."""
+    """A sharded model allows no backward pass outside of a step. So its attention is checked alone."""
     row = _Recorder(groups, causal_lm(model).device)
     with torch.no_grad():
-        SplitModel(model).states(row.token_ids, row.positions, row)
-    *tensors, scale, window = row.first_call
+        row.run(SplitModel(model), None)
+    *tensors, how = row.first_call
     query, key, value = inputs = [tensor.detach().requires_grad_() for tensor in tensors]
     with torch.autocast(row.token_ids.device.type, enabled=False):
-        outputs = [attend(query, key, value, scale, window) for attend in (row.attend, row.attend_by_sequence)]
+        outputs = [attend(query, key, value, how) for attend in (row.attention.attend, row.attention.by_sequence)]
     return _relative_error(*(torch.autograd.grad(output.square().sum(), inputs) for output in outputs))
 
 
@@ -153,20 +166,39 @@ def _relative_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> flo
     return float(nn.utils.get_total_norm(differences) / nn.utils.get_total_norm(expected).float().clamp(min=1e-12))
 
 
-def _check_windows(model: nn.Module) -> None:
-    """Confirm that every layer is attention with the window that the config gives it."""
+def state_bytes(model: nn.Module) -> int:
+    """What one sequence takes in the recurrent layers of a model on the fast path."""
+    if not recurrent_layers(causal_lm(model).config.get_text_config()):
+        return 0
+    row = _Recorder([Group([0, 0], [])], causal_lm(model).device)
+    with evaluating(model), without_gradients():
+        row.run(SplitModel(model), None)
+    return row.state_bytes
+
+
+def _check_layers(model: nn.Module) -> None:
+    """Confirm that every layer is recurrent, or attention with the window that the config gives it."""
     language_model = causal_lm(model)
     config = language_model.config.get_text_config()
     window = getattr(config, "sliding_window", None)
     windows = {"full_attention": None, "sliding_attention": window}
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    recurrent, split = recurrent_layers(config), SplitModel(model)
+    # A recurrent layer may attend as well.
+    kinds = [
+        "full_attention" if number in recurrent else kind
+        for number, kind in enumerate(kinds)
+        if number not in recurrent or isinstance(recurrent[number], CacheLayerMixin)
+    ]
     if other_kinds := sorted(set(kinds) - windows.keys()):
         raise Unsupported(f"it has {' and '.join(other_kinds)} layers")
-    if is_stateful(language_model) or getattr(config, "attention_chunk_size", None):
+    if ((is_stateful(language_model) or recurrent) and not split.mixers) or getattr(
+        config, "attention_chunk_size", None
+    ):
         raise Unsupported("its layers mix tokens by other means than causal attention")
 
     row = _Recorder([Group([0, 0], [])], language_model.device)
-    SplitModel(model).states(row.token_ids, row.positions, row)
+    row.run(split, None)
     if not row.windows:
         raise Unsupported("it does not use transformers' attention interface")
     if row.windows != [windows[kind] for kind in kinds]:
@@ -177,23 +209,34 @@ class _Recorder(PackedRow):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.windows: list[int | None] = []
+        self.state_bytes = 0
 
     @override
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, how: Attention) -> Tensor:
         if not self.windows:
-            self.first_call: tuple[Any, ...] = query, key, value, scale, window
-        self.windows.append(window)
-        return super().attend(query, key, value, scale, window)
+            sinks = None if how.sinks is None else how.sinks.detach().clone()  # A sharded weight would not stay.
+            self.first_call: tuple[Any, ...] = query, key, value, how._replace(sinks=sinks)
+        self.windows.append(how.window)
+        return super().attend(query, key, value, how)
+
+    @override
+    def mix(self, mixer: Mixer, inputs: Tensor) -> Tensor:
+        outputs, state = self.segments(mixer).run(mixer, inputs)
+        self.state_bytes += sum(tensor[0].numel() * tensor.element_size() for tensor in state.values())
+        return outputs
 
 
-def _probe_groups(model: nn.Module) -> list[Group]:
+def _probe_groups(model: nn.Module, reserved: Sequence[int]) -> list[Group]:
     """Two groups of random tokens, with prompts of unequal length."""
     config = causal_lm(model).config.get_text_config()
     window = getattr(config, "sliding_window", None) or 0
     length = PROBE_PROMPT_LENGTH + (window if window <= LONGEST_PROBED_WINDOW else 0)
     if limit := context_length(config):
         length = min(length, limit - PROBE_COMPLETION_LENGTH)
-    generator, vocabulary = random.Random(0), range(vocabulary_size(model))
+    generator, vocabulary = (
+        random.Random(0),
+        [token for token in range(vocabulary_size(model)) if token not in reserved],
+    )
     return [
         Group(
             generator.choices(vocabulary, k=prompt_length),
@@ -203,13 +246,23 @@ def _probe_groups(model: nn.Module) -> list[Group]:
     ]
 
 
-def _replay(decode: Decoder, model: nn.Module, groups: list[Group]) -> Tensor:
+def _with_an_image(groups: list[Group], tower: Tower) -> list[Group]:
+    """One completion of each, because the model's own forward looks at the image again for every one."""
+    vision, (first, second) = tower.vision, groups
+    pixels = random.Random(0).randbytes(3 * PROBE_IMAGE_SIZE[0] * PROBE_IMAGE_SIZE[1])
+    picture = PIL.Image.frombytes("RGB", PROBE_IMAGE_SIZE, pixels)
+    prompt = vision.expand([*first.prompt[:2], vision.placeholder, *first.prompt[-2:]], [picture.size])
+    with_image = Group(prompt, first.completions[:1], images=vision.locate(prompt, [picture]))
+    return [with_image, Group(second.prompt, second.completions[:1])]
+
+
+def _replay(decode: Decoder, model: nn.Module, groups: list[Group], tower: Tower | None) -> Tensor:
     """The log-probs that `decode` gives the groups' completions."""
     completions = [completion for group in groups for completion in group.completions]
     replay = _Replay(torch.tensor(completions, device=causal_lm(model).device))
     can_copy = copied_bytes(model) <= default_gigabytes(causal_lm(model).device) * 1e9 / 2
     capacity = Capacity(len(completions), len(groups), len(groups), can_copy)
-    decode(model, [group.prompt for group in groups], [len(group.completions) for group in groups], replay, capacity)
+    decode(model, groups, [len(group.completions) for group in groups], replay, capacity, tower)
     return replay.logprobs.flatten()
 
 

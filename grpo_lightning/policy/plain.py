@@ -1,34 +1,47 @@
 """The plain path: only the model's own `forward` and `generate`, so it holds for any causal LM."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
 
 import torch
+from PIL.Image import Image
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from grpo_lightning._common.models import causal_lm
 from grpo_lightning._common.modes import without_cudnn_attention
+from grpo_lightning.distributed.weights import ranks_sharing
 from grpo_lightning.policy.head import logprobs_in_chunks
 from grpo_lightning.policy.routing import routing_totals
+from grpo_lightning.policy.tower import IDLE_PICTURE, Tower, on_model
 from grpo_lightning.policy.types import Capacity, Chooser, Group, Summarise, TokenLogprobs
 
 
 def plain_logprobs(
-    model: nn.Module, groups: Sequence[Group], temperature: float, summarise: Summarise = None, routing: bool = False
+    model: nn.Module,
+    groups: Sequence[Group],
+    temperature: float,
+    summarise: Summarise = None,
+    routing: bool = False,
+    tower: Tower | None = None,
 ) -> TokenLogprobs:
     """One row per completion, padded on the right, where padding can move no position and enter no state."""
     language_model = causal_lm(model)
     pairs = [(group.prompt, completion) for group in groups for completion in group.completions]
     rows = [torch.tensor(prompt + completion[:-1]) for prompt, completion in pairs]
+    pictures = [[image.picture for image in group.images] for group in groups for _ in group.completions]
+    if tower and _needs_an_image(model, tower, any(pictures)):
+        rows.append(torch.tensor(tower.vision.expand([tower.vision.placeholder], [IDLE_PICTURE.size])))
+        pictures.append([IDLE_PICTURE])
     token_ids = pad_sequence(rows, batch_first=True).to(language_model.device)
     mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True).to(token_ids.device)
 
     skipped = min(len(prompt) for prompt, _ in pairs) - 1
-    count, options = token_ids.shape[1] - skipped, {"output_router_logits": True} if routing else {}
+    count, options = token_ids.shape[1] - skipped, _image_inputs(language_model, tower, token_ids, pictures)
+    options |= {"output_router_logits": True} if routing else {}
     head, head_inputs = language_model.get_output_embeddings(), []
     is_watched = head is not None and torch.is_grad_enabled()
     with head.register_forward_pre_hook(lambda _, args: head_inputs.extend(args)) if is_watched else nullcontext():
@@ -42,33 +55,61 @@ def plain_logprobs(
     row_numbers, columns, targets = torch.tensor(places, device=token_ids.device).T
     logits, *states = (tensor[:, -count:][row_numbers, columns] for tensor in (output.logits, *head_inputs[:1]))
     result = logprobs_in_chunks(lambda chunk: chunk, logits, targets, temperature, logits.shape[-1], summarise)
-    totals = routing_totals(model, output.router_logits, mask.flatten()) if routing else None
+    counts = mask * (torch.arange(len(rows), device=mask.device) < len(pairs))[:, None]
+    totals = routing_totals(model, output.router_logits, counts.flatten()) if routing else None
     return TokenLogprobs(*result, states[0] if states else None, totals)
 
 
+def _needs_an_image(model: nn.Module, tower: Tower, has_one: bool) -> bool:
+    """Whether the tower must run although this pass has no image: to get a gradient, or to keep up with other ranks."""
+    runs = any(ranks_sharing(model).gather(has_one)) or (torch.is_grad_enabled() and not tower.is_frozen)
+    return runs and not has_one
+
+
+def _image_inputs(
+    language_model: Any, tower: Tower | None, token_ids: Tensor, pictures: list[list[Image]]
+) -> dict[str, Any]:
+    if tower is None or not any(pictures):
+        return {}
+    pixels = tower.vision.pixels([own for own in pictures if own])
+    return on_model(pixels, language_model) | tower.vision.token_types(token_ids)
+
+
 def decode_plain(
-    model: nn.Module, prompts: Sequence[list[int]], counts: Sequence[int], chooser: Chooser, capacity: Capacity
+    model: nn.Module,
+    prompts: Sequence[Group],
+    counts: Sequence[int],
+    chooser: Chooser,
+    capacity: Capacity,
+    tower: Tower | None = None,
 ) -> None:
     """Feed `chooser` the logits of `counts[i]` completions of each `prompts[i]`. A group at a time needs no padding."""
     language_model = causal_lm(model)
     # `generate` fills every unset option from the checkpoint's own, a repetition penalty for one.
     checkpoint_options, language_model.generation_config = language_model.generation_config, GenerationConfig()
     try:
-        for prompt, rows in _batches(prompts, counts, capacity, language_model.device):
-            _decode_group(language_model, prompt, rows, chooser)
+        for token_ids, rows, pictures in _batches(model, prompts, counts, capacity):
+            _decode_group(
+                language_model, token_ids, rows, chooser, _image_inputs(language_model, tower, token_ids, pictures)
+            )
     finally:
         language_model.generation_config = checkpoint_options
 
 
 def decode_uncached(
-    model: nn.Module, prompts: Sequence[list[int]], counts: Sequence[int], chooser: Chooser, capacity: Capacity
+    model: nn.Module,
+    prompts: Sequence[Group],
+    counts: Sequence[int],
+    chooser: Chooser,
+    capacity: Capacity,
+    tower: Tower | None = None,
 ) -> None:
     """The same with a whole forward pass per token, for a model whose cache changes its answers."""
     language_model = causal_lm(model)
-    for prompt, rows in _batches(prompts, counts, capacity, language_model.device):
-        token_ids = torch.tensor([prompt] * len(rows), device=rows.device)
+    for token_ids, rows, pictures in _batches(model, prompts, counts, capacity):
         for position in range(chooser.max_tokens):
-            logits = _forward(language_model, token_ids, torch.ones_like(token_ids), 1).logits[:, -1]
+            images = _image_inputs(language_model, tower, token_ids, pictures)
+            logits = _forward(language_model, token_ids, torch.ones_like(token_ids), 1, **images).logits[:, -1]
             token_ids = torch.cat([token_ids, chooser.choose(logits, rows, position)[:, None]], dim=1)
             if chooser.finished(rows).all():
                 break
@@ -83,23 +124,31 @@ def _forward(language_model: Any, token_ids: Tensor, mask: Tensor, count: int, *
 
 
 def _batches(
-    prompts: Sequence[list[int]], counts: Sequence[int], capacity: Capacity, device: torch.device
-) -> list[tuple[list[int], Tensor]]:
-    """Each prompt with the numbers of its rows, in as many parts as `capacity` needs."""
-    groups = zip(prompts, torch.arange(sum(counts), device=device).split(list(counts)), strict=True)
-    return [(prompt, part) for prompt, rows in groups for part in rows.split(capacity.rows)]
+    model: nn.Module, prompts: Sequence[Group], counts: Sequence[int], capacity: Capacity
+) -> Iterator[tuple[Tensor, Tensor, list[list[Image]]]]:
+    """The tokens, numbers and pictures of each prompt's rows, in as many parts as `capacity` needs."""
+    device = causal_lm(model).device
+    for group, numbers in zip(prompts, torch.arange(sum(counts), device=device).split(list(counts)), strict=True):
+        if len(set(ranks_sharing(model).gather(bool(group.images)))) > 1:
+            raise ValueError(
+                "On the plain path, a sharded model cannot generate for an image on one rank and a text on another. Set"
+                " TorchEngine's `ds3_gather_for_generation=True`."
+            )
+        for rows in numbers.split(capacity.rows):
+            pictures = [[image.picture for image in group.images]] * len(rows)
+            yield torch.tensor([group.prompt] * len(rows), device=device), rows, pictures
 
 
 @without_cudnn_attention()
-def _decode_group(language_model: Any, prompt: list[int], rows: Tensor, chooser: Chooser) -> None:
+def _decode_group(language_model: Any, prompts: Tensor, rows: Tensor, chooser: Chooser, images: dict[str, Any]) -> None:
     def allow_only_the_chosen(token_ids: Tensor, logits: Tensor) -> Tensor:
-        tokens = chooser.choose(logits, rows, token_ids.shape[1] - len(prompt))
+        tokens = chooser.choose(logits, rows, token_ids.shape[1] - prompts.shape[1])
         return torch.full_like(logits, -torch.inf).scatter_(1, tokens[:, None], 0.0)
 
-    token_ids = torch.tensor([prompt] * len(rows), device=rows.device)
     language_model.generate(
-        input_ids=token_ids,
-        attention_mask=torch.ones_like(token_ids),
+        input_ids=prompts,
+        attention_mask=torch.ones_like(prompts),
+        **images,
         generation_config=GenerationConfig(max_new_tokens=chooser.max_tokens, do_sample=False, use_cache=True),
         synced_gpus=False,  # The chooser keeps the ranks of a sharded model together.
         logits_processor=LogitsProcessorList([allow_only_the_chosen]),

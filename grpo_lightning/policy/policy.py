@@ -10,16 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from grpo_lightning._common.memory import is_out_of_memory
-from grpo_lightning._common.models import causal_lm
+from grpo_lightning._common.models import causal_lm, tower_parameters
 from grpo_lightning._common.modes import evaluating, without_gradients
 from grpo_lightning.distributed.fsdp import as_one_pass
 from grpo_lightning.distributed.weights import is_sharded, unsharded_copy
 from grpo_lightning.policy.decoding import decode_shared
 from grpo_lightning.policy.graphs import Graphs
 from grpo_lightning.policy.longrope import long_frequencies
-from grpo_lightning.policy.paths import Path, choose_path
+from grpo_lightning.policy.paths import FAST, Path, choose_path, state_bytes
 from grpo_lightning.policy.recomputation import recomputing, repeated_layers
+from grpo_lightning.policy.tower import Tower
 from grpo_lightning.policy.types import Capacity, Chooser, Group, Summarise, TokenLogprobs, part_of
+from grpo_lightning.policy.vision import Vision
 
 T = TypeVar("T")
 
@@ -29,11 +31,13 @@ class Policy:
 
     Attributes:
         is_long: Whether every pass takes LongRoPE's long frequencies.
+        tower: Set once a run has images.
     """
 
     def __init__(self, model: nn.Module, *, fast_path: bool = True, gradient_checkpointing: bool = False) -> None:
         self.model, self.is_long = model, False
         self._wants_fast_path = fast_path
+        self.tower: Tower | None = None
         already_on = any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
         self._recomputes = gradient_checkpointing or already_on
         if self._recomputes and not repeated_layers(model):
@@ -46,14 +50,29 @@ class Policy:
     def path(self) -> Path:
         """Chosen on first use, when the model has its final device and precision."""
         with without_gradients():
-            return self._one_pass(self.model, lambda: choose_path(self.model, self._wants_fast_path))
+            return self._one_pass(self.model, lambda: choose_path(self.model, self._wants_fast_path, self.tower))
+
+    @cached_property
+    def state_bytes(self) -> int:
+        """What the decoder keeps of one sequence in recurrent layers."""
+        with without_gradients():
+            return self._one_pass(self.model, lambda: state_bytes(self.model)) if self.path is FAST else 0
+
+    def expect_images(self, vision: Vision) -> None:
+        """The path is chosen again, with an image. Call it again if the tower may have been frozen or unfrozen."""
+        is_frozen = not any(parameter.requires_grad for parameter in tower_parameters(self.model))
+        if self.tower is None:
+            vars(self).pop("path", None)
+        if self.tower is None or self.tower.is_frozen != is_frozen:
+            self.tower = Tower(vision, is_frozen)
 
     def unsharded(self, keep: Callable[[Tensor], Tensor] = lambda weight: weight) -> "Policy":
         """This policy, or a copy if it is sharded, so that a rank can run it alone. Every rank must ask for it."""
         if not is_sharded(self.model):
             return self
-        path, whole = self.path, Policy(unsharded_copy(self.model, keep=keep))
-        whole.path, whole.is_long = path, self.is_long
+        settled = self.path, self.state_bytes, self.is_long, self.tower
+        whole = Policy(unsharded_copy(self.model, keep=keep))
+        whole.path, whole.state_bytes, whole.is_long, whole.tower = settled
         return whole
 
     def logprobs(
@@ -64,18 +83,20 @@ class Policy:
         recomputes = self._recomputes and torch.is_grad_enabled()
         with evaluating(self.model), recomputing(self.model) if recomputes else nullcontext():
             return self._in_halves(
-                self.model, groups, lambda own: compute(self.model, own, temperature, summarise, routing)
+                self.model, groups, lambda own: compute(self.model, own, temperature, summarise, routing, self.tower)
             )
 
     def logprobs_under(self, reference: nn.Module, groups: Sequence[Group], temperature: float) -> TokenLogprobs:
         """The same, without gradients, under another model of this architecture."""
         compute = self.path.logprobs
         with evaluating(reference), without_gradients():
-            return self._in_halves(reference, groups, lambda own: compute(reference, own, temperature, None, False))
+            return self._in_halves(
+                reference, groups, lambda own: compute(reference, own, temperature, None, False, self.tower)
+            )
 
     def decode(
         self,
-        prompts: Sequence[list[int]],
+        prompts: Sequence[Group],
         counts: Sequence[int],
         chooser: Chooser,
         capacity: Capacity,
@@ -84,7 +105,7 @@ class Policy:
         """Run `counts[i]` completions of each `prompts[i]`, whose tokens `chooser` picks. Only FAST takes `graphs`."""
         decode = self.path.decode if graphs is None else partial(decode_shared, graphs=graphs)
         with evaluating(self.model), without_gradients():
-            self._one_pass(self.model, lambda: decode(self.model, prompts, counts, chooser, capacity))
+            self._one_pass(self.model, lambda: decode(self.model, prompts, counts, chooser, capacity, self.tower))
 
     def _in_halves(
         self, model: nn.Module, groups: Sequence[Group], compute: Callable[[Sequence[Group]], TokenLogprobs]

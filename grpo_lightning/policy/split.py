@@ -1,5 +1,6 @@
 """A causal LM taken apart into its trunk and its output head."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,8 @@ from torch import Tensor, nn
 from grpo_lightning._common.models import causal_lm
 from grpo_lightning._common.modes import replaced_forwards
 from grpo_lightning._compat.transformers import attention_implementation
-from grpo_lightning.policy.attention import IMPLEMENTATION, Layout
+from grpo_lightning.policy.attention import IMPLEMENTATION, WITH_MASKS, Layout
+from grpo_lightning.policy.recurrent import Mixer, find_mixers
 
 
 class SplitModel:
@@ -16,16 +18,30 @@ class SplitModel:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = causal_lm(model)
-        self._trunk = self._model.get_decoder()
+        self._trunk, self.mixers = self._model.get_decoder(), find_mixers(model)
         self._output_type: type = dict
 
-    def states(self, token_ids: Tensor, positions: Tensor, layout: Layout) -> Tensor:
+    def states(self, token_ids: Tensor, positions: Tensor, layout: Layout, **options: Any) -> Tensor:
         """The final hidden states [batch * tokens, width] of `token_ids` [batch, tokens]."""
-        return self.run_trunk(token_ids, positions, layout).last_hidden_state.flatten(0, 1)
+        return self.run_trunk(token_ids, positions, layout, **options).last_hidden_state.flatten(0, 1)
 
-    def run_trunk(self, token_ids: Tensor, positions: Tensor, layout: Layout, **options: bool) -> Any:
-        with attention_implementation(self._trunk.config, IMPLEMENTATION):
-            output = self._trunk(input_ids=token_ids, position_ids=positions, use_cache=False, layout=layout, **options)
+    def run_trunk(self, token_ids: Tensor, positions: Tensor, layout: Layout, **options: Any) -> Any:
+        """With the features of images among the `options`, it goes through the class that puts them in their places."""
+
+        def mix(mixer: Mixer, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            return layout.mix(mixer, hidden_states)
+
+        trunk, implementation = self._trunk, IMPLEMENTATION
+        if "mm_encoder_outputs" in options:
+            trunk, implementation = self._model.base_model, WITH_MASKS
+            # With no mask, transformers would take the row for several sequences, and change its rules to fit.
+            options["attention_mask"] = torch.ones_like(token_ids)
+        with (
+            attention_implementation(self._trunk.config, implementation),
+            attention_implementation(self._model.config.get_text_config(), implementation),
+            replaced_forwards({mixer.module: partial(mix, mixer) for mixer in self.mixers}),
+        ):
+            output = trunk(input_ids=token_ids, position_ids=positions, use_cache=False, layout=layout, **options)
         self._output_type = type(output)
         return output
 

@@ -1,14 +1,23 @@
 """What the fast and the plain path both take and give."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple, Protocol
 
+from PIL.Image import Image
 from torch import Tensor
 
 # Takes whole distributions, [tokens, vocabulary] log-probs, to one number a token. With none, that number is 0.
 Summarise = Callable[[Tensor], Tensor] | None
+
+
+class PromptImage(NamedTuple):
+    """An image, a positive number that only equal ones share, and the places of the tokens that take its features."""
+
+    picture: Image
+    digest: int
+    places: list[int]
 
 
 @dataclass(frozen=True)
@@ -17,24 +26,36 @@ class Group:
 
     Attributes:
         observations: For each completion, the places of the tokens that the model read and did not write.
+        images: Those of the prompt, in order.
     """
 
     prompt: list[int]
     completions: list[list[int]]
     observations: Sequence[Collection[int]] = ()
+    images: Sequence[PromptImage] = ()
+
+    @property
+    def keys(self) -> list[int]:
+        """The prompt, with a negative number for each image's tokens. Only equal keys may be computed once."""
+        keys = list(self.prompt) if self.images else self.prompt
+        for image in self.images:
+            for place in image.places:
+                keys[place] = -image.digest
+        return keys
 
     def written_places(self, member: int) -> list[int]:
         observed = set(self.observations[member]) if self.observations else set()
         return [place for place in range(len(self.completions[member])) if place not in observed]
 
     def select(self, members: Sequence[int]) -> "Group":
-        return Group(self.prompt, [self.completions[at] for at in members], [self.observations[at] for at in members])
+        completions = [self.completions[at] for at in members]
+        return replace(self, completions=completions, observations=[self.observations[at] for at in members])
 
     def read_to_the_end(self) -> "Group":
         """The same log-probs from a pass that also takes each completion's last token, which predicts nothing."""
         observations = self.observations or [()] * len(self.completions)
         ends = [[*places, len(tokens)] for places, tokens in zip(observations, self.completions, strict=True)]
-        return Group(self.prompt, [[*completion, 0] for completion in self.completions], ends)
+        return replace(self, completions=[[*completion, 0] for completion in self.completions], observations=ends)
 
 
 def part_of(groups: Sequence[Group], members: range) -> list[Group]:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from grpo_lightning._common import secrets
+from grpo_lightning._common.images import count_image_parts, images_of
 from grpo_lightning._common.messages import Message, is_prefill, prefill_of, text_in
 from grpo_lightning._common.seeds import Stream, derive_seed
 from grpo_lightning.data.lengths import PromptEncoder
@@ -70,12 +71,13 @@ class Episode:
             if len(observation) > (most := MOST_CHARACTERS_PER_TOKEN * (self._encoder.limit or len(observation))):
                 observation = observation[-most:]  # What is left is still too long, and is refused or cut as such.
             last, prompt, observation = -1 - is_prefill(prompt), list(prompt), _encodable(observation)
-            prompt[last] = prompt[last] | {"content": text_in(prompt[last]) + observation}
+            prompt[last] = prompt[last] | {"content": _followed_by(prompt[last], observation)}
         self.sample = Sample(prompt, self._encode(prompt, observation), self._messages, [], [], calls=self._outcomes)
+        self._images = self._encoder.locate(self.sample.prompt_ids, images_of(self._row))
 
     def request(self) -> Request:
         seed = derive_seed(self._seed, Stream.TURNS, self._turns) if self._turns else self._seed
-        return Request(self.sample.prompt_ids + self.sample.token_ids, [seed], self._tokens_left)
+        return Request(self.sample.prompt_ids + self.sample.token_ids, [seed], self._tokens_left, self._images)
 
     def take_turn(self, turn: Completion) -> None:
         prefill = "" if self._turns else prefill_of(self.sample.prompt)
@@ -169,15 +171,22 @@ class Episode:
         return self._sampling.max_completion_length - len(self.sample.token_ids)
 
     def _encode(self, prompt: list[Message], observation: str | None) -> list[int]:
-        encoder = self._encoder
+        encoder, sizes = self._encoder, [image.size for image in images_of(self._row)]
         try:
             if observation and encoder.template.control_token_in(observation):
-                token_ids = encoder.checked(encoder.template.sanitized_ids(prompt, [observation]))
+                token_ids = encoder.expanded(
+                    encoder.checked(encoder.template.sanitized_ids(prompt, [observation])), sizes
+                )
             else:
-                token_ids = encoder.whole(prompt)
+                token_ids = encoder.whole(prompt, sizes)
         except ValueError as error:
             raise EnvironmentFailure(f"The model cannot be given what `reset` returned: {error}.") from error
         excess = max(0, len(token_ids) - (encoder.limit or len(token_ids)))
+        if excess and sizes:
+            raise EnvironmentFailure(
+                f"A prompt with images has {len(token_ids)} tokens, and {encoder.why}. With tools, such a prompt is"
+                ' never truncated. Raise the limit, have `reset` return less, or set `long_prompts="drop"`.'
+            )
         if excess and encoder.long_prompts != "truncate":
             raise EnvironmentFailure(
                 f"With what `reset` returned, a prompt has {len(token_ids)} tokens, and {encoder.why}. Have it return"
@@ -214,6 +223,12 @@ class Episode:
                 raise EnvironmentFailure(f"An environment's `{name}` failed with {error!r}.{fix}") from error
 
         return wait
+
+
+def _followed_by(message: Message, text: str) -> Any:
+    if count_image_parts([message]):
+        return [*message["content"], {"type": "text", "text": text}]
+    return text_in(message) + text
 
 
 def _as_error(text: str) -> str:

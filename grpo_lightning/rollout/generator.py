@@ -7,6 +7,7 @@ from operator import itemgetter
 
 from torch import nn
 
+from grpo_lightning._common.images import images_of
 from grpo_lightning._common.stopwatch import Stopwatch
 from grpo_lightning.engines import Engine, Request
 from grpo_lightning.policy.completions import CompletionReader
@@ -54,10 +55,14 @@ class Generator:
     def _submit(self, prompts: PromptBatch, run: Run, model: nn.Module) -> Callable[[], list[Sample]]:
         """Start a completion for each seed, and return what waits for those of all ranks."""
         encoder, texts = run.encoder(prompts.split), [row["prompt"] for row in prompts.rows]
-        token_ids = list(map(encoder, texts))
+        pictures = list(map(images_of, prompts.rows))
+        token_ids = [encoder(text, [one.size for one in own]) for text, own in zip(texts, pictures, strict=True)]
         wanted = [(group, seed) for group, seeds in enumerate(prompts.seeds) for seed in seeds]
         own = groupby((wanted[index] for index in run.ranks.share(len(wanted))), key=itemgetter(0))
-        requests = [Request(token_ids[group], [seed for _, seed in members]) for group, members in own]
+        requests = [
+            Request(token_ids[at], [seed for _, seed in members], images=encoder.locate(token_ids[at], pictures[at]))
+            for at, members in own
+        ]
         stop_ids = stop_token_ids(model, encoder.template, chat=not isinstance(texts[0], str))
         reader = CompletionReader(encoder.template, stop_ids)
         with self._timed(run.engine):

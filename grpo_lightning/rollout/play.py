@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from concurrent import futures
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 
@@ -23,9 +23,10 @@ class Episodes:
         ranks.attempt(self._begin)
         while ranks.maximum(len(running := [episode for episode in self.members if episode.is_running])):
             # Episodes with the same tokens so far share one request, and so the work on those tokens.
-            running.sort(key=lambda episode: episode.request().prompt)
-            alike = groupby((episode.request() for episode in running), key=lambda one: (one.prompt, one.limit))
-            requests = [Request(prompt, [one.seeds[0] for one in same], limit) for (prompt, limit), same in alike]
+            running.sort(key=lambda episode: _content(episode.request()))
+            asked = (episode.request() for episode in running)
+            alike = (list(same) for _, same in groupby(asked, key=lambda one: (_content(one), one.limit)))
+            requests = [replace(same[0], seeds=[one.seeds[0] for one in same]) for same in alike]
             ranks.attempt(partial(self._answer, running, generate(requests)))
         ranks.attempt(lambda: self._together(episode.start_scoring for episode in self.members))
 
@@ -59,3 +60,7 @@ class Episodes:
                 waits.add(pool.submit(start()))
         for wait in waits:
             wait.result()
+
+
+def _content(request: Request) -> tuple[list[int], list[int]]:
+    return request.prompt, [image.digest for image in request.images]

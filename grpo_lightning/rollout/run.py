@@ -16,6 +16,7 @@ from grpo_lightning.policy.loading import ModelSource, context_length
 from grpo_lightning.policy.longrope import short_limit
 from grpo_lightning.policy.routing import balance_coefficient
 from grpo_lightning.policy.tokens import stop_token_ids
+from grpo_lightning.policy.vision import Vision
 
 
 @dataclass(frozen=True)
@@ -47,12 +48,25 @@ class Run:
         return balance_coefficient(self.source.config, self.objective.router_aux_loss_coef)
 
     def sampling_for(self, split: str) -> Sampling:
-        return self.sampling if split == "train" else self.val_sampling or self.sampling
+        sampling = self.sampling if split == "train" else self.val_sampling or self.sampling
+        if (vision := self.source.vision) is None:
+            return sampling
+        return replace(sampling, suppress_tokens=sorted({*(sampling.suppress_tokens or ()), *vision.reserved_tokens}))
 
     def encoder(self, split: str) -> PromptEncoder:
         positions, longest = context_length(self.source.config), self.sampling_for(split).max_completion_length
         encoder = self.data.encoder(self.source.tokenizer, positions, longest, self.source.vocabulary_size)
+        encoder = replace(encoder, use_vision=self._use_vision, has_images=self.source.vision is not None)
         return replace(encoder, exact_beyond=short - longest) if (short := short_limit(self.source.config)) else encoder
+
+    def _use_vision(self) -> Vision:
+        vision = self.engine.vision = self.source.use_vision()
+        if not self.engine.takes_images:
+            raise ValueError(
+                f"it has images, which {type(self.engine).__name__} does not take. Have it read each request's `images`"
+                " and set its `takes_images`, or use TorchEngine"
+            )
+        return vision
 
     def text_settings(self, model: nn.Module) -> TextSettings:
         template, chat = self.encoder("train").template, self.data.has_chats

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from grpo_lightning._common.images import images_of
 from grpo_lightning._common.messages import Prompt, readable
 from grpo_lightning.objective import AdvantageInputs
 from grpo_lightning.objective.advantages import total_rewards
@@ -143,6 +144,8 @@ class Rollout:
             **{name: values.flatten().tolist() for name, values in numbers.items()},
             "tokens": [sample.length for sample in self.samples],
         }
+        if any(images := list(map(images_of, self.rows))):
+            columns["images"] = [own for own, group in zip(images, self.groups, strict=True) for _ in group]
         for name, cells in self.notes.columns.items():
             columns[f"extra/{name}" if name in (*columns, "step", "split") else name] = cells
         return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]

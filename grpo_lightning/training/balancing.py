@@ -31,9 +31,8 @@ class Completions:
     """
 
     def __init__(self, groups: Sequence[Group], is_wanted: Sequence[bool]) -> None:
-        everything = enumerate(
-            (group.prompt, at, len(own)) for at, group in enumerate(groups) for own in group.completions
-        )
+        keys = [group.keys for group in groups]
+        everything = enumerate((keys[at], at, len(own)) for at, group in enumerate(groups) for own in group.completions)
         wanted = sorted(compress(everything, is_wanted), key=lambda one: one[1][:2])
         self._singly: list[_Piece] = []
         self._by_group: list[_Piece] = []

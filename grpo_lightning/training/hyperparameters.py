@@ -20,7 +20,14 @@ ATTRIBUTES = (
     *("objective", "sampling", "val_sampling", "seed", "max_logprob_gap", "val_every_n_steps"),
     *("learning_rate", "weight_decay", "lr_scheduler_type", "warmup_ratio"),
 )
-OTHER_OPTIONS = ("fast_path", "gradient_checkpointing", "tool_timeout", "tool_concurrency")
+OTHER_OPTIONS = (
+    "fast_path",
+    "gradient_checkpointing",
+    "tool_timeout",
+    "tool_concurrency",
+    "train_vision_tower",
+    "processor_kwargs",
+)
 # Of these, only that they were given is saved.
 CODE = ("tools", "environment_factory")
 # A secret, and a permission that whoever loads the checkpoint must give for themselves.

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from grpo_lightning._common.devices import to_device
+from grpo_lightning._common.images import images_of
 from grpo_lightning.objective.loss import token_weights
 from grpo_lightning.policy.types import Group, part_of
 from grpo_lightning.rollout.run import Run
@@ -31,12 +32,15 @@ class MicroBatch:
     is_filler: bool = False
 
     @classmethod
-    def filler(cls, sample: Sample, row: Row, advantages: Tensor) -> "MicroBatch":
-        """A pass of weight zero, so that a micro-batch with nothing to train still runs forward and backward."""
+    def filler(cls, sample: Sample, row: Row, advantages: Tensor, group: Group) -> "MicroBatch":
+        """A pass of weight zero, so that a micro-batch with nothing to train still runs forward and backward.
+
+        `group` holds that sample alone.
+        """
         logprobs = torch.tensor(sample.sampler_logprobs, dtype=torch.float32)
         zeros = torch.zeros_like(logprobs)
         sample = replace(sample, recorded={"old": logprobs, "reference": logprobs, "mismatch": zeros})
-        return cls([token_group([sample])], [sample], [row], advantages, zeros, is_filler=True)
+        return cls([group], [sample], [row], advantages, zeros, is_filler=True)
 
     @property
     def lengths(self) -> list[int]:
@@ -46,7 +50,8 @@ class MicroBatch:
         """Some consecutive samples, and where their tokens are in this one. With none, a filler."""
         tokens = slice(*(sum(self.lengths[:at]) for at in (members.start, members.stop)))
         if not members:
-            return MicroBatch.filler(self.samples[0], self.rows[0], self.advantages[: self.lengths[0]]), tokens
+            first = self.samples[0], self.rows[0], self.advantages[: self.lengths[0]], self.groups[0].select([0])
+            return MicroBatch.filler(*first), tokens
         own = slice(members.start, members.stop)
         groups, samples, rows = part_of(self.groups, members), self.samples[own], self.rows[own]
         return MicroBatch(groups, samples, rows, self.advantages[tokens], self.weights[tokens], self.is_filler), tokens
@@ -81,6 +86,9 @@ def plan_steps(rollout: Rollout, run: Run, has_own_loss: bool) -> list[Plan]:
     """A plan for each `prompts_per_step` prompts of `rollout`, which gives every rank equally many micro-batches."""
     objective, ranks, passes = run.objective, run.ranks, run.trainer.accumulate_grad_batches
     samples, groups, size = rollout.samples, list(map(token_group, rollout.groups)), len(rollout.groups[0])
+    if any(pictures := list(map(images_of, rollout.rows))):
+        locate = run.encoder("train").locate
+        groups = [replace(one, images=locate(one.prompt, own)) for one, own in zip(groups, pictures, strict=True)]
     # One for each completion or one for each token, and then always one for each token.
     padded = rollout.advantages.float().reshape(len(samples), -1).expand(-1, int(rollout.lengths.max()))
     advantages = [own[: sample.length] for own, sample in zip(padded, samples, strict=True)]
@@ -106,8 +114,14 @@ def plan_steps(rollout: Rollout, run: Run, has_own_loss: bool) -> list[Plan]:
         batches = [micro_batch([own[at] for at in share], by_index) for share in shares if share]
         # A subclass's loss may read the text and the columns, so it gets a real sample. One made-up token is cheaper.
         real = min(own, key=lambda index: len(samples[index].prompt_ids) + len(samples[index].token_ids))
-        made_up: Any = ONE_TOKEN, {}, torch.zeros(1, dtype=torch.float32)
-        filling = (samples[real], rollout.rows[real // size], advantages[real]) if has_own_loss else made_up
+        filling: Any = ONE_TOKEN, {}, torch.zeros(1, dtype=torch.float32), token_group([ONE_TOKEN])
+        if has_own_loss:
+            filling = (
+                samples[real],
+                rollout.rows[real // size],
+                advantages[real],
+                groups[real // size].select([real % size]),
+            )
         batches += [MicroBatch.filler(*filling) for _ in range(ranks.size * passes - len(batches))]
         skipped = [samples[index] for index, kept in zip(own, trained, strict=True) if lengths[index] and not kept]
         mine = slice(ranks.rank, None, ranks.size)

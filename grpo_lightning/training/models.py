@@ -25,11 +25,16 @@ from grpo_lightning.rewards import RewardModel
 class Models:
     """`policy_options` are those of `Policy`."""
 
-    def __init__(self, source: ModelSource, peft_config: PeftConfig | None, **policy_options: bool) -> None:
+    def __init__(
+        self, source: ModelSource, peft_config: PeftConfig | None, trains_tower: bool | None, **policy_options: bool
+    ) -> None:
+        if trains_tower is not None:
+            require_instance("train_vision_tower", trains_tower, bool)
         if peft_config is not None:
             require_instance("peft_config", peft_config, PeftConfig)
         self.source, self.peft_config, self._policy_options = source, peft_config, policy_options
         self._policy: Policy | None = None
+        self._trains_tower = trains_tower
         targets = str(getattr(peft_config, "target_modules", ""))
         source.is_language_model_alone = bool(re.search(r"(?<!language_)model\\?\.layers", targets))
 
@@ -38,7 +43,9 @@ class Models:
         self.source.continue_from(saved["model_class"])
         self.source.has_long_rope |= bool(saved["text"] and saved["text"]["long_rope"])
 
-    def expect(self, longest_sequence: int) -> None:
+    def expect(self, longest_sequence: int, is_fitting: bool) -> None:
+        if is_fitting and self._trains_tower and self.source.vision is None:
+            raise ValueError("`train_vision_tower` is on, but no prompt has an image. Add images, or leave it out.")
         if (limit := short_limit(self.source.config)) and longest_sequence > limit:
             self.source.has_long_rope = True
             rank_zero_warn(
@@ -51,11 +58,15 @@ class Models:
         """Loads the module's `model` if it has none yet. A user may assign another at any time."""
         if "model" not in dict(module.named_children()):
             with zero.loading_partitioned(trainer_of(module)):
-                model = load_policy(self.source, self.peft_config, derive_seed(module.seed, Stream.ADAPTER))
+                model = load_policy(
+                    self.source, self.peft_config, derive_seed(module.seed, Stream.ADAPTER), self._trains_tower
+                )
             module.model = model
         if self._policy is None or self._policy.model is not module.model:
             self._policy = Policy(module.model, **self._policy_options)
         self._policy.is_long = self.source.has_long_rope
+        if self.source.vision is not None:
+            self._policy.expect_images(self.source.vision)
         return self._policy
 
 

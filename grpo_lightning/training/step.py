@@ -119,7 +119,7 @@ class Step:
         return metrics | self._terms.finish(metrics.get("loss"))
 
     def _forward(self, batch: MicroBatch, as_old: bool = False) -> TokenLogprobs:
-        sampling = self._run.sampling
+        sampling = self._run.sampling_for("train")
         # vLLM's log-probs are over the tokens that top-k and the like left, so ours are compared over those too.
         log_mass = candidates_log_mass(sampling) if as_old and self._run.engine.renormalises else None
         result = self._policy.logprobs(batch.groups, sampling.temperature, log_mass, self._run.balance_coefficient > 0)

@@ -7,7 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from grpo_lightning.policy import flash, packed
+from grpo_lightning.policy import flash, packed, tree_attention
+from grpo_lightning.policy.attention import Attention
 from grpo_lightning.policy.paths import FAST, PLAIN, UNCACHED, choose_path
 from grpo_lightning.policy.policy import Policy
 from grpo_lightning.policy.types import Group
@@ -86,13 +87,13 @@ def test_a_prompt_is_computed_once_and_the_head_sees_only_completions(monkeypatc
 @pytest.mark.parametrize("strategy", [None, "zero3", "fsdp2"])
 def test_a_shortcut_whose_values_agree_but_whose_gradient_does_not_gives_way(strategy, monkeypatch):
     def attend(self, query, key, value, *options):
-        return self.attend_by_sequence(query, key.detach(), value.detach(), *options)
+        return self.by_sequence(query, key.detach(), value.detach(), *options)
 
     def path_taken():
         fit(module := grpo(), max_steps=1, **spread(strategy) if strategy else {})
         return module._policy.path
 
-    monkeypatch.setattr(packed.PackedRow, "attend", attend)
+    monkeypatch.setattr(tree_attention.TreeAttention, "attend", attend)
     assert (on_ranks(path_taken)[0] if strategy else path_taken()) == PLAIN
 
 
@@ -106,7 +107,7 @@ def test_the_model_is_left_as_it_was():
 def flash_varlen(query, key, value, query_starts, key_starts, max_queries, max_keys, *, scale, window_size, **options):
     """What torch documents for its GPU kernel, spelled out. Before torch 2.12, it shared key heads unasked."""
     enable_gqa = options.get("enable_gqa", torch.__version__ < "2.12")
-    outputs = []
+    outputs, log_masses = [], []
     for (first, last), (start, end) in zip(pairwise(query_starts), pairwise(key_starts), strict=True):
         assert last - first <= max_queries
         assert end - start <= max_keys
@@ -114,15 +115,19 @@ def flash_varlen(query, key, value, query_starts, key_starts, max_queries, max_k
         visible = (distance >= -window_size[1]) & ((distance <= window_size[0]) | (window_size[0] < 0))
         inputs = [tensor.transpose(0, 1) for tensor in (query[first:last], key[start:end], value[start:end])]
         outputs.append(F.scaled_dot_product_attention(*inputs, visible, scale=scale, enable_gqa=enable_gqa))
-    return torch.cat(outputs, 1).transpose(0, 1)
+        scores = scale * inputs[0] @ inputs[1].repeat_interleave(len(inputs[0]) // len(inputs[1]), 0).mT
+        log_masses.append(scores.detach().masked_fill(~visible, -torch.inf).logsumexp(-1))
+    output = torch.cat(outputs, 1).transpose(0, 1)
+    return (output, torch.cat(log_masses, 1)) if options.get("return_aux") else output
 
 
+@pytest.mark.parametrize("has_sinks", [False, True])
 @pytest.mark.parametrize("window", [None, 4])
 @pytest.mark.parametrize("seed", range(8))
-def test_every_way_to_attend_in_a_packed_row_gives_the_same_values_and_gradients(seed, window, monkeypatch):
+def test_every_way_to_attend_in_a_packed_row_gives_the_same_values_and_gradients(seed, window, has_sinks, monkeypatch):
     draw = random.Random(seed)
     monkeypatch.setattr(flash, "varlen_attn", flash_varlen)
-    monkeypatch.setattr(packed, "CPU_BLOCK_KEYS", draw.choice([7, 256, 1000]))
+    monkeypatch.setattr(tree_attention, "CPU_BLOCK_KEYS", draw.choice([7, 256, 1000]))
 
     def tokens():
         return [0] * draw.choice([0, 1, 40]) + draw.choices(range(2), k=draw.choice([1, 2, 9, 70, 600]))
@@ -135,8 +140,9 @@ def test_every_way_to_attend_in_a_packed_row_gives_the_same_values_and_gradients
     )
 
     def results(attend):
-        output = attend(*inputs, 0.4, window)
-        return output, *torch.autograd.grad(output, inputs, gradient)
+        output = attend(*inputs, Attention(0.4, window, *sinks))
+        return output, *torch.autograd.grad(output, inputs + sinks, gradient)
 
-    for attend in (row.attend, row._attend_in_one_launch):
-        torch.testing.assert_close(results(attend), results(row.attend_by_sequence), atol=1e-4, rtol=0)
+    sinks = [torch.randn(4, generator=generator, requires_grad=True)] * has_sinks
+    for attend in (row.attend, row.attention.in_one_launch):
+        torch.testing.assert_close(results(attend), results(row.attention.by_sequence), atol=1e-4, rtol=0)

@@ -1,0 +1,114 @@
+"""A packed row as a recurrent layer takes it: a preamble, then each prompt, then each completion from its state."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from grpo_lightning._common.devices import to_device
+from grpo_lightning.distributed.ranks import Ranks
+from grpo_lightning.policy.prefix_tree import common_length
+from grpo_lightning.policy.recurrent import Mixer, State
+
+# A shorter preamble is computed again for each prompt, which is cheaper than one more call.
+FEWEST_PREAMBLE_TOKENS = 32
+# A single token takes the kernels for decoding, which have no backward pass.
+FEWEST_TOKENS = 2
+# Completions are padded to the longest of their batch, unless they have less than this share of its length.
+SHORTEST_SHARE = 2 / 3
+# The scans work in chunks of about this size, so less padding saves nothing.
+FREE_PADDING = 64
+
+
+class Batch(NamedTuple):
+    """One call of a layer: the place in the row of each token [segments, tokens], and each segment's parent."""
+
+    places: Tensor
+    parents: Tensor
+
+
+class Segments:
+    """Padding would enter a segment's last state, so only completions are padded, and prompts go by their length.
+
+    Args:
+        paths: For each sequence, the place in the row of each of its tokens.
+        prompt_lengths: How many of those are its prompt.
+        device: Where the row is.
+        ranks: Those that must all call the layer equally often.
+
+    Attributes:
+        prompt_numbers: For each sequence, where its prompt is among the states that `run` returns.
+    """
+
+    def __init__(
+        self, paths: Sequence[np.ndarray], prompt_lengths: Sequence[int], device: torch.device, ranks: Ranks
+    ) -> None:
+        pairs = list(zip(paths, prompt_lengths, strict=True))
+        # A token's place tells all the tokens before it, so a last place stands for a whole prompt or completion.
+        prompts = sorted({path[length - 1]: path[:length].tolist() for path, length in pairs}.values(), key=len)
+        numbers = {prompt[-1]: number for number, prompt in enumerate(prompts)}
+        self.prompt_numbers = [numbers[path[length - 1]] for path, length in pairs]
+        shared = min(common_length(min(prompts), max(prompts)), len(prompts[0]) - FEWEST_TOKENS)
+        shared = shared if len(prompts) > 1 and shared >= FEWEST_PREAMBLE_TOKENS else 0
+        completions = {
+            path[-1]: (path[length:].tolist(), number)
+            for (path, length), number in zip(pairs, self.prompt_numbers, strict=True)
+            if len(path) > length
+        }
+        levels = [
+            [[(prompts[0][:shared], 0)]] if shared else [],
+            [[(prompt[shared:], 0) for prompt in alike] for _, alike in groupby(prompts, key=len)],
+            _by_length(list(completions.values())),
+        ]
+        calls = sum(map(len, levels))
+        levels[2] += [[([0] * FEWEST_TOKENS, 0)]] * (ranks.maximum(calls) - calls)
+
+        places = [[_padded(batch, is_last=depth == 2) for batch in level] for depth, level in enumerate(levels)]
+        self._preamble, self._prompts, self._completions = (
+            [
+                Batch(to_device(own, device), to_device([parent for _, parent in batch], device))
+                for own, batch in zip(*level, strict=True)
+            ]
+            for level in zip(places, levels, strict=True)
+        )
+        # Padding repeats a place, and only its first output is the token's own.
+        computed = np.concatenate([own.flatten() for level in places for own in level])
+        self._sources = to_device(np.unique(computed, return_index=True)[1], device)
+
+    def run(self, mixer: Mixer, inputs: Tensor) -> tuple[Tensor, State]:
+        """The layer's outputs for the row [1, tokens, width], and its state after each prompt."""
+        outputs = []
+
+        def call(batch: Batch, parents: State) -> State:
+            own = inputs[0].index_select(0, batch.places.flatten()).unflatten(0, batch.places.shape)
+            output, state = mixer.run(own, {name: x.index_select(0, batch.parents) for name, x in parents.items()})
+            outputs.append(output.flatten(0, 1))
+            return state
+
+        preamble = call(self._preamble[0], {}) if self._preamble else {}
+        states = [call(batch, preamble) for batch in self._prompts]
+        prompts = {name: torch.cat([state[name] for state in states]) for name in states[0]}
+        for batch in self._completions:
+            call(batch, prompts)
+        return torch.cat(outputs).index_select(0, self._sources)[None], prompts
+
+
+Segment = tuple[list[int], int]
+
+
+def _by_length(segments: list[Segment]) -> list[list[Segment]]:
+    batches: list[list[Segment]] = []
+    for segment in sorted(segments, key=lambda segment: -len(segment[0])):
+        longest = len(batches[-1][0][0]) if batches else 0
+        if not batches or (longest > FREE_PADDING and len(segment[0]) < SHORTEST_SHARE * longest):
+            batches.append([])
+        batches[-1].append(segment)
+    return batches
+
+
+def _padded(batch: list[Segment], is_last: bool) -> np.ndarray:
+    length = max(len(batch[0][0]), FEWEST_TOKENS if is_last else 0)
+    return np.array([places + places[-1:] * (length - len(places)) for places, _ in batch])
