@@ -3,6 +3,7 @@
 import io
 import os
 import re
+import unicodedata
 import zlib
 from base64 import b64decode
 from collections.abc import Iterator, Mapping
@@ -112,7 +113,12 @@ def opened(row: Mapping[str, Any]) -> dict[str, Any]:
 
 def path_of(text: str, folder: Path) -> Path:
     name = unquote(text.removeprefix("file://")) if text.startswith("file://") else text
-    return folder / os.path.expanduser(name)  # noqa: PTH111 (Path's raises for a name such as "~copy.png".)
+    name = os.path.expanduser(name)  # noqa: PTH111 (Path's raises for a name such as "~copy.png".)
+    if name.isascii():
+        return folder / name
+    # macOS spells the accents in a file's name another way than they are typed.
+    spellings = [folder / one for one in (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))]
+    return next(filter(Path.is_file, spellings), spellings[0])
 
 
 def _pictures_in(cell: Any) -> list[Picture]:

@@ -18,6 +18,7 @@ from grpo_lightning.data.row_views import each_row, folder_of
 from grpo_lightning.data.rows import MAPPINGS, RowError
 
 UNKNOWN_SIZE = 2**40
+MOST_CELLS_REMEMBERED = 10_000
 
 
 class Prompts:
@@ -40,6 +41,7 @@ class Prompts:
         self.images_checksum: int | None = None
         self._image_columns: set[str] = set()
         ordinary: dict[str, int] = {}  # The first row in which a column of such a name holds something else.
+        imageless: set[tuple[str | None, ...]] = set()  # Such cells repeat, and looking for a file is slow.
 
         columns: dict[str, Any] = {}
         shapes: dict[tuple[str, ...], int] = {}
@@ -47,8 +49,10 @@ class Prompts:
             try:
                 row = form.apply(item)
                 roles, size = _roles_and_size(row["prompt"])
-                if size == UNKNOWN_SIZE or "image" in row or "images" in row:
-                    row = self._with_checked_images(row, index, ordinary)
+                if size == UNKNOWN_SIZE or (("image" in row or "images" in row) and _texts(row) not in imageless):
+                    texts, row = _texts(row), self._with_checked_images(row, index, ordinary)
+                    if texts and len(imageless) < MOST_CELLS_REMEMBERED and not pictures_of(row):
+                        imageless.add(texts)
                     roles, size = _roles_and_size(row["prompt"])
             except RowError as error:
                 raise ValueError(f"{self.describe(index)} {error}") from None
@@ -131,6 +135,12 @@ class Prompts:
         if hasattr(self._rows, "place"):
             return f"{self._rows.place(number)},"
         return f"{self.name}, row {self._first_number + number} (counting from 0),"
+
+
+def _texts(row: dict[str, Any]) -> tuple[str | None, ...] | None:
+    """The cells in which images would be, if they hold text or nothing."""
+    cells = row.get("image"), row.get("images")
+    return cells if isinstance(cells[0], str | None) and isinstance(cells[1], str | None) else None
 
 
 def _roles_and_size(prompt: Any) -> tuple[tuple[str, ...], int]:

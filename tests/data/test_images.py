@@ -92,6 +92,11 @@ def test_every_form_of_a_cell():
     assert only(own)[1] is not own
 
 
+def test_an_accent_may_be_spelled_either_way():
+    saved("caf\u00e9.png"), saved("the\u0301.png", BLUE)
+    assert colours([row("cafe\u0301.png"), row("th\u00e9.png")]) == [[RED], [BLUE]]
+
+
 def test_rewards_get_the_column_that_was_given():
     red, blue = square(), square(BLUE)
     cells = [{"image": red}, {"image": [red, blue]}, {"images": blue}, {"images": [], "image": ""}, {}]
