@@ -50,6 +50,8 @@ def logprobs_and_gradient(model, **options):
 @pytest.mark.parametrize("recomputes", [False, True])
 def test_logprobs_and_gradients_are_the_models_own(family, kind, recomputes, products, monkeypatch):
     monkeypatch.setattr("grpo_lightning.policy.head.CPU_CHUNK_LOGITS", 100)
+    # The norms' stand-ins have tests of their own. Here they would only add their rounding to that of the products.
+    monkeypatch.setattr("grpo_lightning.policy.packed.fused_norms", lambda model: {})
     model = MODELS[kind](family)
     expected = logprobs_and_gradient(model, fast_path=False)
     torch.testing.assert_close(logprobs_and_gradient(model, gradient_checkpointing=recomputes), expected)
