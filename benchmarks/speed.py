@@ -7,16 +7,17 @@ import torch
 from benchmarks.arithmetic import best_gigaflops, needed_gigaflop
 from benchmarks.meter import ON_GPU, Meter, in_new_process, print_header, print_row
 from benchmarks.trainers import TRAINERS
-from benchmarks.workloads import WORKLOADS, gsm8k, option_parser
+from benchmarks.workloads import MODEL, WORKLOADS, gsm8k, option_parser
 from grpo_lightning._common.stopwatch import PHASES
 
-COMPARED_FOR_MEMORY = 4
 # Each side is credited with its fastest. On a CPU, TRL's few-shot step does not fit in 24 GB below 4, and at 16
 # it is no faster.
 CPU_ACCUMULATIONS = {
     "few-shot": {"grpo-lightning": [2, 4], "TRL": [4]},
     "zero-shot": {"grpo-lightning": [2, 4], "TRL": [2, 4]},
     "preamble": {"grpo-lightning": [1, 4], "TRL": [4]},
+    "hybrid": {"grpo-lightning": [2, 4], "TRL": [8, 16]},
+    "images": {"grpo-lightning": [2, 4], "TRL": [2, 4]},
 }
 GPU_ACCUMULATIONS = (1, 2, 4)
 
@@ -38,9 +39,9 @@ def main() -> None:
         for trainer, own in meters.items():
             usual = GPU_ACCUMULATIONS if ON_GPU else CPU_ACCUMULATIONS[name][trainer]
             for accumulation in options.accumulations or usual:
-                workload = replace(WORKLOADS[name], accumulation=accumulation)
                 try:
-                    meter = own[accumulation] = in_new_process(TRAINERS[trainer], workload, rows, Meter())
+                    with replace(WORKLOADS[name], accumulation=accumulation).with_its_model() as workload:
+                        meter = own[accumulation] = in_new_process(TRAINERS[trainer], workload, rows, Meter())
                 except torch.OutOfMemoryError:
                     print_row(trainer, accumulation, "does not fit", "", "")
                     continue
@@ -49,11 +50,13 @@ def main() -> None:
 
         best = {trainer: max(own.values(), key=lambda meter: meter.rate) for trainer, own in meters.items() if own}
         if ours := best.get("grpo-lightning"):
-            share = needed_gigaflop(WORKLOADS[name], rows, ours) / sum(ours.seconds) / machine_rate
             phases = ", ".join(f"{phase} {ours.mean(f'time/{phase}'):.2f} s" for phase in PHASES)
-            print(f"\nA step: {phases}. That is {share:.0%} of the machine's rate.")
-        if ours and COMPARED_FOR_MEMORY in meters.get("TRL", {}):
-            own_memory, other_memory = (meters[trainer][COMPARED_FOR_MEMORY].gigabytes for trainer in TRAINERS)
+            print(f"\nA step: {phases}.")
+        if ours and WORKLOADS[name].model == MODEL:
+            share = needed_gigaflop(WORKLOADS[name], rows, ours) / sum(ours.seconds) / machine_rate
+            print(f"That is {share:.0%} of the machine's rate.")
+        if ours and "TRL" in best:
+            own_memory, other_memory = (meters[trainer][max(meters[trainer])].gigabytes for trainer in TRAINERS)
             print(f"{ours.rate / best['TRL'].rate:.2f}x TRL's speed, in {own_memory / other_memory:.2f} of its memory.")
 
 

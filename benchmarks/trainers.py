@@ -7,10 +7,10 @@ from typing import Any
 
 import datasets
 import lightning as L
-from transformers import TrainerCallback
+from transformers import AutoProcessor, TrainerCallback
 
 from benchmarks.meter import ON_GPU, Meter
-from benchmarks.workloads import Rows, Workload
+from benchmarks.workloads import PROCESSOR_OPTIONS, Rows, Workload
 from grpo_lightning import GRPOModule, Objective, PromptDataModule, Sampling
 from tests.runs import Log
 
@@ -39,6 +39,7 @@ def run_grpo_lightning(workload: Workload, rows: Rows, meter: Meter, warms_up: b
         ),
         learning_rate=workload.learning_rate,
         seed=workload.seed,
+        processor_kwargs=PROCESSOR_OPTIONS if workload.has_images else None,
         **options,
     )
     trainer = L.Trainer(
@@ -92,10 +93,12 @@ def run_trl(workload: Workload, rows: Rows, meter: Meter) -> Meter:
             report_to="none",
             disable_tqdm=True,
         )
+        processor = AutoProcessor.from_pretrained(workload.model, **PROCESSOR_OPTIONS) if workload.has_images else None
         GRPOTrainer(
             model=workload.model,
             reward_funcs=meter.reward,
             args=config,
+            processing_class=processor,
             train_dataset=datasets.Dataset.from_list(rows),
             peft_config=workload.peft_config(),
             callbacks=[Marks()],

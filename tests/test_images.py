@@ -1,13 +1,30 @@
 """Prompts with images, against an oracle that feeds one sequence with its pixels at a time."""
 
+import gc
+
 import pytest
 import torch
 
-from grpo_lightning import Objective
+from grpo_lightning import GRPOModule, Objective, Sampling
+from grpo_lightning.engines import TorchEngine
 from grpo_lightning.policy.paths import FAST
-from tests import vision
+from grpo_lightning.rewards.reward_set import RewardSet
+from tests import tiny, vision
 from tests.oracle import Oracle
-from tests.runs import LEARNING_RATE, TOLERANCE, fit, grpo, hashed, prompts, update_error, weights
+from tests.ranks import SHARDED
+from tests.runs import (
+    LEARNING_RATE,
+    TOLERANCE,
+    assert_identical,
+    fit,
+    grpo,
+    hashed,
+    prompts,
+    saving,
+    update_error,
+    weights,
+)
+from tests.test_layouts import check_same_as_one_process
 
 OFF_POLICY = Objective(beta=0.1, num_iterations=2, epsilon=0.05, epsilon_high=0.1)
 
@@ -56,3 +73,148 @@ def test_every_family_equals_the_oracle_on_the_fast_path(family, trains_tower, c
 @pytest.mark.parametrize("family", vision.FAMILIES)
 def test_and_on_the_plain_path(family):
     check_against_oracle(family, fast_path=False)
+
+
+@pytest.mark.parametrize("trains_tower", [False, True])
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_5"])
+def test_lora_leaves_the_base_and_a_frozen_tower_alone(family, trains_tower):
+    module, start = check_against_oracle(family, peft_config=tiny.lora(), train_vision_tower=trains_tower)
+    assert any("vis" in name for name in start) == trains_tower
+    frozen = weights(module.model, trainable=False)
+    base = [weight for name, weight in frozen.items() if "lora_" not in name]
+    assert all(map(torch.equal, base, vision.model(family).parameters()))
+
+
+@pytest.mark.parametrize(("trains_tower", "passes"), [(False, 1), (True, 3)])
+def test_the_tower_sees_an_image_once_a_pass_or_once_a_rollout(trains_tower, passes, monkeypatch):
+    sampling = Sampling(num_generations=4, max_completion_length=4)
+    module, _ = seeing("gemma3", objective=Objective(beta=0.1), sampling=sampling, train_vision_tower=trains_tower)
+    kind, seen = type(module.model.model.vision_tower), []
+    forward = kind.forward
+    monkeypatch.setattr(kind, "forward", lambda *x, **y: seen.append(len(y["pixel_values"])) or forward(*x, **y))
+    fit(module, prompts(vision.rows()[2:], prompts_per_step=2), max_steps=1, accumulate_grad_batches=1)
+    in_probe = 3 if trains_tower else 2
+    assert sum(seen) == in_probe + 3 * passes
+
+
+def test_a_frozen_towers_features_go_with_their_rollout():
+    module, _ = seeing(train_vision_tower=False)
+    module._rewards = RewardSet([hashed])
+    fit(module, prompts(vision.rows()[:1], prompts_per_step=1), max_steps=6)
+    gc.collect()
+    assert len(module._policy.tower._kept) == 1
+
+
+@pytest.mark.parametrize("family", ["idefics3", "gemma3"])
+def test_a_model_that_is_given_by_name_brings_its_processor_and_a_frozen_tower(family):
+    module = grpo(vision.saved(family, "base"))
+    fit(module, prompts(vision.rows()))
+    assert not [name for name in weights(module.model) if "vis" in name or "projector" in name or "connector" in name]
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma4"])
+def test_a_processor_with_a_part_for_videos_loads_without_torchvision(family):
+    log = fit(grpo(vision.saved(family, "base")), prompts(vision.rows()), max_steps=1).logger
+    assert len(log["loss"]) == 1
+
+
+def test_processor_kwargs_reach_the_processor():
+    def image_tokens(**options):
+        module = grpo(vision.saved("idefics3", "base"), processor_kwargs=options)
+        fit(module, prompts(vision.rows()[:1]), max_steps=1)
+        return module._queue.current.samples[0].prompt_ids.count(vision.IMAGE)
+
+    assert (image_tokens(), image_tokens(do_image_splitting=False)) == (20, 4)
+    with pytest.raises(ValueError, match=r"`processor_kwargs` has \['do_splitting'\], but .* 'do_image_splitting'"):
+        image_tokens(do_splitting=False)
+
+
+def test_placeholders_are_never_sampled():
+    model, reserved = vision.model("qwen3_vl"), [vision.IMAGE, vision.VIDEO]
+    model.lm_head.bias = torch.nn.Parameter(
+        torch.zeros(len(vision.VOCABULARY)).index_fill(0, torch.tensor(reserved), 9)
+    )
+    module, recorder = seeing("qwen3_vl", model)
+    fit(module, prompts(vision.rows()))
+    written = {token for _, completions, _ in recorder.rollouts for own in completions for token in own}
+    assert len(written) > 10
+    assert not written & set(reserved)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", *SHARDED])
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("idefics3", {}),
+        ("qwen3_vl", {"train_vision_tower": True, "gradient_checkpointing": True}),
+        ("gemma3", {"train_vision_tower": True, "peft_config": tiny.lora(target_modules=["v_proj"])}),
+        ("idefics3", {"train_vision_tower": True, "fast_path": False}),
+    ],
+    ids=["frozen", "trained", "lora", "plain"],
+)
+def test_ranks_of_which_one_has_no_image(strategy, family, options):
+    folder, sampling = vision.saved(family, "base"), Sampling(num_generations=2, max_completion_length=4)
+    engine = {"engine": TorchEngine(ds3_gather_for_generation=bool(options))}
+    check_same_as_one_process(
+        strategy,
+        lambda: grpo(folder, objective=Objective(beta=0.1), sampling=sampling, **options | engine),
+        lambda: prompts([vision.rows()[at] for at in (2, 1, 1, 1, 0, 2)], prompts_per_step=2, shuffle=False),
+        steps=3,
+        case=(family, str(options)),
+        accumulate_grad_batches=1,
+    )
+
+
+@pytest.mark.parametrize("trains_tower", [False, True])
+def test_a_run_resumes_exactly_from_inside_a_reused_rollout(trains_tower):
+    folder = vision.saved("qwen3_5", "base")
+
+    def run(**options):
+        module = grpo(folder, objective=OFF_POLICY, train_vision_tower=trains_tower)
+        fit(module, prompts(vision.rows()), max_steps=3, **options)
+        return weights(module.model)
+
+    whole = run(**saving(every_n_train_steps=1))
+    assert_identical(run(ckpt_path="saved/1.ckpt"), whole)
+    assert_identical(weights(GRPOModule.load_from_checkpoint("saved/3.ckpt", rewards=[hashed]).model), whole)
+
+
+def test_an_environment_adds_its_text_to_a_prompt_with_images():
+    class Environment:
+        def reset(self, **_):
+            return "42"
+
+    module, recorder = seeing(environment_factory=Environment)
+    oracle, start = Oracle(module.model, module.objective, module.sampling, LEARNING_RATE), weights(module.model)
+    fit(module, prompts(vision.rows(), prompts_per_step=4), max_steps=1)
+    inputs = recorder.rollouts[0][0]
+    assert all("42<end>" in module.tokenizer.decode(one["input_ids"][0]) for one in inputs)
+    oracle.train(*recorder.rollouts[0])
+    assert update_error(start, weights(module.model), weights(oracle.policy)) < TOLERANCE
+
+
+def test_a_truncated_prompt_trains_with_the_images_that_are_left():
+    module, _ = seeing("gemma3")
+    fit(module, prompts(vision.rows()[2:3], max_prompt_length=14, long_prompts="truncate"), max_steps=1)
+    prompt = module.tokenizer.decode(module._queue.current.samples[0].prompt_ids)
+    assert prompt == "\n\n\n\n<boi><image><image><image><image><eoi>\n\n7<end><assistant>"
+
+
+class TextEngine(TorchEngine):
+    takes_images = False
+
+
+@pytest.mark.parametrize(
+    ("build", "rows", "message"),
+    [
+        (grpo, vision.rows(), "row 0 .* a llama model takes only text"),
+        (lambda: grpo(vision.model()), vision.rows(), "no processor is saved with the model"),
+        (lambda: seeing(engine=TextEngine())[0], vision.rows(), "which TextEngine does not take"),
+        (lambda: seeing()[0], [*vision.rows(), {"prompt": tiny.chat("<image>")}], "row 4 .* its text holds <image>"),
+        (lambda: grpo(vision.saved("idefics3", "base"), train_vision_tower=True), ["1"], "no prompt has an image"),
+        (lambda: grpo(train_vision_tower=True), ["1"], "no weight of a vision tower is trainable"),
+    ],
+)
+def test_what_cannot_work_is_refused(build, rows, message):
+    with pytest.raises(ValueError, match=message):
+        fit(build(), prompts(rows))

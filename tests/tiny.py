@@ -1,5 +1,7 @@
 """A tokenizer of 24 tokens and random models of many families, small enough to train in milliseconds."""
 
+import re
+
 import torch
 from peft import LoraConfig, get_peft_model
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
@@ -97,9 +99,17 @@ def model(family="llama", seed=0, **options):
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         built = AutoModelForCausalLM.from_config(config(family, **options))
-        for parameter in built.parameters():
-            if parameter.ndim == 2:
-                torch.nn.init.normal_(parameter, std=0.2)
+        return with_large_weights(built)
+
+
+def with_large_weights(built):
+    """Gemma 4 does not scale its scores down, and its norms enlarge what each layer adds. A step would blow it up."""
+    for parameter in built.parameters():
+        if parameter.ndim == 2:
+            torch.nn.init.normal_(parameter, std=0.2)
+    for name, parameter in built.named_parameters() if "gemma4" in built.config.model_type else ():
+        if re.search("(q|post_.*)_(layer)?norm", name):
+            torch.nn.init.constant_(parameter, 0.3)
     return built
 
 

@@ -60,7 +60,7 @@ CONFIGS = {
     ),
     "gemma4": (
         GEMMA_4_TEXT | {"use_bidirectional_attention": "vision"},
-        TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 128, "pooling_kernel_size": 1},
+        TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 128, "pooling_kernel_size": 2},
         GEMMA | {"video_token_id": VIDEO, "audio_token_id": AUDIO},
     ),
     "mistral3": (
@@ -109,7 +109,7 @@ def processor(family):
         return _pixtral_processor()(pixels, tokenizer(), patch_size=8, spatial_merge_size=2, **names)
     with nullcontext() if is_torchvision_available() else accepting_saved_settings():
         if family == "gemma4":
-            pixels = transformers.Gemma4ImageProcessorPil(patch_size=8, max_soft_tokens=70, pooling_kernel_size=1)
+            pixels = transformers.Gemma4ImageProcessorPil(patch_size=8, max_soft_tokens=70, pooling_kernel_size=2)
             audio = transformers.Gemma4AudioFeatureExtractor()
             return transformers.Gemma4Processor(audio, pixels, tokenizer(), video("Gemma4VideoProcessor"))
         kind = transformers.Qwen2_5_VLProcessor if family == "qwen2_5_vl" else transformers.Qwen3VLProcessor
@@ -122,10 +122,7 @@ def model(family="idefics3", **text_options):
     config = AutoConfig.for_model(family, text_config=TEXT | text | text_options, vision_config=dict(tower), **whole)
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        built = AutoModelForImageTextToText.from_config(config)
-        for parameter in built.parameters():
-            if parameter.ndim == 2:
-                torch.nn.init.normal_(parameter, std=0.2)
+        built = tiny.with_large_weights(AutoModelForImageTextToText.from_config(config))
     built.generation_config.eos_token_id = [tiny.EOS, tiny.END]
     return built
 

@@ -4,6 +4,7 @@ import random
 from abc import ABC, abstractmethod
 from typing import Any, Literal
 
+from PIL import Image, ImageDraw
 from typing_extensions import override
 
 from grpo_lightning._common.arguments import require_choice
@@ -43,6 +44,42 @@ class Addition(Task):
             for first, second in pairs
             if ((first, second) in held_out) == (self.split == "val")
         ]
+
+
+class CountDots(Task):
+    """Chat prompts with a generated picture of one to six dots, and their number in the column `answer`.
+
+    Args:
+        split: "train" has 240 pictures, and "val" has 48 others.
+    """
+
+    MOST_DOTS = 6
+    COLOURS = ("red", "green", "blue", "black", "orange", "purple")
+
+    def __init__(self, split: Literal["train", "val"] = "train") -> None:
+        require_choice("split", split, ("train", "val"))
+        self.split = split
+
+    @override
+    def rows(self) -> list[dict[str, Any]]:
+        generator = random.Random(self.split)
+        counts = list(range(1, self.MOST_DOTS + 1)) * (40 if self.split == "train" else 8)
+        return [
+            {
+                "prompt": [{"role": "user", "content": "How many dots are there? Reply with only the number."}],
+                "image": self._picture(count, generator),
+                "answer": count,
+            }
+            for count in counts
+        ]
+
+    def _picture(self, count: int, generator: random.Random) -> Image.Image:
+        """Each dot has a cell of a 4 by 4 grid to itself."""
+        picture = Image.new("RGB", (128, 128), "white")
+        for cell in generator.sample(range(16), count):
+            left, top = (32 * place + generator.randint(2, 12) for place in divmod(cell, 4))
+            ImageDraw.Draw(picture).ellipse((left, top, left + 18, top + 18), generator.choice(self.COLOURS))
+        return picture
 
 
 class GSM8K(Task):

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
@@ -11,15 +12,12 @@ from grpo_lightning._common.modes import without_autocast
 from grpo_lightning.policy.recurrent import Mixer
 
 IMPLEMENTATION = "grpo_lightning"
-# This one also gets the rule of each layer's mask, which alone says whether an image's tokens see each other.
+# This one also asks for each layer's mask, which alone says whether an image's tokens see each other.
 WITH_MASKS = "grpo_lightning_with_masks"
 
 # Keywords that reach an attention function without asking anything of it. Any other (a cap on the scores, a bias, a
 # sparse index) may change the result only at lengths that no check reaches, so it rules the fast path out.
 INERT_KEYWORDS = frozenset({"position_ids", "cache_position", "return_dict", "deterministic", "output_router_logits"})
-
-# Whether a query sees a key, from the numbers of the batch, the head, the query and the key.
-MaskRule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
 class Unsupported(Exception):
@@ -32,13 +30,13 @@ class Attention(NamedTuple):
     Attributes:
         window: The most tokens that a token sees, itself included.
         sinks: For each head, the score of a key that every token sees, and whose value is zero.
-        rule: That of the model's own mask, in a pass that may have images.
+        looks_ahead: Whether the tokens of an image all see each other.
     """
 
     scale: float
     window: int | None = None
     sinks: Tensor | None = None
-    rule: MaskRule | None = None
+    looks_ahead: bool = False
 
 
 class Layout(ABC):
@@ -58,7 +56,7 @@ def _attend_by_layout(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor | MaskRule | None = None,
+    attention_mask: Tensor | None = None,
     *,
     layout: Layout | None = None,
     scaling: float | None = None,
@@ -70,19 +68,28 @@ def _attend_by_layout(
     if layout is None:
         raise Unsupported("its layers do not pass keywords on to their attention")
     is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    if isinstance(attention_mask, Tensor) or not is_causal:
+    looks_ahead = attention_mask is not None and attention_mask.dtype == torch.bool and attention_mask.shape[-1] == 1
+    if (attention_mask is not None and not looks_ahead) or not is_causal:
         raise Unsupported("its attention has a mask of its own")
     for name in keywords.keys() - INERT_KEYWORDS:
         if isinstance(keywords[name], Tensor) or keywords[name]:
             raise Unsupported(f"its attention uses `{name}`")
 
-    how = Attention(query.shape[-1] ** -0.5 if scaling is None else scaling, sliding_window, s_aux, attention_mask)
+    how = Attention(query.shape[-1] ** -0.5 if scaling is None else scaling, sliding_window, s_aux, looks_ahead)
     # Under autocast, rotary embeddings leave queries and keys in fp32 beside 16-bit values.
     with without_autocast(query.device.type):
         output = layout.attend(query.to(value.dtype), key.to(value.dtype), value, how)
     return output.transpose(1, 2).contiguous(), None
 
 
+def _sees_next(*, mask_function: Callable[..., Tensor], q_length: int, device: torch.device, **_: Any) -> Tensor | None:
+    """In place of a mask: whether each token sees the one after it, [1, 1, tokens, 1], if any does."""
+    queries = torch.arange(q_length, device=device)
+    first = torch.zeros_like(queries)
+    sees_next = mask_function(first, first, queries, (queries + 1).clamp(max=q_length - 1)) & (queries < q_length - 1)
+    return sees_next.view(1, 1, -1, 1) if sees_next.any() else None
+
+
 AttentionInterface.register(IMPLEMENTATION, _attend_by_layout)
 AttentionInterface.register(WITH_MASKS, _attend_by_layout)
-AttentionMaskInterface.register(WITH_MASKS, lambda *, mask_function, **_: mask_function)
+AttentionMaskInterface.register(WITH_MASKS, _sees_next)

@@ -1,5 +1,7 @@
 """How much can be decoded at once within a bound on memory."""
 
+from typing import Any
+
 import torch
 from torch import nn
 from transformers.cache_utils import CacheLayerMixin
@@ -71,10 +73,17 @@ def bytes_per_token(model: nn.Module) -> int:
     """Of keys and values, in all layers."""
     language_model = causal_lm(model)
     config, device = language_model.config.get_text_config(), language_model.device.type
-    heads = getattr(config, "num_attention_heads", None) or 1
-    sizes = [getattr(config, name, None) for name in ("qk_head_dim", "head_dim")]
-    head_size = next(filter(None, sizes), None) or config.hidden_size // heads
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else language_model.dtype
-    key_heads = getattr(config, "num_key_value_heads", None) or heads
-    keyless = sum(not isinstance(layer, CacheLayerMixin) for layer in recurrent_layers(config).values())
-    return 2 * (config.num_hidden_layers - keyless) * key_heads * head_size * dtype.itemsize
+    keyless = {number for number, layer in recurrent_layers(config).items() if not isinstance(layer, CacheLayerMixin)}
+    # Gemma 4's layers differ in their heads.
+    layers = (
+        config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config] * config.num_hidden_layers
+    )
+    return 2 * dtype.itemsize * sum(_key_size(layer) for number, layer in enumerate(layers) if number not in keyless)
+
+
+def _key_size(layer: Any) -> int:
+    heads = getattr(layer, "num_attention_heads", None) or 1
+    sizes = [getattr(layer, name, None) for name in ("qk_head_dim", "head_dim")]
+    head_size = next(filter(None, sizes), None) or layer.hidden_size // heads
+    return (getattr(layer, "num_key_value_heads", None) or heads) * head_size

@@ -25,6 +25,7 @@ def load_processor(name: str, hub_options: Mapping[str, Any], trust: bool, optio
     if not hasattr(processor, "image_processor") or not hasattr(processor, "image_token"):
         raise ValueError(f"{name} has no processor for images. Pass the model's processor as `tokenizer`")
     vars(processor.image_processor).pop("video_processor", None)
+    processor.tokenizer.init_kwargs.pop("video_processor", None)
     known = processor.image_processor.valid_kwargs.__annotations__
     if unknown := sorted(options.keys() - known.keys()):
         raise ValueError(f"`processor_kwargs` has {unknown}, but {type(processor).__name__} takes only {sorted(known)}")

@@ -88,9 +88,9 @@ class Tower:
         images = [image for group in groups for image in group.images]
         features = {image.digest: self._kept[image.picture] for image in images if image.picture in self._kept}
         missing = {image.digest: image.picture for image in images if image.digest not in features}
-        features |= {digest: self._run(model, picture) for digest, picture in missing.items()}
         trains = not self.is_frozen and torch.is_grad_enabled()
         calls = max(ranks_sharing(model).maximum(len(missing)), trains and is_sharded(model))
+        features |= {digest: self._run(model, picture) for digest, picture in missing.items()}
         idle = [self._run(model, IDLE_PICTURE).output for _ in range(calls - len(missing))]
         for image in images if self.is_frozen else ():
             self._kept[image.picture] = features[image.digest]

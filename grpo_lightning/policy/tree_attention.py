@@ -11,7 +11,7 @@ from torch.nn.attention.bias import causal_lower_right
 
 from grpo_lightning._common.devices import to_device
 from grpo_lightning.policy import flash
-from grpo_lightning.policy.attention import Attention, MaskRule
+from grpo_lightning.policy.attention import Attention
 from grpo_lightning.policy.partial_attention import Block, BlockAttention, has_cpu_kernel
 from grpo_lightning.policy.prefix_tree import PrefixTree
 
@@ -27,10 +27,9 @@ class TreeAttention:
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
         self._tree, self._device, self._longest = tree, device, max(map(len, tree.paths))
         self._masks: dict[tuple[int, int, int | None, int | None, bool], Tensor] = {}
-        self._rules: dict[MaskRule, bool] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, how: Attention) -> Tensor:
-        if self._looks_ahead(how.rule):
+        if how.looks_ahead:
             return self.by_sequence(query, key, value, how)
         if flash.can_flash(key, value):
             return self.in_one_launch(query, key, value, how)
@@ -77,20 +76,12 @@ class TreeAttention:
         is_image = np.array(self._tree.token_ids) < 0
         return np.cumsum(is_image & ~np.r_[False, is_image[:-1]]) * is_image
 
-    def _looks_ahead(self, rule: MaskRule | None) -> bool:
-        """Whether an image's first token sees its second."""
-        if rule is not None and rule not in self._rules:
-            firsts = np.flatnonzero((self._images[:-1] > 0) & (self._images[:-1] == self._images[1:]))[:1]
-            indices = (to_device([0, 0, first, first + 1], self._device) for first in firsts)
-            self._rules[rule] = any(bool(rule(*own)) for own in indices)
-        return rule is not None and self._rules[rule]
-
     def _attend_in_branch(self, number: int, query: Tensor, key: Tensor, value: Tensor, how: Attention) -> Tensor:
         """Attention of the last tokens of a sequence to all of it."""
         queries, keys, size, has_sinks = query.shape[2], key.shape[2], value.shape[3], how.sinks is not None
         window = how.window if how.window is not None and how.window < keys else None
         own = self._tree.branches[number].own
-        with_image = number if self._looks_ahead(how.rule) and self._images[own.start : own.stop].any() else None
+        with_image = number if how.looks_ahead and self._images[own.start : own.stop].any() else None
         if how.sinks is not None:
             query, key, value = _with_sinks(query, key, value, how.sinks / how.scale)
         if query.is_cuda:

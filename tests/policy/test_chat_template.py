@@ -83,21 +83,6 @@ def test_a_template_given_as_an_option_sets_the_stop_token(own):
     assert run.completion == [assistant("2")]
 
 
-@pytest.mark.parametrize(
-    "row",
-    [
-        {"prompt": [user([{"type": "image"}, *parts("Count the cups.")])]},
-        {"prompt": [user([{"type": "input_audio", "input_audio": {}}])]},
-        {"prompt": [user("Count the cups.") | {"images": ["cups.png"]}]},
-        {"prompt": [user("Count the cups.")], "image": "cups.JPG"},
-        {"prompt": [user("Count the cups.")], "images": [{"bytes": b"", "path": None}]},
-    ],
-)
-def test_media_is_refused(row):
-    with pytest.raises(ValueError, match=r"row 1 .* only text reaches the model"):
-        talk(tokenizer(), [{"prompt": [user("Fine")], "image": "python:3.12", "images": []}, row])
-
-
 def test_a_token_with_no_embedding_is_named():
     words = tokenizer()
     model = model_for(words)
