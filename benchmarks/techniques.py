@@ -24,7 +24,7 @@ SWITCHES: dict[str, tuple[list[str], Callable[..., Any]]] = {
     DECODING: (["policy.decoding.decoding_linears"], lambda *_: {}),
     DROPPING: (["engines.sampler.Sampler.finished"], lambda _, rows: torch.zeros_like(rows).bool()),
     PRODUCTS: (["policy.packed.training_linears"], lambda _: {}),
-    ATTENTION: (["policy.packed.has_cpu_kernel"], lambda *_: False),
+    ATTENTION: (["policy.tree_attention.has_cpu_kernel"], lambda *_: False),
     SKIPPING: (["training.micro_batches.without_zero_advantages"], lambda lengths, _: lengths),
 }
 TRIED = {"few-shot": (SHARED_PROMPTS, DECODING, PRODUCTS, ATTENTION), "zero-shot": (DECODING, DROPPING, PRODUCTS)}

@@ -47,11 +47,13 @@ def check_against_oracle(model=None, score=hashed, rollouts=2, accumulation=2, *
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_full_fine_tuning_of_every_family(family):
+def test_full_fine_tuning_of_every_family(family, caplog):
     check_against_oracle(tiny.model(family), objective=OFF_POLICY)
+    fallbacks = [record for record in caplog.records if record.name.startswith("grpo_lightning")]
+    assert len(fallbacks) == (family in tiny.PLAIN_FAMILIES)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3_text", "bloom"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3_text", "bloom", "qwen3_5_text", "lfm2", "gemma4_text"])
 def test_lora_with_checkpointing(family):
     options = {"peft_config": tiny.lora(), "gradient_checkpointing": True}
     check_against_oracle(tiny.model(family), objective=OFF_POLICY, **options)

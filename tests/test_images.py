@@ -131,9 +131,8 @@ def test_processor_kwargs_reach_the_processor():
 
 def test_placeholders_are_never_sampled():
     model, reserved = vision.model("qwen3_vl"), [vision.IMAGE, vision.VIDEO]
-    model.lm_head.bias = torch.nn.Parameter(
-        torch.zeros(len(vision.VOCABULARY)).index_fill(0, torch.tensor(reserved), 9)
-    )
+    bias = torch.zeros(len(vision.VOCABULARY)).index_fill(0, torch.tensor(reserved), 9)
+    model.lm_head.bias = torch.nn.Parameter(bias)
     module, recorder = seeing("qwen3_vl", model)
     fit(module, prompts(vision.rows()))
     written = {token for _, completions, _ in recorder.rollouts for own in completions for token in own}

@@ -53,6 +53,7 @@ def estimate(
     generating: dict[str, int] = {}
     if isinstance(engine, TorchEngine):
         decoding = copied_bytes(model) + bytes_per_token(model) * prompts * (prompt_length + size * length)
+        decoding += policy.state_bytes * prompts * (1 + size)
         generating["Decoding"] = min(decoding, round((engine.decoding_gigabytes or default_gigabytes(device)) * 1e9))
     elif isinstance(engine, VLLMEngine) and device.type == "cuda":
         share = round(engine._memory_share * torch.cuda.get_device_properties(device).total_memory)

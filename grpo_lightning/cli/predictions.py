@@ -39,10 +39,7 @@ class PredictionFile(L.Callback):
 
 
 def _with_images_named(row: Row) -> Row:
-    named = {name: _named(cell) for name, cell in row.items()}
-    if "data/images" in named and (named["data/images"] or []) == named["images"]:
-        del named["data/images"]  # The data's column repeats the table's.
-    return named
+    return {name: _named(cell) for name, cell in row.items()}
 
 
 def _named(cell: Any) -> Any:

@@ -10,6 +10,7 @@ from torchmetrics import Metric
 from typing_extensions import override
 
 from grpo_lightning._common.arguments import require_integer
+from grpo_lightning._common.images import images_of
 from grpo_lightning.objective.advantages import advantages
 from grpo_lightning.rollout.run import Run
 from grpo_lightning.rollout.types import Rollout, Row, columns_of
@@ -86,6 +87,8 @@ def predictions(rollout: Rollout, run: Run, batch_idx: int) -> list[Row]:
     name, size = run.data.held_out["test"][batch_idx].name, len(rollout.groups[0])
     table = [row | ({"set": name} if name else {}) for row in rollout.table()]
     for column, values in columns_of(rollout.rows).items():
+        if column == "images" and any(map(images_of, rollout.rows)):
+            continue  # The table has them already.
         for place, row in enumerate(table):
             row[f"data/{column}" if column in row else column] = values[place // size]
     return table

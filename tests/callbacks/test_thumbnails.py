@@ -99,7 +99,7 @@ def test_predictions_name_them():
     images = opened(Prompts([{"prompt": "p", "images": ["a.png", grey(0)]}], "", PromptFormat(chat=True))[0])["images"]
     file, own = PredictionFile(Path("out.jsonl")), trainer()
     file.on_predict_start(own, None)
-    file.on_predict_batch_end(own, None, [{"images": images, "data/images": images}])
+    file.on_predict_batch_end(own, None, [{"images": images}])
     file.on_predict_end(own, None)
     named = [str(Path("a.png").absolute()), "<image of 1024 x 512 pixels>"]
     assert json.loads(Path("out.jsonl").read_text()) == {"images": named}

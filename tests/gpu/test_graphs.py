@@ -69,13 +69,15 @@ def test_a_token_of_a_28_layer_qwen3_with_lora(pretend):
 
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("family", ["qwen2", "qwen3", "gpt2", "gemma3_text"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "gpt2", "gemma3_text", "qwen3_5_text", "lfm2"])
 def test_the_samples_are_the_eager_decoders(gpu, family, dtype):
     def both():
         model = tiny.model(family) if family == "gpt2" else tiny.trained_adapter(tiny.model(family))
         with counting_captures() as captures:
             engines = [engine_for(model, cuda_graphs=replays) for replays in (True, False)]
-            return [sample(engine, dtype=dtype, top_p=0.9) for engine in engines], captures.call_count
+            samples = [sample(engine, dtype=dtype, top_p=0.9) for engine in engines]
+        assert engines[0]._graphs.is_on
+        return samples, captures.call_count
 
     (replayed, eager), captures = gpu.run(both)
     check_same(replayed, eager, 0.1 if dtype else 1e-4)
@@ -113,7 +115,7 @@ def test_rows_that_outgrow_a_graphs_reach(gpu, monkeypatch):
 def test_the_attention_of_torch_2_11(pretend, monkeypatch):
     expected = pretend.run(lambda: sample(engine_for(tiny.model()), dtype=torch.bfloat16))
     monkeypatch.setattr("grpo_lightning.policy.flash.IS_RECENT", False)
-    monkeypatch.setattr("grpo_lightning.policy.packed.flash", mock.Mock(can_flash=lambda *_: False))
+    monkeypatch.setattr("grpo_lightning.policy.tree_attention.flash", mock.Mock(can_flash=lambda *_: False))
     check_same(pretend.run(lambda: sample(engine_for(tiny.model()), dtype=torch.bfloat16)), expected, 0.1)
 
 

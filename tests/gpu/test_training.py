@@ -19,7 +19,7 @@ from grpo_lightning import GRPOModule, Objective, RewardModel
 from grpo_lightning.callbacks import HFExport
 from grpo_lightning.engines import TorchEngine
 from grpo_lightning.policy.paths import FAST
-from tests import pretend_cuda, tiny
+from tests import pretend_cuda, tiny, vision
 from tests.gpu.devices import ON_ONE_GPU, needs_deepspeed, on_spawned_ranks
 from tests.oracle import Oracle
 from tests.ranks import spread, whole_weights
@@ -37,10 +37,12 @@ from tests.runs import (
     update_error,
     weights,
 )
+from tests.test_images import seeing
 
 WITH_REFERENCE = Objective(beta=0.1)
 # As a share of the update. Rounding to bf16 gives about 0.02, and a wrong mask or scale 0.3 or more.
 TOLERANCES = {"32-true": TOLERANCE, "bf16-mixed": 0.1}
+NEWER_FAMILIES = ["qwen3_5_text", "lfm2", "granitemoehybrid", "gpt_oss", "gemma4_text"]
 ZERO = {stage: pytest.param(f"zero{stage}", marks=needs_deepspeed) for stage in (2, 3)}
 
 
@@ -83,12 +85,38 @@ def test_a_step_of_a_model_given_by_name(gpu, strategy, lora, precision, model_f
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
-@pytest.mark.parametrize("family", ["qwen2", "gpt2", "gemma3_text", "mixtral", "gemma2", "mamba"])
+@pytest.mark.parametrize("family", ["qwen2", "gpt2", "gemma3_text", "mixtral", "gemma2", "mamba", *NEWER_FAMILIES])
 def test_other_families(gpu, family, precision):
     def build(rewards):
         return grpo(tiny.model(family), rewards, objective=WITH_REFERENCE)
 
     check_against_oracle(gpu, build, precision=precision, is_fast=family in tiny.FAST_FAMILIES)
+
+
+@pytest.mark.parametrize(
+    ("family", "strategy", "precision"),
+    [
+        ("idefics3", None, "bf16-mixed"),
+        ("gemma3", None, "bf16-mixed"),
+        ("qwen3_5", None, "32-true"),
+        ("qwen3_vl", "fsdp2", "32-true"),
+    ],
+)
+def test_images(gpu, family, strategy, precision):
+    def build():
+        return seeing(family, objective=WITH_REFERENCE, train_vision_tower=True)
+
+    def train(**layout):
+        module, recorder = build()
+        fit(module, prompts(vision.rows(), prompts_per_step=4), max_steps=1, precision=precision, **layout)
+        return recorder.rollouts[0], whole_weights(module.model), module._policy.path == FAST
+
+    rollouts, (trained, *_), took_fast_path = zip(*run(gpu, strategy, train), strict=True)
+    start = build()[0]
+    oracle = Oracle(start.model, start.objective, start.sampling, LEARNING_RATE)
+    oracle.train(*(list(chain(*parts)) for parts in zip(*rollouts, strict=True)))
+    assert update_error(weights(start.model), trained, weights(oracle.policy)) < TOLERANCES[precision]
+    assert all(took_fast_path)
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])

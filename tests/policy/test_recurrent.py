@@ -61,7 +61,7 @@ def test_rows_that_wait_and_move_keep_their_own_state(family, monkeypatch):
 
 
 def test_the_decoder_counts_states_and_not_keys_for_a_recurrent_layer():
-    convolution, delta_rule = (8 + 8 + 2 * 8) * 4, 2 * 8 * 8
+    convolution, delta_rule = (2 * 32 + 2 * 32 + 4 * 8) * 4, 4 * 32 * 8
     assert Policy(tiny.model("qwen3_5_text")).state_bytes == 4 * (convolution + delta_rule)
 
 
