@@ -5,6 +5,7 @@ from typing import Any
 
 import lightning as L
 from lightning.pytorch.utilities import rank_zero_warn
+from transformers import ProcessorMixin
 from typing_extensions import override
 
 from grpo_lightning._common.arguments import require_integer
@@ -12,12 +13,14 @@ from grpo_lightning.callbacks._model import model_at
 from grpo_lightning.distributed import zero
 from grpo_lightning.distributed.ranks import Ranks
 from grpo_lightning.export.folder import check_can_export, copy_for_export, dtype_named, write_export
+from grpo_lightning.export.processor import processor_of
 
 
 class HFExport(L.Callback):
     """When training ends, writes what `from_pretrained` and vLLM load: the adapter, or else all weights.
 
-    The LightningModule's `tokenizer` is saved too, if it has one. The export is read back and compared with the model.
+    The LightningModule's `tokenizer` and `processor` are saved too, if it has them. The export is read back and
+    compared with the model.
 
     Args:
         dirpath: The folder to write. An earlier export in it is replaced, and other files stay.
@@ -55,6 +58,7 @@ class HFExport(L.Callback):
         self._tokenizer = tokenizer if hasattr(tokenizer, "save_pretrained") else None
         if self._tokenizer is not tokenizer:
             rank_zero_warn("The module's `tokenizer` has no `save_pretrained`, so the export will not include it.")
+        self._processor = _processor(pl_module, self.model_attr)
         check_can_export(model, self.dirpath, self.merge, self.dtype)
         if trainer.is_global_zero and not trainer.fast_dev_run:
             self.dirpath.mkdir(parents=True, exist_ok=True)
@@ -91,4 +95,13 @@ class HFExport(L.Callback):
         device = "cpu" if trainer.is_global_zero else "meta"
         model = copy_for_export(model_at(pl_module, self.model_attr), self.merge, device)
         text = getattr(pl_module, "_text_settings", None) if self.model_attr == "model" else None
-        Ranks.of(trainer).on_first(lambda: write_export(model, self._tokenizer, text, folder, self.merge, self.dtype))
+        options = self.merge, self.dtype, self._processor
+        Ranks.of(trainer).on_first(lambda: write_export(model, self._tokenizer, text, folder, *options))
+
+
+def _processor(pl_module: L.LightningModule, model_attr: str) -> Any:
+    """GRPOModule keeps it with the source of its model."""
+    if isinstance(processor := getattr(pl_module, "processor", None), ProcessorMixin):
+        return processor
+    source = getattr(getattr(pl_module, "_models", None), "source", None)
+    return processor_of(source) if source is not None and model_attr == "model" else None

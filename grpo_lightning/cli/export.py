@@ -9,6 +9,7 @@ from grpo_lightning.checkpoint_io.reading import read_header
 from grpo_lightning.cli.run_folder import RunFolder
 from grpo_lightning.engines import Sampling
 from grpo_lightning.export.folder import check_can_export, dtype_named, write_export
+from grpo_lightning.export.processor import processor_of
 from grpo_lightning.module import GRPOModule
 from grpo_lightning.objective import Objective
 from grpo_lightning.policy.chat_template import ChatTemplate
@@ -31,7 +32,7 @@ def export(
         dirpath: The folder to write.
         merge: Write whole weights with the adapter merged in.
         model: The hub id or folder of the model that the run started from, if it has moved.
-        tokenizer: The hub id or folder of its tokenizer, if that has moved.
+        tokenizer: The hub id or folder of its tokenizer, and of any processor, if that has moved.
         trust_remote_code: Run Python code that comes with the model or tokenizer.
         dtype: That of whole weights, such as bfloat16. By default the trained one, or fp32 after a merge.
     """
@@ -46,7 +47,7 @@ def export(
         template = ChatTemplate(module.tokenizer)
         stop_ids = stop_token_ids(module.model, template, chat=template.exists)
         text = schema.TextSettings(chat_template=None, stop_token_ids=sorted(stop_ids), long_rope=False)
-    write_export(module.model, module.tokenizer, text, dirpath, merge, precision)
+    write_export(module.model, module.tokenizer, text, dirpath, merge, precision, processor_of(module._models.source))
     print(f"Exported {ckpt_path} to {dirpath}")
 
 

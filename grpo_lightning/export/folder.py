@@ -14,6 +14,7 @@ from grpo_lightning._common.models import causal_lm, quantization_of
 from grpo_lightning.distributed import fsdp
 from grpo_lightning.distributed.weights import unsharded_copy
 from grpo_lightning.export.adapter import check_can_undo_split, compared_layers, write_adapter
+from grpo_lightning.export.processor import OWN_TEMPLATE_FILE
 from grpo_lightning.export.read_back import ExportError
 from grpo_lightning.export.text import write_text_files
 from grpo_lightning.export.whole import write_whole
@@ -67,7 +68,13 @@ def copy_for_export(model: Any, merge: bool, device: str) -> Any:
 
 
 def write_export(
-    model: Any, tokenizer: Any, text: "TextSettings | None", folder: Path, merge: bool, dtype: torch.dtype | None
+    model: Any,
+    tokenizer: Any,
+    text: "TextSettings | None",
+    folder: Path,
+    merge: bool,
+    dtype: torch.dtype | None,
+    processor: Any = None,
 ) -> None:
     """It consumes `model`. An earlier export in `folder` stays whole until the new one is on disk and checked."""
     is_adapter, base = isinstance(model, PeftModel) and not merge, causal_lm(model)
@@ -86,7 +93,9 @@ def write_export(
             shutil.rmtree(kept := folder / "unverified", ignore_errors=True)
             draft.rename(kept)
             raise ExportError(f"The export is not the model that was trained: {error}. It is in {kept}.") from None
-        write_text_files(base, generation, tokenizer, text, draft)
+        # An adapter is written for the class with the tower, even if it was trained on the language model alone.
+        takes_images = is_adapter or hasattr(getattr(base, "config", None), "vision_config")
+        write_text_files(base, generation, tokenizer, processor if takes_images else None, text, draft)
         _move_in(draft, folder, is_adapter)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
@@ -112,6 +121,8 @@ def _move_in(draft: Path, folder: Path, is_adapter: bool) -> None:
         if name.name != "README.md" or not (folder / name).exists():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (draft / name).replace(folder / name)
+    if Path("processor_config.json") in written and Path(OWN_TEMPLATE_FILE) not in written:
+        (folder / OWN_TEMPLATE_FILE).unlink(missing_ok=True)
     for stale in [path for pattern in WEIGHT_FILES for path in folder.glob(pattern)]:
         if Path(stale.name) not in written and not is_adapter:
             stale.unlink()

@@ -1,24 +1,25 @@
 """The files that make a model read prompts and end its answers as it did in training."""
 
 import copy
-import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from transformers import GenerationConfig
+from transformers import GenerationConfig, ProcessorMixin
 from transformers.utils import GENERATION_CONFIG_NAME
 
-from grpo_lightning.export.base import StoredBase
+from grpo_lightning.export.processor import copy_processor, write_processor
 
 if TYPE_CHECKING:
     from grpo_lightning.checkpoint_io.schema import TextSettings
 
-# Servers do not start a model that has a vision tower without these.
-PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
-
 
 def write_text_files(
-    model: Any, generation: GenerationConfig | None, tokenizer: Any, text: "TextSettings | None", folder: Path
+    model: Any,
+    generation: GenerationConfig | None,
+    tokenizer: Any,
+    processor: Any,
+    text: "TextSettings | None",
+    folder: Path,
 ) -> None:
     if generation is not None:
         generation = copy.deepcopy(generation)
@@ -32,6 +33,7 @@ def write_text_files(
             tokenizer = copy.deepcopy(tokenizer)
             tokenizer.chat_template = text["chat_template"]
         tokenizer.save_pretrained(str(folder))
-    for filename in PROCESSOR_FILES if hasattr(getattr(model, "config", None), "vision_config") else ():
-        if path := StoredBase(model).file(filename):
-            shutil.copyfile(path, folder / filename)
+    if processor is not None:
+        write_processor(processor, tokenizer, folder)
+    elif not isinstance(tokenizer, ProcessorMixin):
+        copy_processor(model, folder)

@@ -75,7 +75,7 @@ def test_it_acts_on_the_class_that_servers_build(family, lora):
     Path("base/preprocessor_config.json").write_text("{}")
     fit(module, max_steps=1, callbacks=[HFExport("out")])
     assert_reloads("out", module.model, AutoModelForImageTextToText)
-    assert Path("out/preprocessor_config.json").exists()
+    assert list(Path("out").glob("*processor_config.json"))
 
 
 @pytest.mark.parametrize("options", [{}, {"target_modules": r"model\..*\.up_proj", "init_lora_weights": "pissa"}])
