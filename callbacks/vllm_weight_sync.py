@@ -21,6 +21,7 @@ from grpo_lightning.distributed.ranks import Ranks
 from grpo_lightning.weight_sync.adapter import AdapterReader, adapter_rank_limit, check_quantized_base
 from grpo_lightning.weight_sync.buckets import Buckets, check_finite, stream
 from grpo_lightning.weight_sync.receiver import WeightReceiver
+from grpo_lightning.weight_sync.towers import towers
 
 AUTOCAST_DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
@@ -65,7 +66,7 @@ class VLLMWeightSync(L.Callback):
         fsdp.reshard(model)
         self._trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self._adapter = AdapterReader(model) if adapter_rank_limit(model) else None
-        self._ranks = Ranks.of(trainer)
+        self._ranks, self._towers = Ranks.of(trainer), towers(model)
         check_quantized_base(model)
         if self._deepspeed is None:
             self._hooks = [optimizer.register_step_post_hook(self._after_step) for optimizer in trainer.optimizers]
@@ -120,7 +121,8 @@ class VLLMWeightSync(L.Callback):
         def buckets(merge: bool) -> Buckets:
             limit = int(self.bucket_megabytes * 1e6)
             options: dict[str, Any] = {"with_head": not engine.ties_head, "dtype": engine.dtype, "limit": limit}
-            return Buckets(partial(stream, model, merge=merge, **options))
+            absent = [name for name, modality in self._towers.items() if modality not in engine.modalities]
+            return Buckets(partial(stream, model, merge=merge, without=absent, **options))
 
         zero.release(self._deepspeed)
         check_finite(self._trained, engine.dtype, self._ranks)
@@ -131,6 +133,8 @@ class VLLMWeightSync(L.Callback):
             engine.load_weights(buckets(merge=True))
             engine.has_base = False
         else:
+            if engine.reads_images:
+                self._adapter.check_spares_tower(self._ranks)
             if not engine.has_base and not is_quantized:
                 engine.load_weights(buckets(merge=False))
                 engine.has_base = True

@@ -14,7 +14,7 @@ import pytest
 from grpo_lightning import Sampling
 from grpo_lightning.callbacks import VLLMWeightSync
 from grpo_lightning.engines.server.client import Client, ServerError
-from tests import tiny
+from tests import tiny, vision
 from tests.ranks import LOOPBACK
 from tests.runs import fit, grpo, prompts
 
@@ -40,6 +40,11 @@ def model(family="llama", **options):
     """vLLM's CPU kernels need heads of 32."""
     shape = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2, "max_position_embeddings": 256}
     return tiny.model(family, **shape | options)
+
+
+def seeing_model(family="idefics3", **options):
+    shape = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32}
+    return vision.model(family, **shape | options)
 
 
 def train(source, engine, module_options=None, data=None, bucket_megabytes=0.05, **options):

@@ -15,6 +15,7 @@ from peft import get_peft_model
 from grpo_lightning._compat.lightning import parse_devices
 from grpo_lightning.engines import VLLMServerEngine
 from grpo_lightning.engines.server.placement import GPU, UUIDS_VARIABLE, server_devices
+from grpo_lightning.engines.vllm_images import changed_settings
 from grpo_lightning.engines.vllm_rules import check_can_quantize, file_options
 from grpo_lightning.module import GRPOModule
 from grpo_lightning.policy.loading import ModelSource
@@ -41,7 +42,7 @@ def serve(module: GRPOModule, precision: Any, training_devices: Any) -> None:
     serving, on_gpus = engine._serving, torch.cuda.is_available()
     if on_gpus:
         serving = replace(serving, devices=_own_devices(serving.devices, training_devices))
-    command = serving.command(policy, _training_dtype(source, precision), on_gpus)
+    command = serving.command(policy, _training_dtype(source, precision), on_gpus, _processor_kwargs(source))
     if on_gpus:
         command.environment[UUIDS_VARIABLE] = ",".join(GPU.at(index).uuid for index in serving.devices or ())
     for name, value in file_options(source.base_options).items():
@@ -52,6 +53,17 @@ def serve(module: GRPOModule, precision: Any, training_devices: Any) -> None:
     secret = {"VLLM_API_KEY": engine._api_key} if engine._api_key else {}
     arguments = [sys.executable, "-m", "vllm.entrypoints.cli.main", *command.arguments]
     os.execve(sys.executable, arguments, os.environ | command.environment | secret)
+
+
+def _processor_kwargs(source: ModelSource) -> dict[str, Any]:
+    """The server reads the base's processor, while the run may take one that is saved with an adapter or tokenizer."""
+    may_differ = source.processor_kwargs or source.saved_adapter or source.tokenizer_location
+    if not may_differ or not hasattr(source.config, "vision_config") or source.processor is None:
+        return {}
+    return (
+        changed_settings(source.processor, source.config.name_or_path or "", source.base_options)
+        | source.processor_kwargs
+    )
 
 
 def _training_dtype(source: ModelSource, precision: Any) -> torch.dtype:

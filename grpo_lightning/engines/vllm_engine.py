@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -18,15 +19,17 @@ from typing_extensions import override
 from grpo_lightning._common.arguments import require_integer, require_number
 from grpo_lightning._common.models import causal_lm, class_name, quantization_of
 from grpo_lightning.distributed.ranks import Ranks
+from grpo_lightning.engines import vllm_images as images
 from grpo_lightning.engines import vllm_rules as rules
 from grpo_lightning.engines.ending import Ending
 from grpo_lightning.engines.protocol import Completion, Engine, Request
 from grpo_lightning.engines.sampling import Sampling
 from grpo_lightning.engines.vllm_launch import launch
 from grpo_lightning.engines.vllm_weights import WeightLoader
-from grpo_lightning.weight_sync.adapter import Adapter, adapter_rank_limit
+from grpo_lightning.weight_sync.adapter import MERGE_INSTEAD, Adapter, adapter_rank_limit
 from grpo_lightning.weight_sync.buckets import Buckets, keeps_head_tied
 from grpo_lightning.weight_sync.receiver import WeightReceiver
+from grpo_lightning.weight_sync.towers import towers
 
 # Only with these does vLLM sample from the policy, so they are not the user's to set.
 FIXED_OPTIONS = ("logprobs_mode", "generation_config", "distributed_executor_backend", "pipeline_parallel_size")
@@ -50,7 +53,7 @@ class VLLMEngine(Engine, WeightReceiver):
     """
 
     is_the_policy = False
-    renormalises = True
+    renormalises = takes_images = True
 
     def __init__(
         self,
@@ -79,6 +82,7 @@ class VLLMEngine(Engine, WeightReceiver):
     @override
     def expect(self, sampling: Sampling, longest_sequence: int) -> None:
         self._needed_length = longest_sequence
+        rules.check_can_suppress(sampling)
         rules.check_length(longest_sequence, self._max_model_len or longest_sequence)
 
     @override
@@ -107,7 +111,7 @@ class VLLMEngine(Engine, WeightReceiver):
         rules.check_length(rules.longest(requests, sampling), self.llm.model_config.max_model_len)
         ending = Ending(stop_ids, sampling, self.tokenizer)
         pairs = [(request, seed) for request in requests for seed in request.seeds]
-        prompts = [{"prompt_token_ids": request.prompt} for request, _ in pairs]
+        prompts = [dict(own) for request in requests for own in [self._prompt(request)] * len(request.seeds)]
         options = [
             SamplingParams(**rules.sampling_parameters(*pair, sampling, ending), detokenize=bool(ending.strings))
             for pair in pairs
@@ -116,17 +120,24 @@ class VLLMEngine(Engine, WeightReceiver):
             answers = self.llm.generate(prompts, options, lora_request=self._adapter, use_tqdm=False)
 
         completions = []
-        for (request, _), (output,) in zip(pairs, (answer.outputs for answer in answers), strict=True):
+        for (request, _), answer in zip(pairs, answers, strict=True):
+            images.check_same_prompt(request, answer.prompt_token_ids)
+            (output,) = answer.outputs
             logprobs = [top[token].logprob for token, top in zip(output.token_ids, output.logprobs, strict=True)]
             completions.append(rules.completion(request, list(output.token_ids), logprobs, sampling, ending))
         return completions
+
+    def _prompt(self, request: Request) -> dict[str, Any]:
+        token_ids, pictures = images.vllm_prompt(request, self.vision)
+        return {"prompt_token_ids": token_ids} | ({"multi_modal_data": {"image": pictures}} if pictures else {})
 
     @override
     def start(self, model: nn.Module, dtype: torch.dtype, ranks: Ranks) -> None:
         if self.llm is not None:
             if model is not self._model or ranks != self._ranks:
                 raise ValueError("This VLLMEngine was started for another model or other ranks. Make a new one.")
-            return
+            if self.reads_images == (self.vision is not None):  # Otherwise it was started without the tower.
+                return
         if ranks.size % self._group_size:
             raise ValueError(f"`tensor_parallel_size` {self._group_size} must divide the {ranks.size} ranks.")
         rules.check_can_reload(model, on_cpu=causal_lm(model).device.type == "cpu")
@@ -149,7 +160,13 @@ class VLLMEngine(Engine, WeightReceiver):
         self.dtype, self.ties_head = config.dtype, getattr(config.hf_config, "tie_word_embeddings", False)
         self.takes_adapter = options["enable_lora"] and adapter_rank_limit(model) is not None
         self.has_base, is_blank = False, options.get("load_format") == "dummy"
-        self._loader = WeightLoader(ranks, may_copy=is_blank and not options["enable_lora"])
+        if config.multimodal_config is not None:
+            self.modalities = images.modalities(config.multimodal_config.get_limit_per_prompt)
+        self.reads_images = self.vision is not None
+        # Only a probe with an image shows whether the tower's weights were copied.
+        self._copy_probe = rules.PROBE if self.vision is None else images.probe(self.vision)
+        can_probe = rules.longest([self._copy_probe], rules.PROBE_SAMPLING) <= config.max_model_len
+        self._loader = WeightLoader(ranks, may_copy=is_blank and can_probe and not options["enable_lora"])
 
     def _options(self, model: nn.Module, dtype: torch.dtype) -> dict[str, Any]:
         base, rank_limit = causal_lm(model), adapter_rank_limit(model)
@@ -168,39 +185,51 @@ class VLLMEngine(Engine, WeightReceiver):
             "generation_config": "vllm",
             "distributed_executor_backend": "external_launcher" if self._ranks.size > 1 else "uni",
         }
-        if self.tokenizer is not None:
-            self.tokenizer.save_pretrained(folder := f"{self._folder.name}/tokenizer")
+        if (tokenizer := self.vision.processor.tokenizer if self.vision else self.tokenizer) is not None:
+            (self.tokenizer or tokenizer).save_pretrained(folder := f"{self._folder.name}/tokenizer")
             options |= {"skip_tokenizer_init": False, "tokenizer": folder}
+        if self.vision is not None:
+            options |= {"limit_mm_per_prompt": dict(images.ONLY_IMAGES), "mm_processor_kwargs": self.vision.options}
+        elif towers(model) or self._name:  # The files may hold a tower that the policy's class leaves out.
+            options["language_model_only"] = True
         if method := quantization_of(model).get("quant_method"):
             options["quantization"] = method
-        elif self._name is None and not _needs_its_files(base):
+        elif self._name is None and not _needs_its_files(base, has_processor=self.vision is not None):
             # The first push fills it, so it is the policy even if that was built or changed in memory.
             config = copy.deepcopy(base.config)
             config.architectures = [class_name(base)]
             config.tie_word_embeddings = keeps_head_tied(model)
+            if self.vision is not None:
+                self.vision.processor.save_pretrained(self._folder.name)
             config.save_pretrained(self._folder.name)
             return options | {"model": self._folder.name, "load_format": "dummy"} | self._llm_options
+        options |= rules.format_options(model)
         if not keeps_head_tied(model) and getattr(base.config, "tie_word_embeddings", False):
             options |= {"hf_overrides": {"tie_word_embeddings": False}, "load_format": "dummy"}
         if self._name is None:
             options |= rules.file_options(self._base_options)
-        return options | {"model": self._name or base.name_or_path} | self._llm_options
+        name = self._name or base.name_or_path
+        if self.vision is not None:
+            changed = images.changed_settings(self.vision.processor, name, {} if self._name else self._base_options)
+            options["mm_processor_kwargs"] = changed | self.vision.options
+        return options | {"model": name} | self._llm_options
 
     @override
     def load_weights(self, stream: Buckets) -> None:
         with self._awake("weights"):
-            self._loader.load(self.llm, stream, self._probe)
+            self._loader.load(self.llm, stream, partial(self._probe, self._copy_probe))
+            # A reload drops the old tower's features, but leaves vLLM's scheduler counting on them.
+            self.llm.llm_engine.reset_encoder_cache()
 
-    def _probe(self) -> list[Completion]:
+    def _probe(self, request: Request = rules.PROBE) -> list[Completion]:
         self.reset_prefix_cache()
-        return self._complete([rules.PROBE], rules.PROBE_SAMPLING, frozenset())
+        self.llm.llm_engine.reset_encoder_cache()
+        return self._complete([request], rules.PROBE_SAMPLING, frozenset())
 
     @override
     def load_adapter(self, adapter: Adapter) -> None:
         if self._adapter is None:
-            without = self._probe()
-            self._swap_adapter(adapter.exaggerated())
-            rules.check_adapter_applied(without, self._probe())
+            rules.check_adapter_applied(adapter, self._swap_adapter, self._probe)
         self._swap_adapter(adapter)
 
     def _swap_adapter(self, adapter: Adapter) -> None:
@@ -213,7 +242,10 @@ class VLLMEngine(Engine, WeightReceiver):
         adapter.save(folder)
         self._adapter = LoRARequest(f"{rules.ADAPTER_NAME}-{number}", number, str(folder))
         with self._awake("weights"):
-            self.llm.llm_engine.add_lora(self._adapter)
+            try:
+                self.llm.llm_engine.add_lora(self._adapter)
+            except ValueError as error:
+                raise ValueError(f"vLLM cannot apply this adapter: {error!s:.600}. {MERGE_INSTEAD}") from error
         if previous:
             shutil.rmtree(previous.lora_path)
 
@@ -235,6 +267,7 @@ class VLLMEngine(Engine, WeightReceiver):
             yield
 
 
-def _needs_its_files(model: Any) -> bool:
+def _needs_its_files(model: Any, has_processor: bool) -> bool:
     """vLLM reads a model's own code, and the processor of a vision tower, from where the model came from."""
-    return hasattr(model.config, "auto_map") or (hasattr(model.config, "vision_config") and bool(model.name_or_path))
+    lacks_processor = hasattr(model.config, "vision_config") and not has_processor
+    return hasattr(model.config, "auto_map") or (lacks_processor and bool(model.name_or_path))

@@ -1,6 +1,6 @@
 """What both vLLM engines ask for and check, so that they sample as TorchEngine does."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.util import find_spec
 from typing import Any
 
@@ -11,10 +11,14 @@ from grpo_lightning._common.models import causal_lm, quantization_of
 from grpo_lightning.engines.ending import Ending
 from grpo_lightning.engines.protocol import Completion, Request
 from grpo_lightning.engines.sampling import Sampling
+from grpo_lightning.weight_sync.adapter import MERGE_INSTEAD, Adapter
 
 ADAPTER_NAME = "grpo-lightning"
 # vLLM's server refuses more. What it writes beyond any of the others is cut off afterwards.
 MOST_STOP_STRINGS = 4
+# vLLM has no ban on tokens, only a bias on their logits. Its server limits the bias, and its GPU sampler their number.
+SUPPRESSING_BIAS = -100.0
+MOST_SUPPRESSED_TOKENS = 1024
 # vLLM refuses bf16 on a GPU whose compute capability is lower, such as a T4.
 OLDEST_WITH_BF16 = (8, 0)
 # Scored with and without an adapter, to see that vLLM applies it.
@@ -35,6 +39,7 @@ def sampling_parameters(request: Request, seed: int, sampling: Sampling, ending:
         "repetition_penalty": 1.0,
         "presence_penalty": 0.0,
         "frequency_penalty": 0.0,
+        "logit_bias": dict.fromkeys(sampling.suppress_tokens or (), SUPPRESSING_BIAS) or None,
         "ignore_eos": True,
         "stop_token_ids": sorted(ending.stop_ids),
         "stop": ending.strings[:MOST_STOP_STRINGS],
@@ -50,6 +55,20 @@ def check_length(needed: int, limit: int) -> None:
             f"A prompt and a whole completion take {needed} tokens, and vLLM's `max_model_len` is {limit}. Raise it, or"
             " lower `max_completion_length`. With environments, which can add to a prompt, set `max_prompt_length`."
         )
+
+
+def check_can_suppress(sampling: Sampling) -> None:
+    if (count := len(set(sampling.suppress_tokens or ()))) > MOST_SUPPRESSED_TOKENS:
+        raise ValueError(
+            f"`suppress_tokens` has {count} tokens, and vLLM takes {MOST_SUPPRESSED_TOKENS}. List fewer, or use"
+            " TorchEngine."
+        )
+
+
+def format_options(model: nn.Module) -> dict[str, str]:
+    """Mistral's repositories hold each model twice, and vLLM prefers the copy whose weights have other names."""
+    is_mistral = causal_lm(model).config.model_type.startswith(("mistral", "ministral", "mixtral"))
+    return dict.fromkeys(("config_format", "load_format", "tokenizer_mode"), "hf") if is_mistral else {}
 
 
 def check_can_reload(model: nn.Module, on_cpu: bool) -> None:
@@ -73,10 +92,11 @@ def file_options(base_options: Mapping[str, Any]) -> dict[str, Any]:
 
 def engine_dtype(model: nn.Module, dtype: torch.dtype, on_gpus: bool, with_lora: bool) -> torch.dtype:
     """The trainer's `dtype` or, where vLLM has no kernels for that, the nearest for which it has."""
-    layers = getattr(causal_lm(model).config.get_text_config(), "layer_types", None) or ()
-    # These take only 16 bits: 4-bit layers, and the GPU kernels of LoRA and of linear attention.
+    config = causal_lm(model).config.get_text_config()
+    layers = getattr(config, "layer_types", None) or ()
+    # These take only 16 bits: 4-bit layers, the GPU kernels of LoRA and of linear attention, and Qwen's on a CPU.
     needs_16_bits = quantization_of(model).get("load_in_4bit") or (
-        on_gpus and (with_lora or "linear_attention" in layers)
+        (with_lora or "linear_attention" in layers) if on_gpus else hasattr(config, "linear_key_head_dim")
     )
     if dtype == torch.float32 and needs_16_bits:
         dtype = torch.bfloat16
@@ -102,6 +122,11 @@ def completion(
     request: Request, token_ids: list[int], logprobs: list[float], sampling: Sampling, ending: Ending
 ) -> Completion:
     result = ending.completion(request.prompt, token_ids, logprobs)
+    if sampled := set(sampling.suppress_tokens or ()).intersection(result.token_ids):
+        raise RuntimeError(
+            f"vLLM sampled the suppressed token {min(sampled)}, although its logit was lowered by"
+            f" {-SUPPRESSING_BIAS:g}. Lower the temperature, or use TorchEngine."
+        )
     if result.truncated and len(token_ids) < request.max_tokens(sampling):
         raise RuntimeError(
             f"vLLM ended a completion after {len(token_ids)} tokens with no stop token. It is probably following the"
@@ -110,10 +135,17 @@ def completion(
     return result
 
 
-def check_adapter_applied(without: Sequence[Completion], with_adapter: Sequence[Completion]) -> None:
-    """vLLM skips adapter weights whose names match none of its modules, and says nothing."""
-    if list(without) == list(with_adapter):
+def check_adapter_applied(adapter: Adapter, load: Callable[[Adapter], None], probe: Callable[[], object]) -> None:
+    """vLLM says nothing if a layer's name matches none of its modules, or if its kernels go around that module."""
+    without, ignored = probe(), []
+    for kind in adapter.kinds:
+        load(adapter.exaggerated(kind))
+        if probe() == without:
+            ignored.append(kind)
+    if ignored == adapter.kinds:
+        raise RuntimeError(f"vLLM ignores this adapter: it can adapt none of the layers that it names. {MERGE_INSTEAD}")
+    if ignored:
         raise RuntimeError(
-            "vLLM ignores this adapter: its names match none of vLLM's modules. Send merged weights instead, with"
-            " `enable_lora=False` for VLLMEngine, or a server without `--enable-lora`."
+            f"vLLM ignores the adapter on {ignored}, so it would sample from another model. Leave these layers out of"
+            f" `target_modules`. {MERGE_INSTEAD}"
         )

@@ -49,7 +49,13 @@ class WeightLoader:
     def _reload(self, llm: Any, stream: Buckets) -> None:
         unread: set[str] = set()
         weights = (_Watched.pair(name, weight, unread) for bucket in stream for name, weight in bucket)
-        llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
+        try:
+            llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
+        except KeyError as error:
+            raise RuntimeError(
+                f"vLLM found no place for the weight {error}. Some of its loaders find none while LoRA is on: give"
+                " VLLMEngine `enable_lora=False` then. Otherwise use TorchEngine for this architecture."
+            ) from error
         # With experts in parallel, each rank reads only its own.
         if ignored := set.intersection(*self._ranks.gather(unread | {name for name, _ in weights})):
             raise RuntimeError(

@@ -13,13 +13,22 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from grpo_lightning._common.models import causal_lm, quantization_of
-from grpo_lightning.distributed.weights import gather
-from grpo_lightning.weight_sync.buckets import adapted_modules
+from grpo_lightning.distributed.ranks import Ranks
+from grpo_lightning.distributed.weights import gather, held_values
+from grpo_lightning.weight_sync.buckets import adapted_modules, checkpoint_name
+from grpo_lightning.weight_sync.towers import towers
 
 FACTOR = re.compile(r"\.lora_(A|B)\.[^.]+\.weight$")
-COPIED_SETTINGS = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
+COPIED_SETTINGS = ("r", "lora_alpha", "use_rslora")
+PREFIX = "base_model.model."
+MERGE_INSTEAD = (
+    "To send merged weights instead, give VLLMEngine `enable_lora=False`, or add `--no-enable-lora` to"
+    " VLLMServerEngine's `serve_args` and start the server again."
+)
 # The values that vLLM's `max_lora_rank` may take.
 RANK_LIMITS = (8, 16, 32, 64, 128, 256, 320, 512)
+# vLLM's loaders for these no longer find a weight once its layer takes an adapter, so their base could not be sent.
+NO_PUSH_UNDER_LORA = ("granitemoehybrid", "gpt_oss")
 
 
 @dataclass(frozen=True)
@@ -27,11 +36,21 @@ class Adapter:
     config: dict[str, Any]
     weights: dict[str, Tensor]
 
-    def exaggerated(self) -> "Adapter":
-        """One with the same names that must visibly change the model's answers."""
+    @property
+    def kinds(self) -> list[str]:
+        """Of its layers. Those of one kind differ only in their numbers, such as `model.layers.*.mlp.up_proj`."""
+        return sorted(set(map(_kind, self.weights)))
+
+    def exaggerated(self, kind: str) -> "Adapter":
+        """One with the same names that must visibly change the model's answers, through one kind of layer alone."""
         generator = torch.Generator().manual_seed(0)
-        noise = {name: torch.randn(weight.shape, generator=generator) for name, weight in self.weights.items()}
-        return Adapter(self.config, {name: (0.05 * noise[name]).to(weight) for name, weight in self.weights.items()})
+
+        def noise(weight: Tensor) -> Tensor:
+            return (torch.randn(weight.shape, generator=generator) / weight.shape[1] ** 0.5).to(weight)
+
+        weights = {name: noise(x) if _kind(name) == kind else torch.zeros_like(x) for name, x in self.weights.items()}
+        unscaled = {"lora_alpha": self.config["r"], "alpha_pattern": self.config["rank_pattern"], "use_rslora": False}
+        return Adapter(self.config | unscaled, weights)
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True)
@@ -39,19 +58,61 @@ class Adapter:
         save_file(self.weights, folder / "adapter_model.safetensors")
 
 
+def _kind(weight: str) -> str:
+    return re.sub(r"\.\d+(?=\.)", ".*", weight.removeprefix(PREFIX).rsplit(".", 2)[0])
+
+
 class AdapterReader:
-    """Finds the adapter's weights once: walking a model takes longer than sending them."""
+    """Finds the adapter's weights once: walking a model takes longer than sending them.
+
+    vLLM adapts only the language model, so layers in a tower are left out. The others are named as in the base's
+    checkpoint, which is what vLLM translates from, whichever class has loaded it here.
+    """
 
     def __init__(self, model: Any) -> None:
-        config = model.active_peft_config
+        config, adapter, parts = model.active_peft_config, model.active_adapter, towers(model)
+        self._factors: dict[str, Tensor] = {}
+        self._in_vision_tower: dict[str, Tensor] = {}
+        ranks, alphas, targets = {}, {}, set()
+        for path, layer in adapted_modules(model).items():
+            down, up = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
+            if modality := next((kind for start, kind in parts.items() if path.startswith(start)), None):
+                self._in_vision_tower |= {path: up} if modality == "image" else {}
+                continue
+            names = [checkpoint_name(model, path, (layer.out_features, layer.in_features))]
+            if _gives_values_too(model, path):
+                names.append(names[0].removesuffix("k_proj") + "v_proj")
+            for name in names:
+                self._factors |= {f"{PREFIX}{name}.lora_A.weight": down, f"{PREFIX}{name}.lora_B.weight": up}
+                targets.add(name.rpartition(".")[2])
+                if (layer.r[adapter], layer.lora_alpha[adapter]) != (config.r, config.lora_alpha):
+                    ranks[name], alphas[name] = layer.r[adapter], layer.lora_alpha[adapter]
         self._config = {name: getattr(config, name) for name in COPIED_SETTINGS}
-        self._config["target_modules"] = sorted({name.rpartition(".")[2] for name in adapted_modules(model)})
-        named = model.named_parameters()
-        self._factors = {FACTOR.sub(r".lora_\1.weight", name): weight for name, weight in named if FACTOR.search(name)}
+        self._config |= {"rank_pattern": ranks, "alpha_pattern": alphas, "target_modules": sorted(targets)}
+
+    def check_spares_tower(self, ranks: Ranks) -> None:
+        """For a run with images. A frozen layer whose second factor is 0 does nothing. Every rank must ask."""
+        if not self._in_vision_tower:
+            return
+        factors = self._in_vision_tower.items()
+        if acting := ranks.join([name for name, up in factors if up.requires_grad or held_values(up).any()]):
+            raise ValueError(
+                f"The adapter changes the vision tower, as in `{acting[0]}`, and vLLM would apply it only to the"
+                f" language model. {MERGE_INSTEAD}"
+            )
 
     def read(self, dtype: torch.dtype) -> Adapter:
         """On the CPU. Every rank must ask for it."""
-        return Adapter(self._config, {name: gather(weight, "cpu").to(dtype) for name, weight in self._factors.items()})
+        # With copies, because one factor may go under two names, and safetensors refuses that.
+        weights = {name: gather(weight, "cpu").to(dtype, copy=True) for name, weight in self._factors.items()}
+        return Adapter(self._config, weights)
+
+
+def _gives_values_too(model: nn.Module, layer: str) -> bool:
+    """Some of Gemma 4's layers use their keys' projection for the values. vLLM keeps a copy of it for those."""
+    parent, _, name = layer.rpartition(".")
+    has_no_values = name == "k_proj" and getattr(causal_lm(model).get_submodule(parent), "v_proj", None) is None
+    return has_no_values and getattr(causal_lm(model).config.get_text_config(), "attention_k_eq_v", False)
 
 
 def adapter_rank_limit(model: nn.Module) -> int | None:
@@ -60,6 +121,8 @@ def adapter_rank_limit(model: nn.Module) -> int | None:
     That takes one plain LoRA, on linear layers other than the head, which is all that is trained.
     """
     if not isinstance(model, PeftModel) or len(model.peft_config) > 1:
+        return None
+    if causal_lm(model).config.model_type in NO_PUSH_UNDER_LORA and not quantization_of(model):
         return None
     config, head = model.active_peft_config, model.get_output_embeddings()
     if (

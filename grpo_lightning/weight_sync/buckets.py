@@ -1,7 +1,7 @@
 """Streams a model's whole weights in bounded buckets, named as in its checkpoint. The model itself never changes."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from itertools import groupby
 from typing import Any
 
@@ -24,6 +24,9 @@ from grpo_lightning.distributed.weights import gather, held_values, is_sharded, 
 Bucket = list[tuple[str, Tensor]]
 
 LAYER = re.compile(r"^.*?\.\d+\.")
+# vLLM keeps these one level deeper, as their published checkpoints do. Those that transformers 5 has made do not.
+NESTED_TOWERS = ("siglip_vision_model", "clip_vision_model")
+FLAT_TOWER = re.compile(r"^(model\.)?vision_tower\.(?!vision_model\.)")
 
 
 class Buckets:
@@ -68,7 +71,9 @@ def check_finite(trained: Mapping[str, nn.Parameter], dtype: torch.dtype, ranks:
         )
 
 
-def stream(model: nn.Module, *, merge: bool, with_head: bool, dtype: torch.dtype, limit: int) -> Iterator[Bucket]:
+def stream(
+    model: nn.Module, *, merge: bool, with_head: bool, dtype: torch.dtype, limit: int, without: Collection[str] = ()
+) -> Iterator[Bucket]:
     """Buckets of at most `limit` bytes, or of one larger tensor. Each is emptied when the next is asked for.
 
     Args:
@@ -77,13 +82,18 @@ def stream(model: nn.Module, *, merge: bool, with_head: bool, dtype: torch.dtype
         with_head: Send the head even if it is the embedding matrix.
         dtype: What to cast the weights to.
         limit: The size of a bucket.
+        without: The modules to leave out, each by the start of its weights' names.
     """
     fsdp.reshard(model)
     base = causal_lm(model)
     skipped = None if with_head or not keeps_head_tied(model) else base.get_output_embeddings()
+    is_nested = getattr(getattr(base.config, "vision_config", None), "model_type", None) in NESTED_TOWERS
     bucket: Bucket = []
     size = 0
-    for name, weight in _in_checkpoint_format(base, _weights(base, "", merge, skipped, dtype, is_sharded(model))):
+    weights = _weights(base, "", merge, skipped, dtype, is_sharded(model), without)
+    for name, weight in _in_checkpoint_format(base, weights):
+        if is_nested:
+            name = FLAT_TOWER.sub(r"\g<0>vision_model.", name)
         if bucket and size + weight.nbytes > limit:
             yield bucket
             bucket.clear()
@@ -93,8 +103,21 @@ def stream(model: nn.Module, *, merge: bool, with_head: bool, dtype: torch.dtype
     yield bucket
 
 
+def checkpoint_name(model: nn.Module, layer: str, shape: tuple[int, int]) -> str:
+    """Where a checkpoint has a linear layer, unless it has it only in parts or as part of another."""
+    stored = dict(_in_checkpoint_format(causal_lm(model), [(f"{layer}.weight", torch.empty(shape, device="meta"))]))
+    names = [name.removesuffix(".weight") for name in stored]
+    return names[0] if len(names) == 1 and names[0].rpartition(".")[2] == layer.rpartition(".")[2] else layer
+
+
 def _weights(
-    module: Any, prefix: str, merge: bool, skipped: nn.Module | None, dtype: torch.dtype, sharded: bool
+    module: Any,
+    prefix: str,
+    merge: bool,
+    skipped: nn.Module | None,
+    dtype: torch.dtype,
+    sharded: bool,
+    without: Collection[str],
 ) -> Iterator[tuple[str, Tensor]]:
     def whole_of(parameter: Tensor) -> Tensor:
         return gather(parameter) if sharded else parameter.detach()
@@ -116,7 +139,8 @@ def _weights(
     for name, buffer in saved_buffers(module):
         yield prefix + name, buffer
     for name, child in module.named_children():
-        yield from _weights(child, f"{prefix}{name}.", merge, skipped, dtype, sharded)
+        if (inner := f"{prefix}{name}.") not in without:
+            yield from _weights(child, inner, merge, skipped, dtype, sharded, without)
 
 
 def _unadapted(module: Any) -> nn.Module:

@@ -11,6 +11,7 @@ from torch import nn
 from grpo_lightning.distributed.ranks import Ranks
 from grpo_lightning.weight_sync.adapter import Adapter
 from grpo_lightning.weight_sync.buckets import Buckets
+from grpo_lightning.weight_sync.towers import MODALITIES
 
 
 class WeightReceiver(ABC):
@@ -21,12 +22,15 @@ class WeightReceiver(ABC):
         takes_adapter: Whether it applies the model's adapter itself. If not, it needs merged weights.
         has_base: Whether it has been sent the weights that the adapter belongs on. A model's name does not prove them.
         ties_head: Whether its output head is its embedding matrix.
+        modalities: Those for which it has a tower, if the model has one. The other towers are not sent.
+        reads_images: Whether this run gives it any.
         dtype: That of its weights.
         seconds_receiving: The time that all pushes so far have taken.
     """
 
     is_stale = True
-    takes_adapter = has_base = ties_head = False
+    takes_adapter = has_base = ties_head = reads_images = False
+    modalities = MODALITIES
     dtype = torch.float32
     seconds_receiving = 0.0
     _push_if_stale: Callable[[], None] | None = None

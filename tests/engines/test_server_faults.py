@@ -7,9 +7,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from grpo_lightning import Objective
+from grpo_lightning import Objective, Sampling
 from grpo_lightning.engines import VLLMEngine, VLLMServerEngine
-from grpo_lightning.engines.server.client import ServerError
+from grpo_lightning.engines.server.client import IMAGES_ROUTE, Client, ServerError
 from tests import tiny
 from tests.ranks import RankFailure, on_ranks, spread
 from tests.real_vllm import free_port
@@ -67,6 +67,12 @@ def test_a_server_without_the_update_routes():
         fit(grpo(engine=VLLMServerEngine(url)))
 
 
+def test_a_server_without_the_route_for_images_is_not_taken_to_refuse_the_key():
+    refusal = 403, "Scale-out endpoints are disabled. Restart vllm serve with --enable-scale-out to enable them."
+    with fake_server(lambda route: refusal) as (url, _), pytest.raises(ServerError, match="whose route takes images"):
+        Client(url, None, 5).get(IMAGES_ROUTE)
+
+
 def test_something_else_on_that_port():
     with fake_server(lambda route: (200, "<html>")) as (url, _), pytest.raises(ServerError, match="no vLLM server"):
         fit(grpo(engine=VLLMServerEngine(url)))
@@ -87,6 +93,7 @@ def test_an_answer_that_echoes_the_key_is_redacted(monkeypatch):
         (lambda: VLLMServerEngine(serve_args=["--api-key=x"]), "printed and saved"),
         (lambda: VLLMEngine(logprobs_mode="raw_logprobs"), "sets .*logprobs_mode.* itself"),
         (lambda: fit(grpo(engine=VLLMEngine(max_model_len=10))), "`max_model_len` is 10"),
+        (lambda: VLLMEngine().expect(Sampling(suppress_tokens=list(range(1025))), 9), "vLLM takes 1024"),
         (lambda: fit(grpo(tiny.model("mixtral"), engine=VLLMEngine())), "scrambles a mixture of experts"),
         (lambda: fit(grpo(engine=VLLMEngine(tensor_parallel_size=2))), "must divide the 1 ranks"),
         (

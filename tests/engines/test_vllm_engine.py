@@ -209,6 +209,15 @@ def test_names_that_vllm_ignores_are_noticed(monkeypatch):
         alone(lambda: train(real_vllm.model(), VLLMEngine(**SMALL), {"peft_config": tiny.lora()}))
 
 
+def test_so_is_one_kind_of_layer_that_vllm_does_not_adapt():
+    def run():
+        engine = VLLMEngine(lora_target_modules=["qkv_proj", "o_proj", "gate_up_proj"], **SMALL)
+        train(real_vllm.model(), engine, {"peft_config": tiny.lora()})
+
+    with pytest.raises(RankFailure, match=r"ignores the adapter on \['model.layers.\*.mlp.down_proj'\].* Leave these"):
+        alone(run)
+
+
 def test_seeds_stop_rules_and_a_foreign_modules_pushes():
     folder = tiny.saved(real_vllm.model(), "base")
 

@@ -13,6 +13,8 @@ from grpo_lightning.engines.server.background import in_background
 # Below the usual limit of 1,024 open files.
 MOST_CONNECTIONS = 512
 HEALTH_SECONDS = 5
+# Both take token ids. The second takes images too, but a server has it only with `--enable-scale-out`.
+TEXT_ROUTE, IMAGES_ROUTE = "/v1/completions", "/inference/v1/generate"
 
 
 class ServerError(RuntimeError):
@@ -86,9 +88,11 @@ class Client:
             except ValueError:
                 return text
         problem = f"{self.url}{route} answered {status}: {self._redacted(text)[:400]!r}."
+        if status == 403 and "--enable-scale-out" in text:
+            raise ServerError(f"{self.url} was started without `--enable-scale-out`, whose route takes images.")
         if status in (401, 403):
             raise ServerError(f"{self.url} refused the API key. Set VLLM_API_KEY, or `api_key`, to the server's.")
-        if status == 404 and not route.startswith("/v1/completions"):
+        if status == 404 and route not in (TEXT_ROUTE, IMAGES_ROUTE):
             raise ServerError(
                 f"{self.url} has no {route}, so it is no vLLM server with the routes that update weights."
             )

@@ -3,8 +3,9 @@
 import argparse
 import json
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 from urllib.parse import urlsplit
 
 import torch
@@ -12,9 +13,11 @@ from torch import nn
 
 from grpo_lightning._common.models import causal_lm, quantization_of
 from grpo_lightning.engines.server.placement import server_devices, visible_name
-from grpo_lightning.engines.vllm_rules import check_lora_dtype, engine_dtype
+from grpo_lightning.engines.vllm_images import ONLY_IMAGES
+from grpo_lightning.engines.vllm_rules import check_lora_dtype, engine_dtype, format_options
 from grpo_lightning.weight_sync.adapter import adapter_rank_limit
 from grpo_lightning.weight_sync.buckets import keeps_head_tied
+from grpo_lightning.weight_sync.towers import towers
 
 GLOO_EXTENSION = "grpo_lightning.engines.server.gloo_backend.Extension"
 
@@ -39,7 +42,9 @@ class ServeOptions:
     max_model_len: int | None
     serve_args: Sequence[str]
 
-    def command(self, policy: nn.Module, dtype: torch.dtype, on_gpus: bool) -> Command:
+    def command(
+        self, policy: nn.Module, dtype: torch.dtype, on_gpus: bool, processor_kwargs: Mapping[str, Any] | None = None
+    ) -> Command:
         """Only the policy's structure is read, so it may have no weights."""
         base = causal_lm(policy)
         rank_limit = None if "--no-enable-lora" in self.serve_args else adapter_rank_limit(policy)
@@ -58,7 +63,12 @@ class ServeOptions:
             "--weight-transfer-config": json.dumps({"backend": "nccl" if on_gpus else "gloo"}),
             "--worker-extension-cls": None if on_gpus else GLOO_EXTENSION,
         }
+        options |= {f"--{name.replace('_', '-')}": value for name, value in format_options(policy).items()}
         flags = []
+        if "image" in towers(policy).values() and "--language-model-only" not in self.serve_args:
+            flags.append("--enable-scale-out")
+            options["--limit-mm-per-prompt"] = json.dumps(ONLY_IMAGES)
+            options["--mm-processor-kwargs"] = json.dumps(processor_kwargs) if processor_kwargs else None
         if on_gpus:
             devices = server_devices(self.devices)
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(map(visible_name, devices))

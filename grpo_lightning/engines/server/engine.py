@@ -3,7 +3,7 @@
 import logging
 import os
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,6 +17,7 @@ from grpo_lightning._common.arguments import require_number
 from grpo_lightning._common.lazy import jsonargparse
 from grpo_lightning._common.models import causal_lm
 from grpo_lightning.distributed.ranks import Ranks
+from grpo_lightning.engines import vllm_images as images
 from grpo_lightning.engines import vllm_rules as rules
 from grpo_lightning.engines.ending import Ending
 from grpo_lightning.engines.protocol import Completion, Engine, Request
@@ -56,6 +57,7 @@ class VLLMServerEngine(Engine, WeightReceiver):
     """
 
     is_the_policy = False
+    takes_images = True
 
     def __init__(
         self,
@@ -88,6 +90,7 @@ class VLLMServerEngine(Engine, WeightReceiver):
         self._timeout, self._group_port = timeout, group_port
         self.overlap = overlap
         self._expected: tuple[Sampling, int] | None = None
+        self._base_options: Mapping[str, Any] = {}
         self._abilities: Abilities | None = None
         self._session: Any = None
         self._connections = 0
@@ -96,13 +99,22 @@ class VLLMServerEngine(Engine, WeightReceiver):
     @override
     def expect(self, sampling: Sampling, longest_sequence: int) -> None:
         self._expected = sampling, longest_sequence
+        rules.check_can_suppress(sampling)
+
+    @override
+    def locate_base(self, options: Mapping[str, Any]) -> None:
+        self._base_options = options
 
     @override
     def start(self, model: nn.Module, dtype: torch.dtype, ranks: Ranks) -> None:
         self._model, self._ranks = model, ranks
         device = causal_lm(model).device
         self._gpus = ranks.gather(GPU.at(device.index)) if device.type == "cuda" else []
-        self._command = self._serving.command(model, dtype, on_gpus=bool(self._gpus))
+        self.reads_images, self._settings = self.vision is not None, {}
+        if self.vision is not None:
+            changed = images.changed_settings(self.vision.processor, causal_lm(model).name_or_path, self._base_options)
+            self._settings = changed | self.vision.options
+        self._command = self._serving.command(model, dtype, bool(self._gpus), self._settings)
         self._retrying(lambda: self._check(*self._expected) if self._expected else None)
 
     @override
@@ -203,13 +215,15 @@ class VLLMServerEngine(Engine, WeightReceiver):
             self._session = Session(
                 self._client, self._model, self._serving.model, self._folder, self._group_port, self._gpus
             )
+            if self.vision is not None:
+                self._session.expect_images(self.vision, self._settings)
             return self._session.abilities
 
         abilities = self._abilities = self._on_first_rank(open_session)
         self._connections += 1
         self.takes_adapter, self.has_base = abilities.takes_adapter, False
         self.ties_head, self.dtype, self.renormalises = abilities.ties_head, abilities.dtype, abilities.renormalises
-        self.is_stale = True
+        self.modalities, self.is_stale = abilities.modalities, True
 
     def _on_first_rank(self, work: Callable[[], T]) -> T:
         """Give every rank the result of `work`, or its ServerError."""

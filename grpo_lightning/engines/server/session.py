@@ -1,12 +1,13 @@
 """One connection to one running server, which only the first rank holds. A restart needs a new one."""
 
 import ipaddress
+import json
 import logging
 import re
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -18,14 +19,16 @@ import torch
 from torch import nn
 
 from grpo_lightning._common.models import causal_lm, quantization_of
+from grpo_lightning.engines import vllm_images as images
 from grpo_lightning.engines import vllm_rules as rules
 from grpo_lightning.engines.ending import Ending
 from grpo_lightning.engines.protocol import Completion, Request
 from grpo_lightning.engines.sampling import Sampling
 from grpo_lightning.engines.server.channels import BroadcastChannel, Channel, FolderChannel
-from grpo_lightning.engines.server.client import Client, ServerError, ServerUnavailable
+from grpo_lightning.engines.server.client import IMAGES_ROUTE, TEXT_ROUTE, Client, ServerError, ServerUnavailable
 from grpo_lightning.engines.server.placement import GPU, check_apart
-from grpo_lightning.weight_sync.adapter import Adapter, adapter_rank_limit
+from grpo_lightning.policy.vision import Vision
+from grpo_lightning.weight_sync.adapter import MERGE_INSTEAD, Adapter, adapter_rank_limit
 from grpo_lightning.weight_sync.buckets import Bucket, keeps_head_tied
 
 log = logging.getLogger(__name__)
@@ -43,6 +46,7 @@ class Abilities:
     dtype: torch.dtype
     renormalises: bool
     max_model_len: int
+    modalities: frozenset[str]
 
 
 class Session:
@@ -77,6 +81,7 @@ class Session:
             Path(self._folder.name).chmod(folder.stat().st_mode)  # The server may run as another user.
         self._channel: Channel | None = None
         self._adapter: Path | None = None
+        self._vision: Vision | None = None
 
         model_config = self._config["model_config"]
         self.abilities = Abilities(
@@ -85,6 +90,7 @@ class Session:
             dtype=getattr(torch, model_config["dtype"].removeprefix("torch.")),
             renormalises=model_config["logprobs_mode"] == "processed_logprobs",
             max_model_len=card["max_model_len"],
+            modalities=images.modalities(self._limit_per_prompt),
         )
         try:
             rules.check_can_reload(policy, on_cpu=self._config["device_config"]["device"] == "cpu")
@@ -94,6 +100,11 @@ class Session:
             raise ServerError("The server ties its head to its embeddings, and the adapter trains them apart.")
         if (method := quantization_of(policy).get("quant_method")) and model_config["quantization"] != method:
             raise ServerError(f"The policy's base is quantized with {method}, and the server's is not.")
+        if not method and "mxfp4" in str(model_config["quantization"]):
+            raise ServerError(
+                "The server's experts are in MXFP4, so it cannot take the policy's. Save the dequantized model with"
+                " `save_pretrained`, and give that folder as `model`."
+            )
         if model_config["logprobs_mode"].endswith("logits"):
             raise ServerError("The server returns logits, not log-probs.")
         self._claim()
@@ -102,44 +113,67 @@ class Session:
         if sampling.temperature != 1 and not self.abilities.renormalises:
             raise ServerError("The server's log-probs ignore the temperature.")
 
+    def expect_images(self, vision: Vision, settings: Mapping[str, Any]) -> None:
+        """`settings` are those of the processor that the model's files do not hold."""
+        if not self._limit_per_prompt("image"):
+            raise ServerError("The prompts have images, and the server takes none.")
+        served = self._config["model_config"]["multimodal_config"]["mm_processor_kwargs"] or {}
+        own = images.settings_of(vision.processor.image_processor) | json.loads(json.dumps(settings))
+        names = {*settings, *served} & vision.processor.image_processor.valid_kwargs.__annotations__.keys()
+        if other := sorted(name for name in names if served.get(name) != own.get(name)):
+            raise ServerError(
+                f"The server's processor has other values of {other} than the trainer's, so it would see other images."
+            )
+        self._vision = vision
+        self._probe()  # It may lack the route.
+
     def check_is_current(self) -> None:
         if self._server_version() != self._version:
             raise ServerUnavailable(f"{self._client.url} has restarted, or another trainer has changed its weights.")
 
     def complete(self, requests: Sequence[Request], sampling: Sampling, ending: Ending) -> list[Completion]:
         fixed = {"model": rules.ADAPTER_NAME if self._adapter else self._base_name, "return_token_ids": True}
-        fixed |= {"return_tokens_as_token_ids": True, "add_special_tokens": False}
-        pairs = [(request, seed) for request in requests for seed in request.seeds]
-        bodies = [
-            fixed | {"prompt": request.prompt} | rules.sampling_parameters(request, seed, sampling, ending)
-            for request, seed in pairs
-        ]
-        choices = [answer["choices"][0] for answer in self._client.post_all("/v1/completions", bodies)]
+        bodies = [fixed | body for request in requests for body in self._bodies(request, sampling, ending)]
+        answers = self._client.post_all(IMAGES_ROUTE if self._vision else TEXT_ROUTE, bodies)
         self.check_is_current()
-        if any(choice["finish_reason"] not in ("stop", "length") for choice in choices):
+        if any(answer["choices"][0]["finish_reason"] not in ("stop", "length") for answer in answers):
             raise ServerUnavailable(f"{self._client.url} aborted a request.")
+        asked = [request for request in requests for _ in request.seeds]
         try:
-            return [
-                rules.completion(request, choice["token_ids"], choice["logprobs"]["token_logprobs"], sampling, ending)
-                for (request, _), choice in zip(pairs, choices, strict=True)
-            ]
+            return [self._completion(*pair, sampling, ending) for pair in zip(asked, answers, strict=True)]
         except RuntimeError as error:
             raise ServerError(str(error)) from None
+
+    def _bodies(self, request: Request, sampling: Sampling, ending: Ending) -> list[dict[str, Any]]:
+        token_ids, pictures = images.vllm_prompt(request, self._vision)
+        options = [rules.sampling_parameters(request, seed, sampling, ending) for seed in request.seeds]
+        if self._vision is None:
+            prompt = {"prompt": token_ids, "return_tokens_as_token_ids": True, "add_special_tokens": False}
+            return [prompt | own for own in options]
+        parts = [{"type": "image_url", "url": images.as_data(picture)} for picture in pictures]
+        return [{"token_ids": token_ids, "content_parts": parts, "sampling_params": own} for own in options]
+
+    def _completion(self, request: Request, answer: Any, sampling: Sampling, ending: Ending) -> Completion:
+        (choice,) = answer["choices"]
+        if self._vision is None:
+            logprobs = choice["logprobs"]["token_logprobs"]
+        else:
+            images.check_same_prompt(request, answer["prompt_token_ids"])
+            logprobs = [token["logprob"] for token in choice["logprobs"]["content"]]
+        return rules.completion(request, choice["token_ids"], logprobs, sampling, ending)
 
     def load_weights(self, buckets: Iterable[Bucket]) -> None:
         self._channel = self._channel or self._open_channel()
         self._client.post("/pause")
         self._channel.send(buckets)
+        if self._vision is not None:
+            self._client.post("/reset_encoder_cache")  # It holds what the old tower made of each image.
         self._client.post("/resume")
 
     def load_adapter(self, adapter: Adapter) -> None:
         if self._adapter is None:
-            without = self.complete([rules.PROBE], rules.PROBE_SAMPLING, rules.PROBE_ENDING)
-            self._swap_adapter(adapter.exaggerated())
             try:
-                rules.check_adapter_applied(
-                    without, self.complete([rules.PROBE], rules.PROBE_SAMPLING, rules.PROBE_ENDING)
-                )
+                rules.check_adapter_applied(adapter, self._swap_adapter, self._probe)
             except RuntimeError as error:
                 raise error if isinstance(error, ServerError) else ServerError(str(error)) from None
         self._swap_adapter(adapter)
@@ -161,6 +195,16 @@ class Session:
         self._client.post("/pause")
         self._client.post("/resume")
 
+    def _probe(self) -> list[Completion]:
+        return self.complete([rules.PROBE], rules.PROBE_SAMPLING, rules.PROBE_ENDING)
+
+    def _limit_per_prompt(self, modality: str) -> int:
+        config = self._config["model_config"].get("multimodal_config")
+        if not config or config["language_model_only"]:
+            return 0
+        limit = (config["limit_per_prompt"].get(modality) or {}).get("count")
+        return 1 if limit is None else limit
+
     def _server_version(self) -> str:
         return self._client.get("/weight_info")["weight_version"]
 
@@ -172,7 +216,9 @@ class Session:
         try:
             self._client.post("/v1/load_lora_adapter", request)
         except ServerError as error:
-            raise type(error)(f"{error} The server must be able to read {folder}: see `shared_folder`.") from None
+            unread = f"The server must be able to read {folder}: see `shared_folder`."
+            fix = f"vLLM cannot adapt some layer. {MERGE_INSTEAD}" if "target modules" in str(error) else unread
+            raise type(error)(f"{error} {fix}") from None
         self._adapter = folder
         if previous is not None:
             shutil.rmtree(previous)

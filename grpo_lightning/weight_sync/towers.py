@@ -1,0 +1,19 @@
+"""The parts of a model that no text goes through. vLLM builds only those that it will be given input for."""
+
+from torch import nn
+
+from grpo_lightning._common.models import causal_lm, tower_parameters
+
+MODALITIES = frozenset({"image", "audio"})
+
+
+def towers(model: nn.Module) -> dict[str, str]:
+    """What each tower or projector reads, by the start of its weights' names in the plain model."""
+    base = causal_lm(model)
+    if not any(getattr(base.config, f"{kind}_config", None) for kind in ("vision", "audio")):
+        return {}
+    in_towers, found = set(tower_parameters(model)), dict[str, str]()
+    for name, module in base.named_modules():
+        if not name.startswith(tuple(found)) and (own := set(module.parameters())) and own <= in_towers:
+            found[f"{name}."] = "audio" if "audio" in name else "image"
+    return found
