@@ -23,6 +23,6 @@ data:
   prompts_per_step: 4
 trainer:
   default_root_dir: runs/count_dots
-  max_steps: 30
+  max_steps: 20
   gradient_clip_val: 1.0
   enable_model_summary: false

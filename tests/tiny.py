@@ -30,6 +30,8 @@ EXPERTS = {"num_local_experts": 4, "experts_implementation": "eager", "router_au
 DELTA_RULE = {f"linear_{name}": 8 for name in ("key_head_dim", "value_head_dim", "num_key_heads", "num_value_heads")}
 HYBRID = LLAMA | {"layer_types": ["linear_attention", "full_attention"], "head_dim": 8}
 QWEN_HYBRID = HYBRID | DELTA_RULE | {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 32}
+# A first token's output can be all but zero, and with the usual epsilon the norm after it would blow its rounding up.
+QWEN_HYBRID |= {"rms_norm_eps": 1e-3}
 QWEN_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "experts_implementation": "eager"}
 QWEN_EXPERTS |= {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
 MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 4, "mamba_chunk_size": 8}
@@ -103,13 +105,12 @@ def model(family="llama", seed=0, **options):
 
 
 def with_large_weights(built):
-    """Gemma 4 does not scale its scores down, and its norms enlarge what each layer adds. A step would blow it up."""
-    for parameter in built.parameters():
+    """Gemma 4's norms blow small outputs up. Unless they are turned down, each step multiplies the rounding before it."""
+    for name, parameter in built.named_parameters():
         if parameter.ndim == 2:
             torch.nn.init.normal_(parameter, std=0.2)
-    for name, parameter in built.named_parameters() if "gemma4" in built.config.model_type else ():
-        if re.search("(q|post_.*)_(layer)?norm", name):
-            torch.nn.init.constant_(parameter, 0.3)
+        elif "gemma4" in built.config.model_type and re.search("(q|post_.*)_(layer)?norm", name):
+            torch.nn.init.constant_(parameter, 0.2)
     return built
 
 

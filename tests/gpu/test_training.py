@@ -2,6 +2,7 @@
 
 from functools import partial
 from importlib.util import find_spec
+from inspect import signature
 from itertools import chain
 from pathlib import Path
 from unittest import mock
@@ -96,7 +97,7 @@ def test_other_families(gpu, family, precision):
 @pytest.mark.parametrize(
     ("family", "strategy", "precision"),
     [
-        ("idefics3", None, "bf16-mixed"),
+        ("qwen2_5_vl", None, "bf16-mixed"),
         ("gemma3", None, "bf16-mixed"),
         ("qwen3_5", None, "32-true"),
         ("qwen3_vl", "fsdp2", "32-true"),
@@ -116,7 +117,8 @@ def test_images(gpu, family, strategy, precision):
     oracle = Oracle(start.model, start.objective, start.sampling, LEARNING_RATE)
     oracle.train(*(list(chain(*parts)) for parts in zip(*rollouts, strict=True)))
     assert update_error(weights(start.model), trained, weights(oracle.policy)) < TOLERANCES[precision]
-    assert all(took_fast_path)
+    takes_features = "mm_encoder_outputs" in signature(start.model.model.forward).parameters  # Not in 5.17.
+    assert set(took_fast_path) == {takes_features}
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
