@@ -192,6 +192,18 @@ def test_an_environment_adds_its_text_to_a_prompt_with_images():
     assert update_error(start, weights(module.model), weights(oracle.policy)) < TOLERANCE
 
 
+def test_a_reward_that_edits_its_images_changes_nothing():
+    def shrinking(completion_ids, images):
+        for image in (image for own in images for image in own):
+            image.thumbnail((16, 16))
+        return hashed(completion_ids)
+
+    modules = [grpo(vision.model(), [one], tokenizer=vision.processor("idefics3")) for one in (shrinking, hashed)]
+    for module in modules:
+        fit(module, prompts(vision.rows()), max_steps=1)
+    assert_identical(*(weights(module.model) for module in modules))
+
+
 def test_a_truncated_prompt_trains_with_the_images_that_are_left():
     module, _ = seeing("gemma3")
     fit(module, prompts(vision.rows()[2:3], max_prompt_length=14, long_prompts="truncate"), max_steps=1)

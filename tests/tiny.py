@@ -105,7 +105,7 @@ def model(family="llama", seed=0, **options):
 
 
 def with_large_weights(built):
-    """Gemma 4's norms blow small outputs up. Unless they are turned down, each step multiplies the rounding before it."""
+    """Gemma 4's norms blow small outputs up. Left at 1, they make each step multiply the rounding before it."""
     for name, parameter in built.named_parameters():
         if parameter.ndim == 2:
             torch.nn.init.normal_(parameter, std=0.2)

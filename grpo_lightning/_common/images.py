@@ -1,5 +1,6 @@
 """Where a row keeps its images, and where its chat wants them."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +16,13 @@ def images_of(row: Mapping[str, Any]) -> list[Image]:
         if images := [one for one in (cell if isinstance(cell, list | tuple) else [cell]) if isinstance(one, Image)]:
             return images
     return []
+
+
+def with_copied_images(row: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: copy.deepcopy(cell) if name in IMAGE_COLUMNS and images_of({name: cell}) else cell
+        for name, cell in row.items()
+    }
 
 
 def is_image_part(part: Any) -> bool:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from grpo_lightning._common.arguments import shape_of
+from grpo_lightning._common.images import with_copied_images
 from grpo_lightning.distributed.ranks import Ranks
 from grpo_lightning.rewards.reward_set import RewardSet
 from grpo_lightning.rollout.run import Run
@@ -23,7 +24,8 @@ def score(rollout: Rollout, rewards: RewardSet, run: Run) -> dict[str, Tensor]:
         own_rewards = [sample.environment_reward for sample in samples]
         others |= dict(zip(ENVIRONMENT_INPUTS, (rollout.environments, own_rewards), strict=True))
     completions, token_ids = [sample.completion for sample in samples], [sample.token_ids for sample in samples]
-    scores, notes = rewards.score(rollout.rows, completions, token_ids, run.ranks, run.trainer_state(), **others)
+    rows = list(map(with_copied_images, rollout.rows))  # A reward may shrink or draw on what is yet to be trained on.
+    scores, notes = rewards.score(rows, completions, token_ids, run.ranks, run.trainer_state(), **others)
     rollout.notes.add(notes)
 
     # Unscored, a completion that hangs its environment would count as average, and so beat a wrong answer.
