@@ -165,7 +165,9 @@ class VLLMEngine(Engine, WeightReceiver):
         self.reads_images = self.vision is not None
         # Only a probe with an image shows whether the tower's weights were copied.
         self._copy_probe = rules.PROBE if self.vision is None else images.probe(self.vision)
-        can_probe = rules.longest([self._copy_probe], rules.PROBE_SAMPLING) <= config.max_model_len
+        can_probe = (
+            self.vision is None or rules.longest([self._copy_probe], rules.PROBE_SAMPLING) <= config.max_model_len
+        )
         self._loader = WeightLoader(ranks, may_copy=is_blank and can_probe and not options["enable_lora"])
 
     def _options(self, model: nn.Module, dtype: torch.dtype) -> dict[str, Any]:

@@ -82,9 +82,9 @@ def test_rows_with_none_one_and_several_images(folder, options, llm_options, tak
     assert (adapter_only, copies) == (takes_adapter, not takes_adapter)
 
 
-def test_ranks_that_share_one_engine(folder):
+def test_a_sharded_model_on_ranks_that_share_one_engine(folder):
     def run():
-        return train(folder, VLLMEngine(tensor_parallel_size=2, **SMALL), WHOLE_TOWER, **spread("ddp"), max_steps=2)
+        return train(folder, VLLMEngine(tensor_parallel_size=2, **SMALL), WHOLE_TOWER, **spread("fsdp2"), max_steps=2)
 
     assert_agrees(*on_ranks(run)[0], expected_pushes=2)
 
