@@ -1,11 +1,15 @@
 """Prompts with images, against an oracle that feeds one sequence with its pixels at a time."""
 
 import gc
+from pathlib import Path
 
 import pytest
 import torch
+from datasets import Dataset
+from transformers import AutoModelForImageTextToText
 
-from grpo_lightning import GRPOModule, Objective, Sampling
+from grpo_lightning import GRPOModule, Objective, RewardModel, Sampling
+from grpo_lightning.distributed.ranks import Ranks
 from grpo_lightning.engines import TorchEngine
 from grpo_lightning.policy.paths import FAST
 from grpo_lightning.rewards.reward_set import RewardSet
@@ -51,6 +55,14 @@ def seeing(family="idefics3", model=None, **options):
     return grpo(model or vision.model(family), [recorder], tokenizer=processor, **options), recorder
 
 
+def watch_tower(module, monkeypatch):
+    """How many images Gemma 3's tower gets in each call. The reference's is of the same class."""
+    kind, seen = type(module.model.model.vision_tower), []
+    forward = kind.forward
+    monkeypatch.setattr(kind, "forward", lambda *x, **y: seen.append(len(y["pixel_values"])) or forward(*x, **y))
+    return seen
+
+
 def check_against_oracle(family="idefics3", **options):
     module, recorder = seeing(family, objective=OFF_POLICY, **options)
     oracle, start = Oracle(module.model, module.objective, module.sampling, LEARNING_RATE), weights(module.model)
@@ -89,9 +101,7 @@ def test_lora_leaves_the_base_and_a_frozen_tower_alone(family, trains_tower):
 def test_the_tower_sees_an_image_once_a_pass_or_once_a_rollout(trains_tower, passes, monkeypatch):
     sampling = Sampling(num_generations=4, max_completion_length=4)
     module, _ = seeing("gemma3", objective=Objective(beta=0.1), sampling=sampling, train_vision_tower=trains_tower)
-    kind, seen = type(module.model.model.vision_tower), []
-    forward = kind.forward
-    monkeypatch.setattr(kind, "forward", lambda *x, **y: seen.append(len(y["pixel_values"])) or forward(*x, **y))
+    seen = watch_tower(module, monkeypatch)
     fit(module, prompts(vision.rows()[2:], prompts_per_step=2), max_steps=1, accumulate_grad_batches=1)
     in_probe = 3 if trains_tower else 2
     assert sum(seen) == in_probe + 3 * passes
@@ -129,10 +139,16 @@ def test_processor_kwargs_reach_the_processor():
         image_tokens(do_splitting=False)
 
 
-def test_placeholders_are_never_sampled():
+def test_suppressed_tokens_are_checked_against_the_vocabulary():
+    with pytest.raises(ValueError, match="`suppress_tokens` has the id 24, but the model has 24 tokens"):
+        fit(grpo(sampling=Sampling(max_completion_length=4, suppress_tokens=(1, 24))))
+
+
+@pytest.mark.parametrize("bias", [9, 1000])
+def test_placeholders_are_never_sampled(bias):
     model, reserved = vision.model("qwen3_vl"), [vision.IMAGE, vision.VIDEO]
-    bias = torch.zeros(len(vision.VOCABULARY)).index_fill(0, torch.tensor(reserved), 9)
-    model.lm_head.bias = torch.nn.Parameter(bias)
+    biases = torch.zeros(len(vision.VOCABULARY)).index_fill(0, torch.tensor(reserved), bias)
+    model.lm_head.bias = torch.nn.Parameter(biases)
     module, recorder = seeing("qwen3_vl", model)
     fit(module, prompts(vision.rows()))
     written = {token for _, completions, _ in recorder.rollouts for own in completions for token in own}
@@ -202,6 +218,73 @@ def test_a_reward_that_edits_its_images_changes_nothing():
     for module in modules:
         fit(module, prompts(vision.rows()), max_steps=1)
     assert_identical(*(weights(module.model) for module in modules))
+
+
+@pytest.mark.parametrize(("accumulation", "most"), [(2, 12), (4, 15)])
+def test_a_reference_sees_an_image_once_however_its_group_is_cut(accumulation, most, monkeypatch):
+    sampling = Sampling(num_generations=4, max_completion_length=4)
+    module, _ = seeing("gemma3", objective=Objective(beta=0.1), sampling=sampling)
+    seen = watch_tower(module, monkeypatch)
+    fit(module, prompts(vision.rows()[2:], prompts_per_step=2), max_steps=1, accumulate_grad_batches=accumulation)
+    assert 12 <= sum(seen) <= most
+
+
+def test_a_streams_first_image_may_come_late(monkeypatch):
+    monkeypatch.setattr("grpo_lightning.data.stream.BLOCK_ROWS", 2)
+    vision.picture(0).save("a.png")
+    rows = [{"prompt": "1+2", "image": image} for image in (None, None, "a.png", "a.png")]
+    module = grpo(vision.saved("idefics3", "base"), max_logprob_gap=1e-4)
+    fit(module, prompts(Dataset.from_list(rows).to_iterable_dataset(), prompts_per_step=2, shuffle=False, chat=True))
+    assert vision.IMAGE in module._queue.current.samples[0].prompt_ids
+
+
+def test_a_built_model_whose_tower_was_trained_is_loaded_and_resumed_by_name():
+    folder, options = vision.saved("gemma3", "base"), {"peft_config": tiny.lora()}
+    module = grpo(AutoModelForImageTextToText.from_pretrained(folder), tokenizer=folder, **options)
+    fit(module, prompts(vision.rows()), max_steps=3, **saving(every_n_train_steps=1))
+    trained = weights(module.model)
+    assert any("vision" in name for name in trained)
+    assert_identical(weights(GRPOModule.load_from_checkpoint("saved/3.ckpt", rewards=[hashed]).model), trained)
+    for step in (1, 2):  # The second checkpoint is written again, by a run that was given a name.
+        resumed = grpo(folder, **options)
+        fit(
+            resumed,
+            prompts(vision.rows()),
+            f"saved/{step}.ckpt",
+            max_steps=3,
+            **saving(every_n_train_steps=1, enable_version_counter=False),
+        )
+        assert_identical(weights(resumed.model), trained)
+
+
+def test_a_resumed_run_cannot_change_whether_the_tower_trains():
+    folder = vision.saved("idefics3", "base")
+    fit(grpo(folder), prompts(vision.rows()), max_steps=1, **saving(every_n_train_steps=1))
+    with pytest.raises(ValueError, match="had `train_vision_tower=False`, and that cannot change"):
+        fit(grpo(folder, train_vision_tower=True), prompts(vision.rows()), "saved/1.ckpt")
+
+
+def test_a_reward_model_scores_the_text():
+    reward = RewardModel(tiny.classifier(), tokenizer=tiny.tokenizer())
+    answers = [[{"role": "assistant", "content": "3"}]] * 2
+    chats = [tiny.chat([{"type": "image"}, {"type": "text", "text": "1+2"}]), tiny.chat("1+2")]
+    with pytest.warns(UserWarning, match="and not its images"):
+        with_image, without = reward.score({"prompts": chats, "completions": answers}, Ranks())
+    assert with_image == pytest.approx(without)
+
+
+def test_a_url_is_fetched_when_its_step_comes_and_measured_then(monkeypatch):
+    vision.picture(0).save("a.png")
+    fetched = []
+    monkeypatch.setattr(
+        "grpo_lightning.data.pictures.download", lambda url: fetched.append(url) or Path("a.png").read_bytes()
+    )
+    rows = [{"prompt": "1+2", "image": f"http://127.0.0.1/{number}.png"} for number in range(20)]
+    options = {"prompts_per_step": 2, "chat": True, "fetch_image_urls": True}
+    fit(grpo(folder := vision.saved("idefics3", "base")), prompts(rows, **options), max_steps=1)
+    assert len(fetched) == 2
+    with pytest.raises(ValueError, match=r"A prompt with its images has \d+ tokens, and `max_prompt_length` is 20"):
+        fit(grpo(folder), prompts(rows, max_prompt_length=20, **options))
 
 
 def test_a_truncated_prompt_trains_with_the_images_that_are_left():

@@ -19,10 +19,7 @@ def images_of(row: Mapping[str, Any]) -> list[Image]:
 
 
 def with_copied_images(row: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name: copy.deepcopy(cell) if name in IMAGE_COLUMNS and images_of({name: cell}) else cell
-        for name, cell in row.items()
-    }
+    return {**row, **{name: copy.deepcopy(row[name]) for name in IMAGE_COLUMNS if images_of({name: row.get(name)})}}
 
 
 def is_image_part(part: Any) -> bool:

@@ -67,6 +67,7 @@ class Saved(TypedDict):
         kind: How the weights are sharded.
         model: What changes the model's answers without changing the shape of any saved weight.
         model_class: The name of the transformers class, on which the weights' names depend.
+        trains_tower: The `train_vision_tower` that the model was loaded with. None if it was left as it came.
         base_fingerprint: A sum over the base under an adapter, whose weights are not saved.
         frozen: The saved weights that are not trained.
         fixed_arguments: Those of GRPOModule that a subclass's constructor gave it, and so takes from nobody.
@@ -83,6 +84,7 @@ class Saved(TypedDict):
     kind: str
     model: dict[str, Any]
     model_class: str | None
+    trains_tower: bool | None
     text: TextSettings | None
     base_fingerprint: int | None
     frozen: list[str]
@@ -102,7 +104,7 @@ def _from_format_1(saved: dict[str, Any]) -> dict[str, Any]:
     if rollout := saved["rollout"]:
         rollout = rollout | {"rows": [{} for _ in rollout["prompts"]], "indices": None}
     added: dict[str, Any] = dict.fromkeys(("model_class", "text", "optimizer_order", "data_fingerprint"))
-    added |= {"plateau_readings": {}, "fixed_arguments": [], "held_out_rule": 1}
+    added |= {"plateau_readings": {}, "fixed_arguments": [], "held_out_rule": 1, "trains_tower": None}
     return added | saved | {"rollout": rollout}
 
 

@@ -8,8 +8,8 @@ import numpy as np
 from lightning.pytorch.utilities import rank_zero_warn
 from PIL.Image import Image
 
-from grpo_lightning._common.messages import Prompt
-from grpo_lightning.data.pictures import sizes_of
+from grpo_lightning._common.messages import Prompt, readable
+from grpo_lightning.data.pictures import pictures_of
 from grpo_lightning.data.prompts import UNKNOWN_SIZE, Prompts
 from grpo_lightning.policy.chat_template import ChatTemplate
 from grpo_lightning.policy.tokens import encode_prompt
@@ -47,6 +47,11 @@ class PromptEncoder:
         """`sizes` are those of its images. The end stays, where the question and the start of the answer are."""
         token_ids = self.whole(prompt, sizes)
         start = max(0, len(token_ids) - self.limit) if self.limit and self.long_prompts == "truncate" else 0
+        if sizes and len(token_ids) - start > (self.limit or UNKNOWN_SIZE):
+            raise ValueError(
+                f"A prompt with its images has {len(token_ids)} tokens, and {self.why}: {readable(prompt)!r:.200}. Give"
+                ' them fewer tokens with `processor_kwargs`, or set `long_prompts` to "drop" or "truncate".'
+            )
         for span in self._vision.spans(token_ids, sizes) if sizes else ():
             start = span.stop if span.start < start < span.stop else start
         return token_ids[start:]
@@ -88,7 +93,8 @@ class PromptEncoder:
     def admit(self, prompts: Prompts) -> tuple[Prompts, int]:
         """The prompts that stay, and a length that none of them exceeds."""
         if prompts.has_images and not self.has_images:
-            self._length(prompts, next(index for index, row in enumerate(prompts) if sizes_of(row)))
+            # A model that takes no images is refused by a row that has some, before any text is blamed for it.
+            self._length(prompts, next(index for index, row in enumerate(prompts) if pictures_of(row)))
             return replace(self, has_images=True).admit(prompts)
         lengths = self._lengths(prompts)
         is_long = lengths > (self.limit or UNKNOWN_SIZE)
@@ -129,9 +135,14 @@ class PromptEncoder:
 
     def _length(self, prompts: Prompts, index: int) -> int:
         row = prompts[index]
-        sizes = sizes_of(row) if prompts.has_images else []
+        pictures = pictures_of(row) if prompts.has_images else []
+        # Only dropping rows is worth downloading all of them for. Otherwise the limit is applied at their step.
+        is_unknown = self.long_prompts != "drop" and any(picture.is_fetched for picture in pictures)
+        sizes = [SMALL_IMAGE if is_unknown else picture.size() for picture in pictures]
         try:
             length = self._bound(row["prompt"], sizes) or len(self.whole(row["prompt"], sizes))
+        except ImportError:
+            raise
         except Exception as error:
             raise ValueError(f"{prompts.describe(index)} has a prompt that is unusable: {error}.") from error
         if not length:
@@ -139,4 +150,4 @@ class PromptEncoder:
                 f"{prompts.describe(index)} has a prompt with no tokens. Remove it, or check that the tokenizer's"
                 " files are there."
             )
-        return length
+        return (self.limit or length) if is_unknown else length

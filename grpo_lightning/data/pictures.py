@@ -58,9 +58,13 @@ class Picture:
         source = repr(self) if isinstance(self.source, Image) else self.source
         return zlib.crc32(source if isinstance(source, bytes) else source.encode(errors="replace"))
 
+    @property
+    def is_fetched(self) -> bool:
+        return isinstance(self.source, str) and bool(WEB_URL.match(self.source)) and self.origin.may_fetch
+
     def check(self) -> None:
         """All that is cheap, which fetching is not."""
-        if not (isinstance(self.source, str) and WEB_URL.match(self.source) and self.origin.may_fetch):
+        if not self.is_fetched:
             self.size()
 
     def size(self) -> tuple[int, int]:

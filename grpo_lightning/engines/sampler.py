@@ -39,7 +39,9 @@ class Sampler:
 
     def choose(self, logits: Tensor, rows: Tensor, position: Tensor | int) -> Tensor:
         logprobs = tempered_logprobs(logits, self._sampling.temperature)
-        tokens = _quantiles(candidates(logprobs.exp(), self._sampling), self._shares[rows, position, None])
+        tokens = _quantiles(
+            candidates(_unsuppressed(logprobs, self._sampling)[0], self._sampling), self._shares[rows, position, None]
+        )
         self._tokens[rows, position] = tokens[:, 0]
         self._logprobs[rows, position] = logprobs.gather(1, tokens)[:, 0]
         return tokens[:, 0]
@@ -91,9 +93,7 @@ def _quantiles(probabilities: Tensor, shares: Tensor) -> Tensor:
 
 
 def candidates(probabilities: Tensor, sampling: Sampling) -> Tensor:
-    """`probabilities` with zeros for what `sampling` excludes, in vLLM's order. Ties at a boundary stay."""
-    if sampling.suppress_tokens:
-        probabilities = probabilities.index_fill(-1, to_device(sampling.suppress_tokens, probabilities.device), 0.0)
+    """`probabilities` with zeros for what min-p, top-k and top-p exclude, in vLLM's order. Ties at a boundary stay."""
     if sampling.min_p:
         probabilities = probabilities * (probabilities >= sampling.min_p * probabilities.amax(-1, keepdim=True))
     if 0 < sampling.top_k < probabilities.shape[-1]:
@@ -110,4 +110,17 @@ def candidates_log_mass(sampling: Sampling) -> Callable[[Tensor], Tensor] | None
     """What takes log-probs to the log of the probability that `sampling` leaves, or None if it leaves all."""
     if sampling.top_p == 1 and not sampling.top_k and not sampling.min_p and not sampling.suppress_tokens:
         return None
-    return lambda logprobs: candidates(logprobs.exp(), sampling).sum(-1).log()
+
+    def log_mass(logprobs: Tensor) -> Tensor:
+        probabilities, left = _unsuppressed(logprobs, sampling)
+        return candidates(probabilities, sampling).sum(-1).log() + left
+
+    return log_mass
+
+
+def _unsuppressed(logprobs: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor | float]:
+    """Probabilities that add up to 1 again, however little was left, and the log of what was."""
+    if not sampling.suppress_tokens:
+        return logprobs.exp(), 0.0
+    logprobs = logprobs.index_fill(-1, to_device(sampling.suppress_tokens, logprobs.device), -torch.inf)
+    return logprobs.softmax(-1), logprobs.logsumexp(-1)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from grpo_lightning._common.arguments import require_instance, require_integer, require_number
+from grpo_lightning._common.arguments import require_integer, require_number
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +46,8 @@ class Sampling:
         if self.max_tool_calling_iterations is not None:
             require_integer("max_tool_calling_iterations", self.max_tool_calling_iterations, minimum=0)
         if self.suppress_tokens is not None:
-            require_instance("suppress_tokens", self.suppress_tokens, list, "Give it the tokens' ids.")
+            if not isinstance(self.suppress_tokens, list | tuple):
+                raise ValueError(f"`suppress_tokens` must be a list of token ids, not {self.suppress_tokens!r}.")
             for token in self.suppress_tokens:
                 require_integer("suppress_tokens", token, minimum=0)
+            object.__setattr__(self, "suppress_tokens", list(map(int, self.suppress_tokens)) or None)

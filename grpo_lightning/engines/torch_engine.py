@@ -64,6 +64,8 @@ class TorchEngine(Engine):
     @override
     def generate(self, requests: Sequence[Request], sampling: Sampling, stop_ids: frozenset[int]) -> list[Completion]:
         ending, policy = Ending(stop_ids, sampling, self.tokenizer), self._policy
+        if self.vision is not None:  # A stream's first image may have come only just now.
+            policy.expect_images(self.vision)
         device, gathers = causal_lm(policy.model).device, self.ds3_gather_for_generation and is_sharded(policy.model)
         with ExitStack() as stack:
             stack.enter_context(without_gradients())

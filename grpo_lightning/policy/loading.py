@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from lightning.pytorch.utilities import rank_zero_warn
 from peft import PeftConfig, PeftModel
 from torch import nn
 from transformers import (
@@ -57,6 +58,7 @@ class ModelSource:
     Attributes:
         has_long_rope: Whether some run has needed LongRoPE's long frequencies. Later ones then keep them.
         is_language_model_alone: Whether to leave out the class around it, because a new adapter's targets do.
+        trains_tower: Whether loading leaves the vision tower trainable or freezes it. With None, it does neither.
         vision: Set once some run has had images.
     """
 
@@ -91,6 +93,7 @@ class ModelSource:
         if self._processor is not None and processor_kwargs:
             raise ValueError(f"`processor_kwargs` cannot change a built processor. Load it with {processor_kwargs}.")
         self.vision: Vision | None = None
+        self.trains_tower: bool | None = False if self.built is None else None
         self._saved_class: str | None = None
         self.has_long_rope = self.is_language_model_alone = False
         self.init_kwargs = dict(init_kwargs)
@@ -104,6 +107,9 @@ class ModelSource:
         self.trusts_remote_code = bool(trust_remote_code or init_kwargs.get("trust_remote_code"))
         self._trust = {"trust_remote_code": self.trusts_remote_code}
         self._hub_options = {name: init_kwargs[name] for name in HUB_OPTIONS if name in init_kwargs}
+        self._options_elsewhere = {
+            key: x for key, x in self._hub_options.items() if key not in ("revision", "subfolder")
+        }
 
     @property
     def location(self) -> str:
@@ -140,8 +146,7 @@ class ModelSource:
     @cached_property
     def tokenizer(self) -> Any:
         if isinstance(self._tokenizer, str | os.PathLike):
-            shared = {name: value for name, value in self._hub_options.items() if name not in ("revision", "subfolder")}
-            return AutoTokenizer.from_pretrained(self._tokenizer, **shared, **self._trust)
+            return AutoTokenizer.from_pretrained(self._tokenizer, **self._options_elsewhere, **self._trust)
         if self._tokenizer is not None:
             return self._tokenizer
         has_its_own = self._has_file("tokenizer_config.json")
@@ -153,8 +158,7 @@ class ModelSource:
         """The one that was given, or else the first that is saved with the tokenizer, the adapter or the base."""
         if self._processor is not None:
             return self._processor
-        shared = {name: value for name, value in self._hub_options.items() if name not in ("revision", "subfolder")}
-        places = [(self.tokenizer_location, shared)]
+        places = [(self.tokenizer_location, self._options_elsewhere)]
         if self.name and (self.built is None or Path(self.name).is_dir() or "/" in self.name):
             places += [(self.name, self._hub_options), self._base(self._hub_options)]
         for name, options in places:
@@ -183,12 +187,9 @@ class ModelSource:
             shown = ChatTemplate(self.tokenizer).trial([{"role": "user", "content": [IMAGE_PART, "text"]}])
             if str(self.processor.image_token) not in shown and self.processor.chat_template:
                 self.tokenizer.chat_template = self.processor.chat_template
+                if self._tokenizer is not None:
+                    rank_zero_warn("The tokenizer's chat template shows no images, so it is given the processor's.")
         return self.vision
-
-    @property
-    def is_released_run(self) -> bool:
-        """Whether a checkpoint's run began before towers were frozen by default. Its optimizer holds them too."""
-        return self._saved_class == AutoModelForCausalLM.__name__
 
     @property
     def vocabulary_size(self) -> int:
@@ -280,9 +281,7 @@ class ModelSource:
         return cached_file(self.name, filename, **NONE_IF_MISSING, **self._hub_options) is not None
 
 
-def load_policy(
-    source: ModelSource, peft_config: PeftConfig | None, adapter_seed: int, trains_tower: bool | None = None
-) -> nn.Module:
+def load_policy(source: ModelSource, peft_config: PeftConfig | None, adapter_seed: int) -> nn.Module:
     """The model to train, in train mode."""
     if hasattr(source.built, "peft_config") and not isinstance(source.built, PeftModel):
         raise ValueError(
@@ -294,8 +293,8 @@ def load_policy(
     model = source.load()
     if peft_config is not None:
         model = add_adapter(model, peft_config, adapter_seed, source.init_kwargs.get("revision"))
-    if trains_tower is not None or (source.built is None and not source.is_released_run):
-        _freeze_towers(model, but_vision=bool(trains_tower))
+    if source.trains_tower is not None:
+        _freeze_towers(model, but_vision=source.trains_tower)
     quantization.prepare_for_training(model)
     _check_trainable(model)
     return model.train()

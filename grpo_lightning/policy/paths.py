@@ -44,6 +44,9 @@ GRADIENT_SLACK = 10
 # Each takes memory for two gradients.
 MOST_PROBED_WEIGHTS = 16
 
+# Layers of these kinds mix no tokens.
+TOKENWISE_KINDS = ("mlp", "moe")
+
 PROBE_PROMPT_LENGTH = 16
 PROBE_COMPLETION_LENGTH = 6
 PROBE_IMAGE_SIZE = 96, 64
@@ -188,7 +191,7 @@ def _check_layers(model: nn.Module) -> None:
     kinds = [
         "full_attention" if number in recurrent else kind
         for number, kind in enumerate(kinds)
-        if number not in recurrent or isinstance(recurrent[number], CacheLayerMixin)
+        if kind not in TOKENWISE_KINDS and (number not in recurrent or isinstance(recurrent[number], CacheLayerMixin))
     ]
     if other_kinds := sorted(set(kinds) - windows.keys()):
         raise Unsupported(f"it has {' and '.join(other_kinds)} layers")

@@ -38,6 +38,7 @@ class Policy:
         self.model, self.is_long = model, False
         self._wants_fast_path = fast_path
         self.tower: Tower | None = None
+        self._reference_tower: Tower | None = None
         already_on = any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
         self._recomputes = gradient_checkpointing or already_on
         if self._recomputes and not repeated_layers(model):
@@ -65,6 +66,7 @@ class Policy:
             vars(self).pop("path", None)
         if self.tower is None or self.tower.is_frozen != is_frozen:
             self.tower = Tower(vision, is_frozen)
+            self._reference_tower = self.tower if is_frozen else Tower(vision, is_frozen=True)
 
     def unsharded(self, keep: Callable[[Tensor], Tensor] = lambda weight: weight) -> "Policy":
         """This policy, or a copy if it is sharded, so that a rank can run it alone. Every rank must ask for it."""
@@ -79,6 +81,7 @@ class Policy:
         self, groups: Sequence[Group], temperature: float, summarise: Summarise = None, routing: bool = False
     ) -> TokenLogprobs:
         """The log-prob of every token that the model wrote, with gradients if they are on."""
+        self._check_can_see(groups)
         compute, groups = self.path.logprobs, [group.read_to_the_end() for group in groups] if routing else groups
         recomputes = self._recomputes and torch.is_grad_enabled()
         with evaluating(self.model), recomputing(self.model) if recomputes else nullcontext():
@@ -91,7 +94,7 @@ class Policy:
         compute = self.path.logprobs
         with evaluating(reference), without_gradients():
             return self._in_halves(
-                reference, groups, lambda own: compute(reference, own, temperature, None, False, self.tower)
+                reference, groups, lambda own: compute(reference, own, temperature, None, False, self._reference_tower)
             )
 
     def decode(
@@ -103,9 +106,14 @@ class Policy:
         graphs: Graphs | None = None,
     ) -> None:
         """Run `counts[i]` completions of each `prompts[i]`, whose tokens `chooser` picks. Only FAST takes `graphs`."""
+        self._check_can_see(prompts)
         decode = self.path.decode if graphs is None else partial(decode_shared, graphs=graphs)
         with evaluating(self.model), without_gradients():
             self._one_pass(self.model, lambda: decode(self.model, prompts, counts, chooser, capacity, self.tower))
+
+    def _check_can_see(self, groups: Sequence[Group]) -> None:
+        if self.tower is None and any(group.images for group in groups):
+            raise RuntimeError("A prompt has images, but the policy has no processor. Set the engine's `vision` first.")
 
     def _in_halves(
         self, model: nn.Module, groups: Sequence[Group], compute: Callable[[Sequence[Group]], TokenLogprobs]

@@ -72,7 +72,7 @@ class Seen(NamedTuple):
 class Tower:
     """A frozen tower's features are kept as long as their picture, which belongs to one rollout's rows.
 
-    It is told whether it is frozen, because in a reference everything looks frozen.
+    A reference has a `Tower` of its own, unless the policy's is frozen and so gives the same features.
     """
 
     def __init__(self, vision: Vision, is_frozen: bool) -> None:

@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification, PreTrainedModel, PreTrainedTokenizerBase
 
 from grpo_lightning._common.arguments import require_integer, require_number
+from grpo_lightning._common.images import count_image_parts
 from grpo_lightning._common.messages import Message, Prompt, is_prefill, text_in
 from grpo_lightning._common.models import causal_lm
 from grpo_lightning._common.modes import evaluating, without_cudnn_attention, without_gradients
@@ -109,6 +110,9 @@ class RewardModel:
 
     def _encode(self, prompt: Prompt, completion: Any) -> list[int]:
         tokenizer = self._tokenizer
+        if not isinstance(prompt, str) and count_image_parts(prompt):
+            warnings.warn(f"The reward model `{self.name}` gets a prompt's text, and not its images.", stacklevel=1)
+            prompt = [one | {"content": text_in(one)} if count_image_parts([one]) else one for one in prompt]
         if isinstance(prompt, str):
             text, adds_specials = prompt + completion, lacks_bos(tokenizer, prompt)
         elif tokenizer.chat_template:

@@ -30,6 +30,7 @@ class Models:
     ) -> None:
         if trains_tower is not None:
             require_instance("train_vision_tower", trains_tower, bool)
+            source.trains_tower = trains_tower
         if peft_config is not None:
             require_instance("peft_config", peft_config, PeftConfig)
         self.source, self.peft_config, self._policy_options = source, peft_config, policy_options
@@ -41,11 +42,21 @@ class Models:
     def continue_from(self, saved: Saved) -> None:
         """Before the model is loaded."""
         self.source.continue_from(saved["model_class"])
+        if self._trains_tower is None:
+            self.source.trains_tower = saved["trains_tower"] if self.source.built is None else None
+        elif saved["trains_tower"] not in (None, self._trains_tower):
+            raise ValueError(
+                f"The checkpoint's run had `train_vision_tower={saved['trains_tower']}`, and that cannot change. Set it"
+                " back, or `grpo-lightning export` the checkpoint and start a new run from that model."
+            )
         self.source.has_long_rope |= bool(saved["text"] and saved["text"]["long_rope"])
 
     def expect(self, longest_sequence: int, is_fitting: bool) -> None:
         if is_fitting and self._trains_tower and self.source.vision is None:
-            raise ValueError("`train_vision_tower` is on, but no prompt has an image. Add images, or leave it out.")
+            raise ValueError(
+                "`train_vision_tower` is on, but no prompt has an image. Add some, among the first rows if it is a"
+                " stream, or leave it out."
+            )
         if (limit := short_limit(self.source.config)) and longest_sequence > limit:
             self.source.has_long_rope = True
             rank_zero_warn(
@@ -58,9 +69,7 @@ class Models:
         """Loads the module's `model` if it has none yet. A user may assign another at any time."""
         if "model" not in dict(module.named_children()):
             with zero.loading_partitioned(trainer_of(module)):
-                model = load_policy(
-                    self.source, self.peft_config, derive_seed(module.seed, Stream.ADAPTER), self._trains_tower
-                )
+                model = load_policy(self.source, self.peft_config, derive_seed(module.seed, Stream.ADAPTER))
             module.model = model
         if self._policy is None or self._policy.model is not module.model:
             self._policy = Policy(module.model, **self._policy_options)

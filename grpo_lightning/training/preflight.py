@@ -114,6 +114,12 @@ def admit_data(run: Run, stage: str, rewards: RewardSet, toolbox: Toolbox, val_e
 
     if run.sampling.stop_strings or run.sampling_for("val").stop_strings:
         run.engine.tokenizer = run.source.tokenizer
+    run.engine.vision = run.source.vision
+    for sampling in (run.sampling, run.sampling_for("val")):
+        if (last := max(sampling.suppress_tokens or [0])) >= run.source.vocabulary_size:
+            raise ValueError(
+                f"`suppress_tokens` has the id {last}, but the model has {run.source.vocabulary_size} tokens."
+            )
     run.engine.expect(run.sampling, longest)
     run.engine.locate_base(run.source.base_options)
     if stage == "fit":
