@@ -18,7 +18,7 @@ from grpo_lightning.data import CountDots
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-# One tile an image. With the default of 17, TRL's step does not fit in 24 GB.
+# One tile an image. The default is 17, and the tower takes seconds for each on a CPU.
 PROCESSOR_OPTIONS = {"do_image_splitting": False}
 # Qwen3.5's layers at about the size of `MODEL`, with its tokenizer. The weights are random, which changes no timing.
 HYBRID = "a random Qwen3.5"
