@@ -14,6 +14,7 @@ from grpo_lightning.engines import TorchEngine
 from grpo_lightning.policy.paths import FAST
 from grpo_lightning.rewards.reward_set import RewardSet
 from tests import tiny, vision
+from tests.image_runs import seeing
 from tests.oracle import Oracle
 from tests.ranks import SHARDED
 from tests.runs import (
@@ -31,28 +32,6 @@ from tests.runs import (
 from tests.test_layouts import check_same_as_one_process
 
 OFF_POLICY = Objective(beta=0.1, num_iterations=2, epsilon=0.05, epsilon_high=0.1)
-
-
-class Recorder:
-    """A reward that keeps each rollout, with the prompts as the processor itself makes them."""
-
-    def __init__(self, processor):
-        self.processor, self.rollouts = processor, []
-
-    def __call__(self, prompts, completion_ids, images):
-        texts = self.processor.tokenizer.apply_chat_template(prompts, tokenize=False, add_generation_prompt=True)
-        inputs = [
-            self.processor(text=[text], images=[own] if own else None, add_special_tokens=False, return_tensors="pt")
-            for text, own in zip(texts, images, strict=True)
-        ]
-        self.rollouts.append((inputs, completion_ids, hashed(completion_ids)))
-        return self.rollouts[-1][2]
-
-
-def seeing(family="idefics3", model=None, **options):
-    processor = vision.processor(family)
-    recorder = Recorder(processor)
-    return grpo(model or vision.model(family), [recorder], tokenizer=processor, **options), recorder
 
 
 def watch_tower(module, monkeypatch):

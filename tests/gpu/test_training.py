@@ -22,6 +22,7 @@ from grpo_lightning.engines import TorchEngine
 from grpo_lightning.policy.paths import FAST
 from tests import pretend_cuda, tiny, vision
 from tests.gpu.devices import ON_ONE_GPU, needs_deepspeed, on_spawned_ranks
+from tests.image_runs import seeing
 from tests.oracle import Oracle
 from tests.ranks import spread, whole_weights
 from tests.runs import (
@@ -38,7 +39,6 @@ from tests.runs import (
     update_error,
     weights,
 )
-from tests.test_images import seeing
 
 WITH_REFERENCE = Objective(beta=0.1)
 # As a share of the update. Rounding to bf16 gives about 0.02, and a wrong mask or scale 0.3 or more.
