@@ -17,7 +17,7 @@ CPU_ACCUMULATIONS = {
     "zero-shot": {"grpo-lightning": [2, 4], "TRL": [2, 4]},
     "preamble": {"grpo-lightning": [1, 4], "TRL": [4]},
     "hybrid": {"grpo-lightning": [2, 4], "TRL": [8, 16]},
-    "images": {"grpo-lightning": [2, 4], "TRL": [8, 16]},
+    "images": {"grpo-lightning": [2, 4], "TRL": [2, 4]},
 }
 GPU_ACCUMULATIONS = (1, 2, 4)
 
