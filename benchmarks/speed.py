@@ -11,7 +11,7 @@ from benchmarks.workloads import MODEL, WORKLOADS, gsm8k, option_parser
 from grpo_lightning._common.stopwatch import PHASES
 
 # Each side is credited with its fastest. On a CPU, TRL's few-shot step does not fit in 24 GB below 4, and at 16
-# it is no faster.
+# it is no faster. Its hybrid step needs 11 GB at 8.
 CPU_ACCUMULATIONS = {
     "few-shot": {"grpo-lightning": [2, 4], "TRL": [4]},
     "zero-shot": {"grpo-lightning": [2, 4], "TRL": [2, 4]},
