@@ -3,6 +3,7 @@
 import re
 
 import torch
+import transformers
 from peft import LoraConfig, get_peft_model
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import (
@@ -35,12 +36,14 @@ QWEN_HYBRID |= {"rms_norm_eps": 1e-3}
 QWEN_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "experts_implementation": "eager"}
 QWEN_EXPERTS |= {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
 MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 4, "mamba_chunk_size": 8}
+# In transformers 5.17, Granite 4 reports no router logits, so it can have no load-balancing loss.
+GRANITE_ROUTERS = {"router_aux_loss_coef": 0.0} if transformers.__version__.startswith("5.17.") else {}
 RECURRENT_FAMILIES = {
     "qwen3_5_text": QWEN_HYBRID,
     "qwen3_5_moe_text": QWEN_HYBRID | QWEN_EXPERTS,
     "qwen3_next": QWEN_HYBRID | QWEN_EXPERTS,
     "lfm2": LLAMA | {"layer_types": ["conv", "full_attention"], "conv_bias": True},
-    "granitemoehybrid": HYBRID | MAMBA | EXPERTS | {"shared_intermediate_size": 16},
+    "granitemoehybrid": HYBRID | MAMBA | EXPERTS | {"shared_intermediate_size": 16} | GRANITE_ROUTERS,
     "falcon_h1": LLAMA | MAMBA | {"mamba_d_ssm": 64, "head_dim": 8},  # Each layer is both recurrent and attention.
 }
 FAST_FAMILIES = RECURRENT_FAMILIES | {
