@@ -16,7 +16,7 @@ from grpo_lightning.rewards.background import run_in_background
 Factory = Callable[[], Any]
 Named = tuple[str, Callable[..., Any]]
 Schema = dict[str, Any]
-NOT_TOOLS = ("reset", "get_reward", "close")
+NOT_TOOLS = ("reset", "get_reward", "close", "answer_as_user")
 
 
 @dataclass(frozen=True)
@@ -109,6 +109,14 @@ class Toolbox:
         if "seed" in inspect.signature(reset).parameters:
             columns.setdefault("seed", seed % 2**32)  # `numpy.random.seed` takes no more.
         return accepted_by(reset, columns)
+
+
+def schemas_of(tools: Iterable[Callable[..., Any] | Schema]) -> list[Schema]:
+    """What a chat template is told about the `tools`, in their order. A ready schema is passed on as it is."""
+    schemas: list[Schema] = []
+    for tool in tools:
+        schemas += [tool] if isinstance(tool, dict) else _schemas([(_name_of(tool), tool)]).values()
+    return schemas
 
 
 def _kind_made_by(factory: Factory) -> Any:
