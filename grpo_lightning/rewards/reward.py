@@ -109,11 +109,15 @@ class Reward:
 
     def check_cells(self, prompts: Any) -> None:
         """Refuse `Prompts` with a cell, such as a gold answer, that the function's `column_checks` cannot read."""
-        for argument, check in getattr(_unwrapped(self.fn)[0], "column_checks", {}).items():
+        for argument, check in self.cell_checks().items():
             if (column := self.columns.get(argument, argument)) not in prompts.columns:
                 continue
             if faults := list(islice(_faults(check, prompts, column), MOST_ROWS_NAMED)):
                 raise ValueError(f"The reward `{self.name}` cannot use some rows. The first are:\n" + "\n".join(faults))
+
+    def cell_checks(self) -> Mapping[str, Callable[[Any], object]]:
+        """For each argument that is a column, a function that raises a ValueError for an unusable cell."""
+        return getattr(_unwrapped(self.fn)[0], "column_checks", {})
 
     def inputs_from(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
         """The arguments that `columns` names."""
