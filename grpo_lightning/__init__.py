@@ -10,7 +10,12 @@ if TYPE_CHECKING:
     from grpo_lightning.module import GRPOModule
     from grpo_lightning.objective import AdvantageInputs, LossInputs, Objective
     from grpo_lightning.rewards import Reward, RewardModel
+    from grpo_lightning.rollout.agent_policy import AgentPolicy, Reply
+    from grpo_lightning.rollout.episode import LimitReached
+    from grpo_lightning.rollout.mcp_tools import MCPTools
+    from grpo_lightning.rollout.open_env import OpenEnvAgent
     from grpo_lightning.rollout.types import PromptBatch, Rollout, Sample
+    from grpo_lightning.teachers import Teacher, VLLMTeacher
     from grpo_lightning.training.evaluation import PassAtK
 else:
     __getattr__, __dir__ = lazy_exports(
@@ -21,7 +26,12 @@ else:
             "module": ["GRPOModule"],
             "objective": ["AdvantageInputs", "LossInputs", "Objective"],
             "rewards": ["Reward", "RewardModel"],
+            "rollout.agent_policy": ["AgentPolicy", "Reply"],
+            "rollout.episode": ["LimitReached"],
+            "rollout.mcp_tools": ["MCPTools"],
+            "rollout.open_env": ["OpenEnvAgent"],
             "rollout.types": ["PromptBatch", "Rollout", "Sample"],
+            "teachers": ["Teacher", "VLLMTeacher"],
             "training.evaluation": ["PassAtK"],
             "callbacks": [],
             "strategies": [],
@@ -30,16 +40,23 @@ else:
 
 __all__ = [
     "AdvantageInputs",
+    "AgentPolicy",
     "Engine",
     "GRPOModule",
+    "LimitReached",
     "LossInputs",
+    "MCPTools",
     "Objective",
+    "OpenEnvAgent",
     "PassAtK",
     "PromptBatch",
     "PromptDataModule",
+    "Reply",
     "Reward",
     "RewardModel",
     "Rollout",
     "Sample",
     "Sampling",
+    "Teacher",
+    "VLLMTeacher",
 ]

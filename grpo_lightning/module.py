@@ -34,13 +34,16 @@ from grpo_lightning.policy import quantization
 from grpo_lightning.policy.loading import ModelSource
 from grpo_lightning.policy.policy import Policy
 from grpo_lightning.rewards import Reward, RewardModel
-from grpo_lightning.rewards.reward_set import RewardSet
+from grpo_lightning.rollout.agent import DEFAULT_TIMEOUT, Agent
+from grpo_lightning.rollout.failures import rank_failures_last
 from grpo_lightning.rollout.generator import Generator
+from grpo_lightning.rollout.mcp_tools import MCPTools
 from grpo_lightning.rollout.queue import RolloutQueue, held_out_prompts
 from grpo_lightning.rollout.run import Run, total_steps
 from grpo_lightning.rollout.scoring import checked_rollout, checked_scores, score
 from grpo_lightning.rollout.toolbox import DEFAULT_LIMITS, CallLimits, Toolbox
 from grpo_lightning.rollout.types import PromptBatch, Rollout
+from grpo_lightning.teachers import Teacher, VLLMTeacher
 from grpo_lightning.training import hyperparameters, preflight, wiring
 from grpo_lightning.training.checkpoint import RunState
 from grpo_lightning.training.evaluation import Evaluation, predictions
@@ -48,10 +51,11 @@ from grpo_lightning.training.health import Health, check_logprob_gap
 from grpo_lightning.training.hooks import always_runs, complete_overrides
 from grpo_lightning.training.metrics import StepMetrics
 from grpo_lightning.training.micro_batches import Plan, plan_steps
-from grpo_lightning.training.models import Models, add_reward_models
+from grpo_lightning.training.models import Models, add_frozen_models
 from grpo_lightning.training.moving import Move
 from grpo_lightning.training.optimization import Optimization
 from grpo_lightning.training.optimizer import Decay, OptimizerOptions
+from grpo_lightning.training.parts import Parts
 from grpo_lightning.training.rescue import Rescue
 from grpo_lightning.training.step import Step
 
@@ -97,6 +101,12 @@ class GRPOModule(L.LightningModule):
         tool_concurrency: The most such calls that a rank waits for at once. A call's time starts when it does.
         train_vision_tower: Train the part that reads images. If unset, it is frozen, but a built model stays as it is.
         processor_kwargs: Settings of the model's image processor, such as `max_pixels` or `do_image_splitting`.
+        agent: Your own function, sync or async, that is run for each completion and calls `policy.generate` as it
+            likes. It gets the policy, and the data's columns by name. A number that it returns is a reward.
+        agent_timeout: Seconds that the agent may take in one episode, not counting its waits for the policy.
+        agent_concurrency: The most episodes that a rank runs at once. By default, all of them.
+        teacher: A model to distil, with `Objective(distillation_coef=...)`: a hub id, a folder, a built model or the
+            URL of a vLLM server. `Teacher` and `VLLMTeacher` take more options.
     """
 
     model: nn.Module
@@ -126,12 +136,16 @@ class GRPOModule(L.LightningModule):
         max_logprob_gap: float | None = 0.3,
         val_every_n_steps: int | None = None,
         seed: int = 0,
-        tools: list[Callable[..., Any]] | None = None,
+        tools: list[Callable[..., Any] | MCPTools] | None = None,
         environment_factory: type | Callable[[], Any] | dict[str, type | Callable[[], Any]] | None = None,
         tool_timeout: float = DEFAULT_LIMITS.timeout,
         tool_concurrency: int = DEFAULT_LIMITS.concurrency,
         train_vision_tower: bool | None = None,
         processor_kwargs: dict | None = None,
+        agent: Callable[..., Any] | None = None,
+        agent_timeout: float = DEFAULT_TIMEOUT,
+        agent_concurrency: int | None = None,
+        teacher: str | Path | Teacher | VLLMTeacher | PreTrainedModel | PeftModel | None = None,
     ) -> None:
         super().__init__()
         self.objective, self.sampling, self.val_sampling = objective, sampling, val_sampling
@@ -141,18 +155,19 @@ class GRPOModule(L.LightningModule):
         self.val_every_n_steps, self.seed = val_every_n_steps, seed
         self._build_optimizer, self._build_scheduler = optimizer, lr_scheduler
 
-        self._toolbox = Toolbox(tools, environment_factory, CallLimits(tool_timeout, tool_concurrency))
-        preflight.check_options(self, has_tools=bool(self._toolbox))
+        toolbox = Toolbox(tools, environment_factory, CallLimits(tool_timeout, tool_concurrency))
+        self._parts = Parts(rewards, toolbox, Agent(agent, agent_timeout, agent_concurrency), teacher)
+        preflight.check_options(self, self._parts)
         self._optimizer_options.check_one_rate()
         init_kwargs = quantization.loading_options(model_init_kwargs or {}, quantization_config)
         source = ModelSource(model, tokenizer, init_kwargs, trust_remote_code, processor_kwargs=processor_kwargs)
         passes = {"fast_path": fast_path, "gradient_checkpointing": gradient_checkpointing}
         self._models = Models(source, peft_config, train_vision_tower, **passes)
-        self._rewards, self._reference = RewardSet(rewards, self._toolbox.rewards()), ReferencePolicy()
+        self._reference, self._queue = ReferencePolicy(), RolloutQueue()
         self._stopwatch, self._step_metrics, self._health = Stopwatch(), StepMetrics(), Health()
-        self._rollout_generator, self._queue = Generator(self._toolbox, self._stopwatch), RolloutQueue()
+        self._rollout_generator = Generator(self._parts.agent, toolbox, self._stopwatch)
         self._optimization, self._evaluation, self._rescue = Optimization(), Evaluation(), Rescue()
-        self._run_state = RunState(self._rewards, self._toolbox, self._queue, self._optimization)
+        self._run_state = RunState(self._parts, self._queue, self._optimization)
         self._hyperparameters = hyperparameters.Hyperparameters(self, source)
         self.save_hyperparameters(self._hyperparameters.describe(self))
         weights.leave_out_unchanging(self)
@@ -175,6 +190,7 @@ class GRPOModule(L.LightningModule):
                     result = checked_advantages(self.compute_advantages(rollout.outcome), rollout.outcome)
                     rollout.advantages = run.ranks.of_first(result)
                     self.compute_reference_logprobs(rollout)
+                    self.compute_teacher_logprobs(rollout)
                     self._health.observe(rollout, self.objective.mask_truncated_completions)
                     self._queue.current = rollout
                 passes.step = self._plan_step(run, passes.pieces)
@@ -191,8 +207,10 @@ class GRPOModule(L.LightningModule):
         with self._rollout_generator.environments, replicas_as_tensors(self), spoiled_by_stop(ranks.gather):
             rollout = checked_rollout(self.generate(prompts), prompts, ranks)
             with self._stopwatch.phase("reward"):
-                rollout.scores = ranks.of_first(checked_scores(self.compute_rewards(rollout), rollout))
-        rollout.weights = {name: self._rewards.weights.get(name, 1.0) for name in rollout.scores}
+                scores = checked_scores(self.compute_rewards(rollout), rollout, bool(self._parts.teacher))
+                rollout.scores = ranks.of_first(scores)
+        rollout.weights = {name: self._parts.rewards.weights.get(name, 1.0) for name in rollout.scores}
+        rank_failures_last(rollout)
         rollout.environments = []
         return rollout
 
@@ -206,7 +224,7 @@ class GRPOModule(L.LightningModule):
 
         A name that a subclass adds has the weight 1.
         """
-        return score(rollout, self._rewards, self._run)
+        return score(rollout, self._parts.rewards, self._run, self._parts.agent.name)
 
     def compute_advantages(self, inputs: AdvantageInputs) -> Tensor:
         """How much better each completion is than the others of its prompt, [prompts, completions].
@@ -223,6 +241,16 @@ class GRPOModule(L.LightningModule):
                 for batch in [batch for plan in self._plans(rollout) for batch in plan.micro_batches]:
                     result = self._policy.logprobs_under(reference, batch.groups, self.sampling.temperature)
                     batch.record(reference=result.logprobs)
+
+    def compute_teacher_logprobs(self, rollout: Rollout) -> None:
+        """Record each token's log-prob under the teacher, if there is one. The token's advantage then gains
+
+        distillation_coef * (that log-prob - the policy's)
+        """
+        if (teacher := self._parts.teacher) is not None:
+            with self._stopwatch.phase("teacher"):
+                for batch in [batch for plan in self._plans(rollout) for batch in plan.micro_batches]:
+                    batch.record(teacher=teacher.logprobs(batch.groups, self.sampling.temperature))
 
     def compute_loss(self, inputs: LossInputs) -> Tensor:
         """Each token's loss, [tokens]. By default, with ratio = exp(logprobs - old_logprobs), that is
@@ -298,11 +326,11 @@ class GRPOModule(L.LightningModule):
 
     @always_runs
     def setup(self, stage: str) -> None:
-        preflight.check_options(self, has_tools=bool(self._toolbox))
+        preflight.check_options(self, self._parts)
         if path := verified_checkpoint(self.trainer):
             self._models.continue_from(saved := schema.read(read_header(path)))
             self._run.data.held_out_rule = saved["held_out_rule"]
-        longest = preflight.admit_data(self._run, stage, self._rewards, self._toolbox, self.val_every_n_steps)
+        longest = preflight.admit_data(self._run, stage, self._parts, self.val_every_n_steps)
         self._models.expect(longest, is_fitting=stage == "fit")
         self._reference = wiring.add_callbacks(self._run, stage, self._reference, self._evaluation, self._rescue)
         self._rescue.passes.may_repeat = type(self).training_step is GRPOModule.training_step
@@ -316,7 +344,7 @@ class GRPOModule(L.LightningModule):
     def configure_model(self) -> None:
         policy = self._policy
         if trainer_of(self) is not None:
-            strategies.prepare_models(self.trainer, [policy.model, *add_reward_models(self, self._rewards.models)])
+            strategies.prepare_models(self.trainer, [policy.model, *add_frozen_models(self, self._parts)])
             self.engine.connect(policy)
 
     def configure_optimizers(self) -> Any:
@@ -398,7 +426,8 @@ class GRPOModule(L.LightningModule):
         """The trained module, unsharded, from any checkpoint. It is on the CPU unless `map_location` names a device.
 
         `kwargs` override the saved arguments. A checkpoint holds no code, so give `rewards` again, and any `optimizer`,
-        `lr_scheduler`, `engine`, `tools`, `environment_factory`, `trust_remote_code`, or `objective` with a function.
+        `lr_scheduler`, `engine`, `tools`, `environment_factory`, `agent`, `trust_remote_code`, `teacher` that is
+        an object, or `objective` with a function.
         """
         kwargs.pop("weights_only", None)  # Lightning's flag. An unsharded checkpoint is always read that way.
         verify(checkpoint_path)

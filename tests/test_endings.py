@@ -20,7 +20,7 @@ from grpo_lightning.callbacks import AlignedCheckpoint
 from grpo_lightning.checkpoint_io.reading import read_header
 from grpo_lightning.distributed import meetings
 from grpo_lightning.rewards.reward import RewardError
-from grpo_lightning.rollout.episode import EnvironmentFailure
+from grpo_lightning.rollout.tool_agent import EnvironmentFailure
 from tests import tiny
 from tests.ranks import Job, on_ranks, spread, whole_weights
 from tests.rollout.talking import chats, talker

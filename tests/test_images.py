@@ -88,7 +88,7 @@ def test_the_tower_sees_an_image_once_a_pass_or_once_a_rollout(trains_tower, pas
 
 def test_a_frozen_towers_features_go_with_their_rollout():
     module, _ = seeing(train_vision_tower=False)
-    module._rewards = RewardSet([hashed])
+    module._parts.rewards = RewardSet([hashed])
     fit(module, prompts(vision.rows()[:1], prompts_per_step=1), max_steps=6)
     gc.collect()
     assert len(module._policy.tower._kept) == 1

@@ -35,6 +35,13 @@ def prefill_of(prompt: Any) -> str:
     return text_in(prompt[-1]) if is_prefill(prompt) else ""
 
 
+def whole_chat(prompt: list[Message], completion: list[Message]) -> list[Message]:
+    """A prefill and its continuation are one message."""
+    if not completion or not is_prefill(prompt):
+        return prompt + completion
+    return [*prompt[:-1], completion[0] | {"content": text_in(prompt[-1]) + text_in(completion[0])}, *completion[1:]]
+
+
 def thought_in(message: Mapping[str, Any]) -> str:
     """In its tags again, if it was parsed out of the content. Otherwise no text."""
     return "".join(f"<think>{message[key]}</think>" for key in THOUGHT_KEYS if message.get(key) is not None)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
+# These are always logged, and any other once it has been open.
 PHASES = ("generate", "reward", "reference", "train", "push")
 
 
@@ -41,6 +42,6 @@ class Stopwatch:
         if self._device.type != "cpu":
             torch.accelerator.synchronize(self._device)  # Queued work belongs to the phase that queued it.
         previous, now = self._phase, time.perf_counter()
-        self._seconds[previous] += now - self._since
+        self._seconds[previous] = self._seconds.get(previous, 0.0) + now - self._since
         self._phase, self._since = phase, now
         return previous

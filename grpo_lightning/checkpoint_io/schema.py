@@ -13,13 +13,17 @@ KEY = "grpo_lightning"
 
 
 class SavedSample(TypedDict):
-    """`token_ids` follow the prompt numbered `group`. `given` are the places of those that the model did not write."""
+    """`token_ids` follow the prompt numbered `group`.
+
+    `given` are the places of those that the model did not write, and `sequence_starts` of those that follow nothing.
+    """
 
     group: int
     token_ids: list[int]
     sampler_logprobs: list[float]
     truncated: bool
     given: list[int]
+    sequence_starts: list[int]
     calls: list[str] | None
     recorded: dict[str, Tensor]
     prompt_text: str
@@ -108,8 +112,15 @@ def _from_format_1(saved: dict[str, Any]) -> dict[str, Any]:
     return added | saved | {"rollout": rollout}
 
 
+def _from_format_2(saved: dict[str, Any]) -> dict[str, Any]:
+    """Each of its samples was one sequence."""
+    if rollout := saved["rollout"]:
+        rollout = rollout | {"samples": [sample | {"sequence_starts": []} for sample in rollout["samples"]]}
+    return saved | {"rollout": rollout}
+
+
 # Each turns one format into the next, starting from format 1.
-MIGRATIONS: list[Callable[[Any], Any]] = [_from_format_1]
+MIGRATIONS: list[Callable[[Any], Any]] = [_from_format_1, _from_format_2]
 FORMAT_VERSION = 1 + len(MIGRATIONS)
 
 

@@ -13,6 +13,8 @@ from grpo_lightning.distributed.weights import held_values, ranks_sharing
 
 # A sum in int64 first copies its input, at 8 bytes an element.
 SUMMED_AT_ONCE = 2**21
+# The module's attributes that hold them.
+FROZEN_MODELS = ("reward_models", "teacher_models")
 OTHER_BASE = (
     "The checkpoint's adapter was trained on other base weights than this model has. If the run's base was merged or"
     " changed in memory, give that same model as `model`."
@@ -20,7 +22,7 @@ OTHER_BASE = (
 
 
 def leave_out_unchanging(module: nn.Module) -> None:
-    """Keep the reward models and the base under an adapter out of its `state_dict`. Their sources still have them.
+    """Keep the frozen models and the base under an adapter out of its `state_dict`. Their sources still have them.
 
     Hooks do this, so that it also holds where the module is a part of another, as under `WeightAveraging`.
     """
@@ -33,13 +35,19 @@ def _drop_unchanging(module: nn.Module, tensors: dict[str, Any], prefix: str, _:
     for key in list(tensors):
         name = key.removeprefix(prefix)
         # A quantized weight brings its scales, as "<its name>.absmax" and the like.
-        if name in base or f"{name.partition('.weight.')[0]}.weight" in base or name.startswith("reward_models."):
+        if name in base or f"{name.partition('.weight.')[0]}.weight" in base or _is_of_a_frozen_model(name):
             del tensors[key]
 
 
 def _excuse_unchanging(module: Any, keys: Any) -> None:
     base = tuple(base_weights(module.model))
-    keys.missing_keys[:] = [key for key in keys.missing_keys if not key.endswith(base) and "reward_models." not in key]
+    keys.missing_keys[:] = [
+        key for key in keys.missing_keys if not key.endswith(base) and not _is_of_a_frozen_model(key)
+    ]
+
+
+def _is_of_a_frozen_model(key: str) -> bool:
+    return not set(key.split(".")).isdisjoint(FROZEN_MODELS)
 
 
 def frozen_weights(model: nn.Module) -> set[str]:

@@ -14,6 +14,7 @@ from grpo_lightning.module import GRPOModule
 from grpo_lightning.objective import Objective
 from grpo_lightning.policy.chat_template import ChatTemplate
 from grpo_lightning.policy.tokens import stop_token_ids
+from grpo_lightning.training.hyperparameters import CODE
 
 
 def export(
@@ -54,4 +55,4 @@ def export(
 def _no_code() -> dict[str, Any]:
     """Stands in for the arguments that a checkpoint cannot hold, and those that go with them. Exporting reads none."""
     stand_ins = {"rewards": [lambda completions: [None] * len(completions)], "objective": Objective()}
-    return stand_ins | {"sampling": Sampling(), "val_sampling": None, "tools": None, "environment_factory": None}
+    return stand_ins | {"sampling": Sampling(), "val_sampling": None, **dict.fromkeys(CODE)}

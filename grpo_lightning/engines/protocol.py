@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,6 +76,13 @@ class Engine(ABC):
     @abstractmethod
     def generate(self, requests: Sequence[Request], sampling: Sampling, stop_ids: frozenset[int]) -> list[Completion]:
         """One completion per seed, in the order of the requests. Every rank calls this, each with its own or none."""
+
+    def multi_turn(self) -> AbstractContextManager[None]:
+        """A context around the generations of one rollout of several turns. Every rank enters it.
+
+        The weights do not change inside, and many prompts begin with an earlier prompt and its completion.
+        """
+        return nullcontext()
 
     def submit(
         self, requests: Sequence[Request], sampling: Sampling, stop_ids: frozenset[int]

@@ -11,7 +11,8 @@ class Sampling:
 
     Args:
         num_generations: Completions per prompt.
-        max_completion_length: The most tokens in a completion, its stop token and any tools' answers included.
+        max_completion_length: The most tokens in a completion, its stop token and any tools' answers included. With
+            an `agent`, the most that the model writes in an episode.
         temperature: Logits are divided by this, for sampling and for the loss.
         top_p: Sample from the fewest most likely tokens whose probabilities add up to this.
         top_k: Sample from this many most likely tokens. 0 means all.
@@ -19,6 +20,7 @@ class Sampling:
         stop_strings: End a completion, or a turn of one, with the token that completes any of these.
         max_tool_calling_iterations: The most turns whose tool calls are answered. The length limit applies anyway.
         suppress_tokens: The ids of tokens that are never sampled. In a run with images, their placeholders are added.
+        max_turns: The most times that the model replies in one episode of an agent, of tools or of an environment.
     """
 
     num_generations: int = 8
@@ -30,6 +32,7 @@ class Sampling:
     stop_strings: list[str] | None = None
     max_tool_calling_iterations: int | None = None
     suppress_tokens: list[int] | None = None
+    max_turns: int | None = None
 
     def __post_init__(self) -> None:
         require_integer("num_generations", self.num_generations, minimum=1)
@@ -45,6 +48,8 @@ class Sampling:
         object.__setattr__(self, "stop_strings", list(strings) or None)
         if self.max_tool_calling_iterations is not None:
             require_integer("max_tool_calling_iterations", self.max_tool_calling_iterations, minimum=0)
+        if self.max_turns is not None:
+            require_integer("max_turns", self.max_turns, minimum=1)
         if self.suppress_tokens is not None:
             if not isinstance(self.suppress_tokens, list | tuple):
                 raise ValueError(f"`suppress_tokens` must be a list of token ids, not {self.suppress_tokens!r}.")

@@ -1,8 +1,8 @@
 """Generation with the policy's own weights."""
 
 import logging
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -19,8 +19,9 @@ from grpo_lightning.engines.ending import Ending
 from grpo_lightning.engines.protocol import Completion, Engine, Request
 from grpo_lightning.engines.sampler import Sampler
 from grpo_lightning.engines.sampling import Sampling
-from grpo_lightning.policy.capacity import capacity_within, default_gigabytes
+from grpo_lightning.policy.capacity import bytes_per_token, capacity_within, default_gigabytes
 from grpo_lightning.policy.graphs import Graphs, rounded, rounded_tokens
+from grpo_lightning.policy.history import History
 from grpo_lightning.policy.paths import FAST
 from grpo_lightning.policy.policy import Policy
 from grpo_lightning.policy.types import Capacity, Group
@@ -39,7 +40,7 @@ class TorchEngine(Engine):
         ds3_gather_for_generation: Under ZeRO-3 or FSDP2, generate from an unsharded copy on each rank. Without it the
             model need not fit on one device, but is gathered layer by layer for every token, which is far slower.
         decoding_gigabytes: A bound on the keys, values and logits of decoding. Completions beyond it wait for others to
-            finish. By default a quarter of the GPU, or 4 on a CPU.
+            finish. By default a quarter of the GPU, or 4 on a CPU. Episodes' earlier turns may take as much again.
         cuda_graphs: On a GPU, replay each token's kernels as one CUDA graph. Hooks on the model's layers then run only
             when a graph is captured or checked.
     """
@@ -47,6 +48,9 @@ class TorchEngine(Engine):
     takes_images = True
     # Set once memory has run out.
     _most_rows: int | None = None
+    # Set during a rollout of several turns.
+    _held: Policy | None = None
+    _history: History | None = None
 
     def __init__(
         self, ds3_gather_for_generation: bool = True, decoding_gigabytes: float | None = None, cuda_graphs: bool = True
@@ -63,7 +67,27 @@ class TorchEngine(Engine):
 
     @override
     def generate(self, requests: Sequence[Request], sampling: Sampling, stop_ids: frozenset[int]) -> list[Completion]:
-        ending, policy = Ending(stop_ids, sampling, self.tokenizer), self._policy
+        ending = Ending(stop_ids, sampling, self.tokenizer)
+        with self._ready() if self._held is None else nullcontext(self._held) as policy:
+            return self._generate(policy, requests, sampling, ending)
+
+    @override
+    @contextmanager
+    def multi_turn(self) -> Iterator[None]:
+        """A sharded model is gathered once, and the keys and values of finished turns are kept."""
+        with self._ready() as policy:
+            if self._most_rows is None and self._policy.can_continue:
+                self._history = History(round(self._gigabytes(policy) * 1e9) // bytes_per_token(policy.model))
+            self._held = policy
+            try:
+                yield
+            finally:
+                self._held = self._history = None
+
+    @contextmanager
+    def _ready(self) -> Iterator[Policy]:
+        """The policy, or its unsharded copy."""
+        policy = self._policy
         if self.vision is not None:  # A stream's first image may have come only just now.
             policy.expect_images(self.vision)
         device, gathers = causal_lm(policy.model).device, self.ds3_gather_for_generation and is_sharded(policy.model)
@@ -76,7 +100,10 @@ class TorchEngine(Engine):
                     stack.enter_context(self._gathered.opened(size, device))
                 return policy.unsharded(self._gathered.keep)
 
-            return self._generate(retrying(gather, _cannot_gather) if gathers else policy, requests, sampling, ending)
+            yield retrying(gather, _cannot_gather) if gathers else policy
+
+    def _gigabytes(self, policy: Policy) -> float:
+        return self.decoding_gigabytes or default_gigabytes(causal_lm(policy.model).device)
 
     def _generate(
         self, policy: Policy, requests: Sequence[Request], sampling: Sampling, ending: Ending
@@ -84,11 +111,14 @@ class TorchEngine(Engine):
         ranks = ranks_sharing(policy.model)
         if not (prompts := ranks.maximum(len(requests))):
             return []
-        sizes = ranks.join([(len(request.seeds), len(request.prompt)) for request in requests])
-        group_size, prompt_length = map(max, zip(*sizes, strict=True))
+        sizes = [(len(one.seeds), len(one.prompt), self._new_length(one), one.max_tokens(sampling)) for one in requests]
+        group_size, prompt_length, new_length, longest = map(max, zip(*ranks.join(sizes), strict=True))
         replays = self._replays(policy) and not is_sharded(policy.model)
+        # A turn is often far shorter than a whole episode may be, and memory is set aside for the longest.
+        longest = min(rounded_tokens(longest) if replays else longest, sampling.max_completion_length)
+        sampling = replace(sampling, max_completion_length=longest)
         capacity = capacity_within(
-            min(ranks.gather(self.decoding_gigabytes or default_gigabytes(causal_lm(policy.model).device))),
+            min(ranks.gather(self._gigabytes(policy))),
             policy.model,
             prompts=rounded(prompts) if replays else prompts,
             group_size=group_size,
@@ -97,16 +127,24 @@ class TorchEngine(Engine):
             shares_prompts=policy.path is FAST,
             slot_length=rounded_tokens(prompt_length) if replays else prompt_length,
             state_bytes=policy.state_bytes,
+            new_length=new_length,
         )
         complete = partial(_complete, policy, sampling, ending, ranks)
         if ranks.size > 1:
-            waves = (partial(complete, wave, capacity) for wave in _waves(requests, capacity, group_size, ranks))
+            waves = (
+                partial(complete, wave, capacity, None, self._history)
+                for wave in _waves(requests, capacity, group_size, ranks)
+            )
             return [one for wave in waves for one in retrying(wave, _cannot_repeat)]
         rows = min(capacity.rows, sum(len(request.seeds) for request in requests))
         return retrying(
-            lambda: complete(requests, self._bounded(capacity), self._graphs if replays else None),
+            lambda: complete(requests, self._bounded(capacity), self._graphs if replays else None, self._history),
             partial(self._halve, rows),
         )
+
+    def _new_length(self, request: Request) -> int:
+        known = self._history.find(Group(request.prompt, [], images=request.images)) if self._history else ()
+        return len(request.prompt) - len(known)
 
     def _replays(self, policy: Policy) -> bool:
         is_on_gpu = causal_lm(policy.model).device.type == "cuda"
@@ -124,7 +162,7 @@ class TorchEngine(Engine):
             error.add_note("Even one completion does not fit in memory. Lower `max_completion_length`.")
             return False
         self._most_rows = max(1, min(rows, self._most_rows or rows) // 2)
-        self._graphs = Graphs()  # The old ones would ask for as much memory as before.
+        self._graphs, self._history = Graphs(), None  # The old graphs would ask for as much memory as before.
         log.warning(
             "Generation ran out of memory, so it is done again with %d completions at once. To avoid this, lower"
             " TorchEngine's `decoding_gigabytes`.",
@@ -160,16 +198,16 @@ def _complete(
     ranks: Ranks,
     requests: Sequence[Request],
     capacity: Capacity,
-    graphs: Graphs | None = None,
+    graphs: Graphs | None,
+    history: History | None,
 ) -> list[Completion]:
     wanted = sum(len(request.seeds) for request in requests)
     requests = [*requests, *[IDLE] * (ranks.maximum(len(requests)) - len(requests))]
     sampler = Sampler(requests, sampling, ending, causal_lm(policy.model).device)
     prompts = [Group(request.prompt, [], images=request.images) for request in requests]
     counts = [len(request.seeds) for request in requests]
-    policy.decode(
-        prompts, counts, sampler if ranks.size == 1 else _InLockstep(sampler, wanted, ranks), capacity, graphs
-    )
+    chooser = sampler if ranks.size == 1 else _InLockstep(sampler, wanted, ranks)
+    policy.decode(prompts, counts, chooser, capacity, graphs, history)
     return sampler.completions()[:wanted]
 
 

@@ -54,6 +54,7 @@ class VLLMEngine(Engine, WeightReceiver):
 
     is_the_policy = False
     renormalises = takes_images = True
+    _stays_awake = False
 
     def __init__(
         self,
@@ -97,11 +98,27 @@ class VLLMEngine(Engine, WeightReceiver):
         first = self._ranks.rank - place
         shares = self._ranks.gather(list(requests))[first:][: self._group_size] if self._group_size > 1 else [requests]
         completions = self._complete([request for share in shares for request in share], sampling, stop_ids)
+        if not self._stays_awake:
+            self._sleep()
+        counts = [sum(len(request.seeds) for request in share) for share in shares]
+        return list(islice(completions, sum(counts[:place]), sum(counts[: place + 1])))
+
+    @override
+    @contextmanager
+    def multi_turn(self) -> Iterator[None]:
+        """Sleeping would also empty the prefix cache, which holds the earlier turns."""
+        self._stays_awake = True
+        try:
+            yield
+        finally:
+            self._stays_awake = False
+        if not self._asleep:
+            self._sleep()
+
+    def _sleep(self) -> None:
         if self._sleeps:
             self.llm.sleep(level=1)
             self._asleep = {"weights", "kv_cache"}
-        counts = [sum(len(request.seeds) for request in share) for share in shares]
-        return list(islice(completions, sum(counts[:place]), sum(counts[: place + 1])))
 
     def _complete(self, requests: Sequence[Request], sampling: Sampling, stop_ids: frozenset[int]) -> list[Completion]:
         from vllm import SamplingParams

@@ -24,12 +24,17 @@ def advantages(inputs: AdvantageInputs, objective: Objective) -> Tensor:
     if objective.advantage_fn is not None:
         shared = {id(inputs.columns): inputs.columns}  # They may hold what cannot be copied.
         return checked_advantages(objective.advantage_fn(copy.deepcopy(inputs, shared)), inputs, "advantage_fn")
-    if objective.multi_objective_aggregation == "sum_then_normalize":
+    if objective.multi_objective_aggregation == "sum_then_normalize" or not inputs.scores:
         return group_relative(inputs.rewards, objective)
     each = [inputs.weights[name] * group_relative(scores, objective) for name, scores in inputs.scores.items()]
     # Every group's mean is 0 already.
     total = torch.stack(each).sum(0).masked_fill(inputs.rewards.isnan(), torch.nan)
     return (total / (nanstd(total.flatten()) + STD_EPSILON)).nan_to_num(0.0)
+
+
+def with_distillation(advantages: Tensor, teacher_logprobs: Tensor, logprobs: Tensor, objective: Objective) -> Tensor:
+    """Each token's. The policy gradient of the added term is that of the reverse KL to the teacher at that token."""
+    return advantages + objective.distillation_coef * (teacher_logprobs - logprobs.detach())
 
 
 def group_relative(rewards: Tensor, objective: Objective) -> Tensor:

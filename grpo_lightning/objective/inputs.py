@@ -42,7 +42,7 @@ class LossInputs:
         old_logprobs: Under the policy as it was when the rollout was generated.
         sampler_logprobs: The same, or with vLLM as far from them as vLLM's were.
         reference_logprobs: Under the reference, if `beta` is above 0.
-        advantages: That of the token, or of its completion.
+        advantages: That of the token or of its completion, plus any teacher's term.
         corrections: The weights that correct for vLLM, or ones. What `loss_fn` returns is multiplied by them.
         lengths: The number of tokens in each completion.
         token_ids: The tokens.
@@ -51,6 +51,7 @@ class LossInputs:
         completions: The text of each completion.
         prompts: The text of each completion's prompt.
         columns: The data's other columns by name, each with a value for each completion.
+        teacher_logprobs: Under the teacher, if there is one.
         is_filler: Whether the rank had nothing left to train, so that this loss gets the weight 0.
         metrics: Put a value for each token in here, and its mean over the step is logged under that name.
     """
@@ -69,6 +70,7 @@ class LossInputs:
     completions: list[str] = field(default_factory=list)
     prompts: list[str] = field(default_factory=list)
     columns: dict[str, list[Any]] = field(default_factory=dict)
+    teacher_logprobs: Tensor | None = None
     is_filler: bool = False
     metrics: dict[str, Tensor] = field(default_factory=dict)
 

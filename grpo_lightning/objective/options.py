@@ -53,6 +53,8 @@ class Objective:
         entropy_coef_min: The lowest weight.
         entropy_coef_max: The highest.
         router_aux_loss_coef: Weight of the load-balancing loss of a mixture of experts. By default the model's own.
+        distillation_coef: With a `teacher`, each token's advantage gains this times the teacher's log-prob minus the
+            policy's.
     """
 
     loss_type: Literal["grpo", "dr_grpo", "dapo", "bnpo", "luspo", "cispo", "sapo", "vespo"] = "dapo"
@@ -95,6 +97,7 @@ class Objective:
     entropy_coef_min: float = 0.0
     entropy_coef_max: float = 1.0
     router_aux_loss_coef: float | None = None
+    distillation_coef: float = 0.0
 
     def __post_init__(self) -> None:
         if isinstance(self.scale_rewards, bool):
@@ -118,4 +121,5 @@ class Objective:
     @property
     def needs_every_completion(self) -> bool:
         """Whether one with an advantage of 0 can still change the gradient."""
-        return bool(self.beta or self.has_entropy_bonus or self.top_entropy_quantile < 1 or self.loss_fn)
+        has_more_terms = self.beta or self.distillation_coef or self.has_entropy_bonus or self.loss_fn
+        return bool(has_more_terms or self.top_entropy_quantile < 1)

@@ -76,7 +76,8 @@ class Cache:
         lengths: How many tokens of its own each has. They are on the host, where reading them waits for nothing.
         numbers: The rows' numbers, on the device.
         device_lengths: `lengths`, on the device.
-        places: The rows' places, on the device.
+        host_places: The rows' places.
+        places: The same, on the device.
         layers: Each attention layer's keys and values.
         states: Each recurrent layer's state in each slot, and at each place.
         needs_reach: Whether some layer reads every row as far as it is told to, whatever that row's length.
@@ -126,8 +127,8 @@ class Cache:
         return Store(flat, prompts.view(shape.prompts, heads, -1, size), own.view(shape.rows, heads, -1, size))
 
     def add(self, rows: Sequence[Row]) -> None:
-        free = sorted(set(range(len(self.rows) + len(rows))) - set(self._places))
-        self._set_rows([*self.rows, *rows], self.lengths + [0] * len(rows), self._places + free[: len(rows)])
+        free = sorted(set(range(len(self.rows) + len(rows))) - set(self.host_places))
+        self._set_rows([*self.rows, *rows], self.lengths + [0] * len(rows), self.host_places + free[: len(rows)])
         if self.states:
             slots, places = to_device([[row.slot for row in rows], free[: len(rows)]], self._device)
             for prompts, own in self.states:
@@ -137,7 +138,7 @@ class Cache:
     def drop(self, finished: Sequence[bool]) -> Tensor:
         """Remove finished rows, and return where the others were among `rows`."""
         kept = [index for index, is_finished in enumerate(finished) if not is_finished]
-        lengths, places = ([own[index] for index in kept] for own in (self.lengths, self._places))
+        lengths, places = ([own[index] for index in kept] for own in (self.lengths, self.host_places))
         size = self._batch_size(len(kept))
         moves = dict(zip([at for at in places if at >= size], sorted(set(range(size)) - set(places)), strict=False))
         if moves:
@@ -151,7 +152,7 @@ class Cache:
         return to_device(kept, self._device, torch.long)
 
     def _set_rows(self, rows: list[Row], lengths: list[int], places: list[int]) -> None:
-        self.rows, self.lengths, self._places = rows, lengths, places
+        self.rows, self.lengths, self.host_places = rows, lengths, places
         numbers, slots, members = np.array(rows, dtype=np.int64).reshape(-1, 3).T
         self.numbers, self.device_lengths, self.places = to_device(
             np.array([numbers, lengths, places], dtype=np.int64), self._device

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,7 +20,20 @@ from grpo_lightning.policy.partial_attention import HIDDEN, Part, attend_part, c
 from grpo_lightning.policy.recurrent import Mixer
 from grpo_lightning.policy.split import SplitModel
 from grpo_lightning.policy.tower import Seen
+from grpo_lightning.policy.tree_attention import TreeAttention
 from grpo_lightning.policy.types import Group
+
+
+class Known(NamedTuple):
+    """Keys and values that were computed before.
+
+    Attributes:
+        places: For the first prompts, where in `layers` their first tokens are.
+        layers: Each attention layer's keys and values, as [tokens, heads, head size].
+    """
+
+    places: Sequence[np.ndarray] = ()
+    layers: Sequence[Sequence[Tensor]] = ()
 
 
 class Prefill(PackedRow):
@@ -30,18 +43,27 @@ class Prefill(PackedRow):
         prompts: In sorted order.
         slots: One for each.
         cache: It is read and written.
-        known: A slot, and how many tokens at its start are also the first prompt's. Those are not computed again.
+        known: The beginnings that are not computed again.
 
     Attributes:
         ends: For each prompt, the index of its last token among `token_ids`.
     """
 
-    def __init__(self, prompts: Sequence[Group], slots: Sequence[int], cache: Cache, known: tuple[int, int]) -> None:
+    def __init__(self, prompts: Sequence[Group], slots: Sequence[int], cache: Cache, known: Known) -> None:
         device, lengths = cache.groups.device, [len(one.prompt) for one in prompts]
         super().__init__([replace(one, completions=[]) for one in prompts], device)
-        self._cache, self._depths, (self._known_slot, self._known) = cache, count(), known
-        self.token_ids, self.positions = self.token_ids[:, self._known :], self.positions[:, self._known :]
-        self.ends = to_device([path[-1] - self._known for path in self.tree.paths], device)
+        self._cache, self._depths, self._known = cache, count(), known
+        ends, sources = [path[-1] for path in self.tree.paths], np.full(len(self.tree.token_ids), -1)
+        for path, places in zip(self.tree.paths, known.places, strict=False):
+            sources[path[: len(places)]] = places
+        sources[ends] = -1
+        is_new = sources < 0
+        self.ends, self._new = to_device(np.cumsum(is_new)[ends] - 1, device), None
+        if not is_new.all():
+            self._new, self._old = to_device(np.flatnonzero(is_new), device), to_device(sources.clip(min=0), device)
+            self.token_ids, self.positions = self.token_ids[:, self._new], self.positions[:, self._new]
+            self.attention = TreeAttention(self.tree, device, is_new)
+            self._images = {place: image for place, image in self._images.items() if is_new[place]}
         copies = (
             np.repeat(slots, lengths),
             np.concatenate(list(map(np.arange, lengths))),
@@ -59,6 +81,11 @@ class Prefill(PackedRow):
         return output
 
     @override
+    def image_positions(self, seen: Seen) -> Tensor | None:
+        positions = super().image_positions(seen)
+        return positions if positions is None or self._new is None else positions[..., self._new]
+
+    @override
     def mix(self, mixer: Mixer, inputs: Tensor) -> Tensor:
         segments = self.segments(mixer)
         (outputs, state), numbers = segments.run(mixer, inputs), to_device(segments.prompt_numbers, inputs.device)
@@ -68,17 +95,16 @@ class Prefill(PackedRow):
 
     @override
     def attend(self, query: Tensor, key: Tensor, value: Tensor, how: Attention) -> Tensor:
-        stores = self._cache.layer(next(self._depths), key, value)
+        stores = self._cache.layer(depth := next(self._depths), key, value)
         self._cache.needs_reach |= not _takes_flash(self._cache, key, value, how.window)
-        if known := self._known:
-            query = torch.cat([query.new_zeros(*query.shape[:2], known, query.shape[3]), query], dim=2)
+        if self._new is not None:
             key, value = (
-                torch.cat([store.prompts[None, self._known_slot, :, :known], new], dim=2)
-                for store, new in zip(stores, (key, value), strict=True)
+                old.index_select(0, self._old).index_copy_(0, self._new, new[0].transpose(0, 1)).transpose(0, 1)[None]
+                for old, new in zip(self._known.layers[depth], (key, value), strict=True)
             )
         for store, new in zip(stores, (key, value), strict=True):
             store.prompts[self._slots, :, self._positions] = new[0].transpose(0, 1).index_select(0, self._sources)
-        return super().attend(query, key, value, how)[:, :, known:]
+        return super().attend(query, key, value, how)
 
 
 class NextToken(Layout):

@@ -39,11 +39,13 @@ def capacity_within(
     shares_prompts: bool,
     slot_length: int = 0,
     state_bytes: int = 0,
+    new_length: int | None = None,
 ) -> Capacity:
     """For `prompts` groups, each at most this large. Without `shares_prompts`, each row keeps its prompt's keys.
 
     Each prompt gets `slot_length` tokens if that fits, so that prompts of other lengths can use the same CUDA graph.
-    Each prompt and each row also has `state_bytes` in recurrent layers.
+    Each prompt and each row also has `state_bytes` in recurrent layers. At most `new_length` of a prompt's tokens have
+    to be computed, if the others are known from an earlier turn.
     """
     token = bytes_per_token(model)
     row, prompt = token * completion_length + BYTES_PER_LOGIT * vocabulary_size(model), token * prompt_length
@@ -65,7 +67,7 @@ def capacity_within(
     budget -= copies if copies_weights else 0
     slots = budget // (group_size * row // PROMPT_OVERSTAY + prompt)
     slots = max(1, min(slots, prompts, (budget - row) // max(prompt, 1)))
-    per_pass = max(1, PREFILL_TOKENS // prompt_length)
+    per_pass = max(1, PREFILL_TOKENS // (new_length or prompt_length))
     return Capacity((budget - slots * prompt) // row, slots, per_pass, copies_weights, slot_length)
 
 

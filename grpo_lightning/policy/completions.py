@@ -22,12 +22,12 @@ class CompletionReader:
     def read(self, prompt: Prompt, prompt_ids: list[int], token_ids: list[int]) -> Prompt:
         """Text after a text, and one assistant message after a chat."""
         if isinstance(prompt, str):
-            return self._text(token_ids, continues=True)
+            return self.text(token_ids, continues=True)
         return [self.message(prompt_ids, token_ids, prefill_of(prompt))]
 
     def message(self, prompt_ids: list[int], token_ids: list[int], prefill: str = "") -> Message:
         """The turn that follows `prompt_ids`, of which the `prefill` is already written. Tool calls stay text."""
-        message: Message = {"role": "assistant", "content": self._text(token_ids, continues=bool(prefill))}
+        message: Message = {"role": "assistant", "content": self.text(token_ids, continues=bool(prefill))}
         has_opened = self._decode(prompt_ids[-OPENING_TOKENS:]).rstrip().endswith("<think>")
         if has_opened or "<think>" in prefill.rpartition("</think>")[2]:
             message["thinking_opened"] = True
@@ -53,7 +53,7 @@ class CompletionReader:
             content = content.lstrip().removeprefix(begun)
         return {"role": "assistant"} | message | {"content": content}
 
-    def _text(self, token_ids: Sequence[int], continues: bool) -> str:
+    def text(self, token_ids: Sequence[int], continues: bool) -> str:
         """SentencePiece drops the space at the start of a text, so a continuation is decoded after another word."""
         before = self._tokenizer.encode("a", add_special_tokens=False) if continues else []
         kept = [token for token in token_ids if token not in self._framing_ids]

@@ -7,15 +7,18 @@ from contextlib import ExitStack, contextmanager
 from itertools import accumulate, count
 from operator import ge
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from grpo_lightning._common.devices import to_device
 from grpo_lightning._common.models import causal_lm
 from grpo_lightning._common.modes import replaced_forwards
 from grpo_lightning.policy.cache import Cache, Row, Shape
-from grpo_lightning.policy.cached_attention import NextToken, Prefill
+from grpo_lightning.policy.cached_attention import Known, NextToken, Prefill
 from grpo_lightning.policy.capacity import bytes_per_token
 from grpo_lightning.policy.graphs import FEWEST_ROWS, FEWEST_TOKENS, Graphs, rounded
+from grpo_lightning.policy.history import Finished, History
 from grpo_lightning.policy.linears import copied_bytes, decoding_linears, training_linears
 from grpo_lightning.policy.loading import context_length
 from grpo_lightning.policy.norms import fused_norms
@@ -38,8 +41,12 @@ def decode_shared(
     capacity: Capacity,
     tower: Tower | None = None,
     graphs: Graphs | None = None,
+    history: History | None = None,
 ) -> None:
-    """Feed `chooser` the logits of `counts[i]` completions of each `prompts[i]` until all have finished."""
+    """Feed `chooser` the logits of `counts[i]` completions of each `prompts[i]` until all have finished.
+
+    What `history` holds of the prompts is not computed, and each finished row is added to it.
+    """
     split, seen = SplitModel(model), None
     if tower is not None:
         # With the stand-ins of a training pass, so that the features do not depend on which of the two computed them.
@@ -61,7 +68,7 @@ def decode_shared(
         return graphs.run(sizes, lambda: forward(reach), cache.own_states)
 
     with _prepared(model, _shape(prompts, counts, chooser, capacity, graphs), capacity, graphs) as cache:
-        queue = _Queue(prompts, counts, split, seen, cache, capacity.prompts_per_pass)
+        queue = _Queue(prompts, counts, split, seen, cache, capacity.prompts_per_pass, history)
         states = queue.admit()
         if graphs is not None:
             graphs.begin(model)
@@ -69,10 +76,12 @@ def decode_shared(
         for step in count(1):
             logits = split.logits(torch.cat(states) if states[1:] else states[0])
             tokens = chooser.choose(logits, cache.numbers, cache.device_lengths)
+            queue.note(tokens)
             is_check = step % tokens_per_check == 0 or max(cache.lengths) + 1 == chooser.max_tokens
             if is_check:
                 finished = chooser.finished(cache.numbers) | (cache.device_lengths == chooser.max_tokens - 1)
                 if any(flags := finished.tolist()):
+                    queue.keep_in_history(flags)
                     tokens = tokens[cache.drop(flags)]
             states = []
             if cache.rows:
@@ -127,6 +136,7 @@ class _Queue:
         seen: Seen | None,
         cache: Cache,
         per_pass: int,
+        history: History | None,
     ) -> None:
         self._prompts, self._split, self._cache, self._prompts_per_pass = prompts, split, cache, per_pass
         self._seen, firsts = seen, list(accumulate(counts, initial=0))
@@ -135,6 +145,25 @@ class _Queue:
         self._newest_slot = 0
         self._last_computed: tuple[int, list[int]] = 0, []
         self._last_states: dict[int, Tensor] = {}
+        self._history, self._in_slots = history, dict[int, Group]()
+        self._written = cache.groups.new_zeros(sum(counts) if history else 0, cache.shape.own_tokens)
+
+    def note(self, tokens: Tensor) -> None:
+        """Each running row's newest."""
+        if self._history is not None:
+            self._written[self._cache.numbers, self._cache.device_lengths] = tokens
+
+    def keep_in_history(self, finished: Sequence[bool]) -> None:
+        if self._history is None:
+            return
+        cache, rows = self._cache, [at for at, is_finished in enumerate(finished) if is_finished]
+        written = self._written[to_device([cache.rows[at].number for at in rows], self._written.device)].tolist()
+        slots = [cache.rows[at].slot for at in rows]
+        kept = [
+            Finished(slot, cache.host_places[at], self._in_slots[slot].keys, tokens[: cache.lengths[at]])
+            for at, slot, tokens in zip(rows, slots, written, strict=True)
+        ]
+        self._history.add(kept, cache)
 
     def admit(self) -> list[Tensor]:
         """Start as many rows as fit, and return the state [1, width] that predicts each one's start."""
@@ -161,11 +190,20 @@ class _Queue:
         return [self._last_states[row.slot] for row in rows]
 
     def _prefill(self, arrivals: list[tuple[int, Group]]) -> None:
-        """The last prompt's keys are still in its slot, even if that is free: only this pass can overwrite them."""
-        (slots, prompts), (last_slot, last) = zip(*arrivals, strict=True), self._last_computed
-        row = Prefill(prompts, slots, self._cache, (last_slot, common_length(last, prompts[0].prompt[:-1])))
+        slots, prompts = zip(*arrivals, strict=True)
+        self._in_slots.update(arrivals)
+        row = Prefill(prompts, slots, self._cache, self._known(prompts))
         states = row.run(self._split, self._seen).last_hidden_state[0].index_select(0, row.ends)
         self._last_states.update(zip(slots, states.split(1), strict=True))
         # A pass cannot begin inside a prompt that has images, or of whose states only the last is kept.
         if self._seen is None and not self._split.mixers:
             self._last_computed = slots[-1], prompts[-1].prompt
+
+    def _known(self, prompts: Sequence[Group]) -> Known:
+        """The last prompt's keys are still in its slot, even if that is free: only this pass can overwrite them."""
+        slot, last = self._last_computed
+        shared = common_length(last, prompts[0].prompt[:-1])
+        if self._history is not None and sum(map(len, places := list(map(self._history.find, prompts)))) >= shared:
+            return Known(places, self._history.layers)
+        layers = [[store.prompts[slot].transpose(0, 1) for store in stores] for stores in self._cache.layers]
+        return Known([np.arange(shared)], layers)

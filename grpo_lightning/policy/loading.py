@@ -114,13 +114,13 @@ class ModelSource:
     @property
     def location(self) -> str:
         """A name that still finds the model from another working directory. Empty if it was never saved."""
-        return _absolute(self.name)
+        return absolute(self.name)
 
     @property
     def tokenizer_location(self) -> str | None:
         is_named = isinstance(self._tokenizer, str | os.PathLike)
         return (
-            _absolute(os.fspath(self._tokenizer) if is_named else getattr(self._tokenizer, "name_or_path", "")) or None
+            absolute(os.fspath(self._tokenizer) if is_named else getattr(self._tokenizer, "name_or_path", "")) or None
         )
 
     @property
@@ -300,7 +300,7 @@ def load_policy(source: ModelSource, peft_config: PeftConfig | None, adapter_see
     return model.train()
 
 
-def _absolute(name: str) -> str:
+def absolute(name: str) -> str:
     return str(Path(name).resolve()) if name and Path(name).is_dir() else name
 
 

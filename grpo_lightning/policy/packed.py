@@ -86,7 +86,7 @@ class PackedRow(Layout):
             for image in group.images:
                 token_ids[path[image.places]] = group.prompt[image.places[0]]
                 images[path[image.places[0]]] = image
-        self._images = [images[place] for place in sorted(images)]
+        self._images = dict(sorted(images.items()))
         self.attention = TreeAttention(self.tree, device)
         self.token_ids, self.positions = to_device(np.array([[token_ids], [self.tree.positions]]), device)
         self.targets, self.predictors = to_device([targets, predictors], device, torch.long)
@@ -99,11 +99,12 @@ class PackedRow(Layout):
         """The trunk's output."""
         if seen is None:
             return split.run_trunk(self.token_ids, self.positions, self, **options)
-        options |= seen.inputs(self.token_ids, self._images)
+        options |= seen.inputs(self.token_ids, list(self._images.values()))
+        positions = self.image_positions(seen)
         with seen.reaching_the_tower():
-            return split.run_trunk(self.token_ids, self._image_positions(seen), self, **options)
+            return split.run_trunk(self.token_ids, self.positions if positions is None else positions, self, **options)
 
-    def _image_positions(self, seen: Seen) -> Tensor:
+    def image_positions(self, seen: Seen) -> Tensor | None:
         """Some models give an image's tokens a row and a column, and go on from the largest of those."""
         positions, known = None, {}
         for number, (group, path) in enumerate(zip(self._groups, self.tree.paths, strict=True)):
@@ -115,7 +116,7 @@ class PackedRow(Layout):
                 start = self.next_positions[number] = int(prompt.max()) + 1
                 positions[:, path[: len(group.prompt)]] = prompt.numpy()
                 positions[:, path[len(group.prompt) :]] = start + np.arange(len(path) - len(group.prompt))
-        return self.positions if positions is None else to_device(positions[:, None], self._device)
+        return None if positions is None else to_device(positions[:, None], self._device)
 
     @override
     def attend(self, query: Tensor, key: Tensor, value: Tensor, how: Attention) -> Tensor:

@@ -2,8 +2,11 @@
 
 import logging
 import random
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import PIL.Image
@@ -22,6 +25,7 @@ from grpo_lightning.policy.attention import Attention, Unsupported
 from grpo_lightning.policy.capacity import default_gigabytes
 from grpo_lightning.policy.decoding import decode_shared
 from grpo_lightning.policy.head import tempered_logprobs
+from grpo_lightning.policy.history import History
 from grpo_lightning.policy.linears import copied_bytes
 from grpo_lightning.policy.loading import context_length
 from grpo_lightning.policy.packed import PackedRow, packed_logprobs
@@ -94,6 +98,36 @@ def choose_path(model: nn.Module, try_fast: bool = True, tower: Tower | None = N
     elif obstacle:
         warn("%s takes the slower plain path: %s.", name, obstacle)
     return UNCACHED if cache_obstacle else PLAIN
+
+
+def can_continue(model: nn.Module, tower: Tower | None) -> bool:
+    """Whether a model on the fast path may decode from the keys of earlier turns. Logs one line if not."""
+    if recurrent_layers(causal_lm(model).config.get_text_config()):
+        obstacle: str | None = "its recurrent layers keep no state between turns"
+    else:
+        groups = _probe_groups(model, tower.vision.reserved_tokens if tower else ())
+        path = Path(plain_logprobs, _decode_second_turn)
+        with evaluating(model), without_gradients(), _widest_precision(model, groups):
+            obstacle = _obstacle(path, model, _with_an_image(groups, tower) if tower else groups, tower)
+    if obstacle:
+        name = type(causal_lm(model)).__name__
+        rank_zero_only(log.warning)("%s computes all earlier turns again in each turn: %s.", name, obstacle)
+    return not obstacle
+
+
+def _decode_second_turn(
+    model: nn.Module,
+    prompts: Sequence[Group],
+    counts: Sequence[int],
+    chooser: Chooser,
+    capacity: Capacity,
+    tower: Tower | None,
+) -> None:
+    """After a first turn that wrote each prompt's last tokens."""
+    decode = partial(decode_shared, history=History(sys.maxsize))
+    first_turns = [replace(one, prompt=one.prompt[:-2], completions=[one.prompt[-2:]]) for one in prompts]
+    _replay(decode, model, first_turns, tower)
+    decode(model, prompts, counts, chooser, capacity, tower)
 
 
 def _widest_precision(model: nn.Module, groups: list[Group]) -> AbstractContextManager[Any]:

@@ -16,8 +16,9 @@ from grpo_lightning.distributed.fsdp import as_one_pass
 from grpo_lightning.distributed.weights import is_sharded, unsharded_copy
 from grpo_lightning.policy.decoding import decode_shared
 from grpo_lightning.policy.graphs import Graphs
+from grpo_lightning.policy.history import History
 from grpo_lightning.policy.longrope import long_frequencies
-from grpo_lightning.policy.paths import FAST, Path, choose_path, state_bytes
+from grpo_lightning.policy.paths import FAST, Path, can_continue, choose_path, state_bytes
 from grpo_lightning.policy.recomputation import recomputing, repeated_layers
 from grpo_lightning.policy.tower import Tower
 from grpo_lightning.policy.types import Capacity, Chooser, Group, Summarise, TokenLogprobs, part_of
@@ -59,11 +60,18 @@ class Policy:
         with without_gradients():
             return self._one_pass(self.model, lambda: state_bytes(self.model)) if self.path is FAST else 0
 
+    @cached_property
+    def can_continue(self) -> bool:
+        """Whether the decoder may take a `History`."""
+        with without_gradients():
+            return self.path is FAST and self._one_pass(self.model, lambda: can_continue(self.model, self.tower))
+
     def expect_images(self, vision: Vision) -> None:
         """The path is chosen again, with an image. Call it again if the tower may have been frozen or unfrozen."""
         is_frozen = not any(parameter.requires_grad for parameter in tower_parameters(self.model))
         if self.tower is None:
             vars(self).pop("path", None)
+            vars(self).pop("can_continue", None)
         if self.tower is None or self.tower.is_frozen != is_frozen:
             self.tower = Tower(vision, is_frozen)
             self._reference_tower = self.tower if is_frozen else Tower(vision, is_frozen=True)
@@ -104,10 +112,14 @@ class Policy:
         chooser: Chooser,
         capacity: Capacity,
         graphs: Graphs | None = None,
+        history: History | None = None,
     ) -> None:
-        """Run `counts[i]` completions of each `prompts[i]`, whose tokens `chooser` picks. Only FAST takes `graphs`."""
+        """Run `counts[i]` completions of each `prompts[i]`, whose tokens `chooser` picks.
+
+        Only the fast path takes `graphs` and a `history`.
+        """
         self._check_can_see(prompts)
-        decode = self.path.decode if graphs is None else partial(decode_shared, graphs=graphs)
+        decode = partial(decode_shared, graphs=graphs, history=history) if graphs or history else self.path.decode
         with evaluating(self.model), without_gradients():
             self._one_pass(self.model, lambda: decode(self.model, prompts, counts, chooser, capacity, self.tower))
 

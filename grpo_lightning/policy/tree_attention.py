@@ -22,10 +22,13 @@ HEAD_MULTIPLE = 8
 
 
 class TreeAttention:
-    """Each token attends to those before it in its own sequence. The negative tokens of `tree` are those of images."""
+    """Each token attends to those before it in its own sequence. The negative tokens of `tree` are those of images.
 
-    def __init__(self, tree: PrefixTree, device: torch.device) -> None:
-        self._tree, self._device, self._longest = tree, device, max(map(len, tree.paths))
+    `is_new` marks the tokens that have a query, if not all do. Those must be the last of their branch.
+    """
+
+    def __init__(self, tree: PrefixTree, device: torch.device, is_new: np.ndarray | None = None) -> None:
+        self._tree, self._device, self._longest, self._is_new = tree, device, max(map(len, tree.paths)), is_new
         self._masks: dict[tuple[int, int, int | None, int | None, bool], Tensor] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, how: Attention) -> Tensor:
@@ -33,7 +36,8 @@ class TreeAttention:
             return self.by_sequence(query, key, value, how)
         if flash.can_flash(key, value):
             return self.in_one_launch(query, key, value, how)
-        if has_cpu_kernel(query, value) and how.sinks is None and (how.window or self._longest) >= self._longest:
+        is_plain = self._is_new is None and how.sinks is None and (how.window or self._longest) >= self._longest
+        if is_plain and has_cpu_kernel(query, value):
             return BlockAttention.apply(query, key, value, self._blocks, how.scale)
         return self.by_sequence(query, key, value, how)
 
@@ -59,7 +63,9 @@ class TreeAttention:
     @cached_property
     def _lengths(self) -> tuple[list[int], list[int]]:
         """How many queries and how many keys each branch has."""
-        return [len(branch.own) for branch in self._tree.branches], [len(branch.path) for branch in self._tree.branches]
+        branches, is_new = self._tree.branches, self._is_new
+        queries = [len(one.own) if is_new is None else int(is_new[one.own].sum()) for one in branches]
+        return queries, [len(one.path) for one in branches]
 
     @cached_property
     def _paths(self) -> Tensor:

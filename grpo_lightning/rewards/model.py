@@ -16,7 +16,7 @@ from transformers import AutoModelForSequenceClassification, PreTrainedModel, Pr
 
 from grpo_lightning._common.arguments import require_integer, require_number
 from grpo_lightning._common.images import count_image_parts
-from grpo_lightning._common.messages import Message, Prompt, is_prefill, text_in
+from grpo_lightning._common.messages import Prompt, text_in, whole_chat
 from grpo_lightning._common.models import causal_lm
 from grpo_lightning._common.modes import evaluating, without_cudnn_attention, without_gradients
 from grpo_lightning.distributed import fsdp
@@ -116,9 +116,9 @@ class RewardModel:
         if isinstance(prompt, str):
             text, adds_specials = prompt + completion, lacks_bos(tokenizer, prompt)
         elif tokenizer.chat_template:
-            text, adds_specials = self._template.render(_whole_chat(prompt, completion)), False
+            text, adds_specials = self._template.render(whole_chat(prompt, completion)), False
         else:
-            text, adds_specials = "\n\n".join(map(text_in, _whole_chat(prompt, completion))), True
+            text, adds_specials = "\n\n".join(map(text_in, whole_chat(prompt, completion))), True
 
         token_ids = tokenizer.encode(text, add_special_tokens=adds_specials, verbose=False)
         limit = min(context_length(self._source.config) or math.inf, tokenizer.model_max_length)
@@ -154,10 +154,3 @@ class RewardModel:
             if wanted in (index, name):
                 return index
         raise ValueError(f"The reward model `{self.name}` needs `label` to be one of {labels}, not {self._label!r}.")
-
-
-def _whole_chat(prompt: list[Message], completion: list[Message]) -> list[Message]:
-    """A prefill and its continuation are one message."""
-    if not completion or not is_prefill(prompt):
-        return prompt + completion
-    return [*prompt[:-1], completion[0] | {"content": text_in(prompt[-1]) + text_in(completion[0])}, *completion[1:]]

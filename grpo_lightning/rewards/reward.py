@@ -69,7 +69,7 @@ class Reward:
         if not callable(fn) or isinstance(fn, type):
             raise TypeError(f"A reward must be a function or a callable object that scores completions, not {fn!r}.")
         self.fn = fn
-        self.name = name or _name_of(fn)
+        self.name = name or name_of(fn)
         self.weight = weight
         self.kwargs, self.columns = dict(kwargs or {}), dict(columns or {})
         require_number(f"weight of the reward {self.name}", weight)
@@ -196,7 +196,7 @@ class Reward:
                 f"The reward `{self.name}` returned {found} for {expected} completions. Return a list with one number"
                 " or None for each."
             )
-        return [self._checked(_as_python(score), place) for place, score in enumerate(scores)]
+        return [self._checked(as_python(score), place) for place, score in enumerate(scores)]
 
     def _checked(self, score: object, place: int) -> float:
         if score is None:
@@ -234,18 +234,18 @@ def _unwrapped(fn: Callable[..., Any]) -> tuple[Callable[..., Any], tuple[Any, .
     return inner, positional + fn.args, bound | fn.keywords
 
 
-def _name_of(fn: Callable[..., Any]) -> str:
+def name_of(fn: Callable[..., Any]) -> str:
     fn = _unwrapped(fn)[0]
     return getattr(fn, "__name__", type(fn).__name__)
 
 
 def _as_list(scores: Any) -> Any:
     """Anything else stays as it is: it has no order, or its members are no scores."""
-    scores = _as_python(scores)
+    scores = as_python(scores)
     is_ordered = isinstance(scores, Iterable) and not isinstance(scores, str | bytes | Mapping | Set)
     is_ordered &= not hasattr(scores, "columns")  # Going through a DataFrame gives its titles.
     return list(scores) if is_ordered else scores
 
 
-def _as_python(value: Any) -> Any:
+def as_python(value: Any) -> Any:
     return value.tolist() if isinstance(value, torch.Tensor | np.ndarray | np.generic) else value

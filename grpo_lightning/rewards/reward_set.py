@@ -27,9 +27,12 @@ class RewardSet:
     """
 
     def __init__(
-        self, rewards: Sequence[Reward | RewardModel | Callable[..., Any]], of_environments: Sequence[Reward] = ()
+        self,
+        rewards: Sequence[Reward | RewardModel | Callable[..., Any]],
+        of_environments: Sequence[Reward] = (),
+        may_be_empty: bool = False,
     ) -> None:
-        if not isinstance(rewards, list | tuple) or not (rewards or of_environments):
+        if not isinstance(rewards, list | tuple) or not (rewards or of_environments or may_be_empty):
             raise ValueError(f"`rewards` must be a list of at least one reward function, not {rewards!r}.")
         self._rewards = [reward if isinstance(reward, Reward | RewardModel) else Reward(reward) for reward in rewards]
         self._rewards += of_environments

@@ -16,6 +16,8 @@ from grpo_lightning.rollout.toolbox import Schema
 TAGGED_CALL = re.compile(r"<tool_call>(.*?)(</tool_call>|\Z)", re.DOTALL)
 # Copying and pickling recurse, so deeper arguments could end the run.
 MOST_NESTING = 32
+# A text with more characters than this for each token that is left cannot fit, and is not even tokenized.
+MOST_CHARACTERS_PER_TOKEN = 32
 
 
 class Call(NamedTuple):
@@ -45,18 +47,26 @@ class ChatFormat:
     """Nothing that the model wrote is rendered or tokenized again."""
 
     def __init__(self, encoder: PromptEncoder, stop_ids: frozenset[int]) -> None:
-        self._encoder, self._tokenizer, self._stop_ids = encoder, encoder.template.tokenizer, stop_ids
-        self._reader = CompletionReader(encoder.template, stop_ids)
+        self._encoder, self._tokenizer, self.stop_ids = encoder, encoder.template.tokenizer, stop_ids
+        self.reader = CompletionReader(encoder.template, stop_ids)
+        self._encoders: dict[str, PromptEncoder] = {}
         self._has_response_template = bool(getattr(self._tokenizer, "response_template", None))
 
-    def check(self, schemas: Sequence[Schema]) -> None:
+    def encoder(self, schemas: Sequence[Schema] = ()) -> PromptEncoder:
+        """The one whose template describes these tools."""
+        if (key := repr(list(schemas))) not in self._encoders:
+            self._check(schemas)
+            self._encoders[key] = self._encoder.with_tools(list(schemas))
+        return self._encoders[key]
+
+    def _check(self, schemas: Sequence[Schema]) -> None:
         """Refuse a chat template through which tools would not work."""
         if not schemas:
             return
         name, result = schemas[0]["function"]["name"], MARK[::-1]
         chat = made_up_chat([{"role": "tool", "name": name, "content": result}])
-        template = self._encoder.with_tools(list(schemas)).template
-        prompt, whole = (template.trial(messages, add_generation_prompt=True) for messages in (chat[:1], chat))
+        encoder = self._encoder.with_tools(list(schemas))
+        prompt, whole = (encoder.template.trial(own, add_generation_prompt=True) for own in (chat[:1], chat))
         shown = {"tools": (prompt, name), "tool calls or their results": (whole, MARK)}
         for what, (text, part) in shown.items():
             if part not in text:
@@ -70,14 +80,14 @@ class ChatFormat:
                 "This model does not write calls as JSON in <tool_call> tags, and its tokenizer does not say how else."
                 " Set `tokenizer.response_template`: see transformers' `parse_response`."
             )
-        if result not in self._tokenizer.decode(self.answer_ids(chat[2:], schemas, after=-1)):
+        if result not in self._tokenizer.decode(self._answer_ids(encoder, chat[2:], after=-1)):
             raise ValueError("The chat template does not put a tool's result after the turn that called it.")
 
     def read(
         self, prompt: list[int], token_ids: list[int], schemas: Sequence[Schema], prefill: str = ""
     ) -> tuple[Message, list[Call]]:
         """A turn as a message, and the calls in it. It is only ever parsed, never run."""
-        plain = self._reader.message(prompt, token_ids, prefill)
+        plain = self.reader.message(prompt, token_ids, prefill)
         if not schemas:
             return plain, []
         if not self._has_response_template:
@@ -94,17 +104,20 @@ class ChatFormat:
 
     def answer_ids(self, results: Sequence[Message], schemas: Sequence[Schema], after: int) -> list[int]:
         """What follows a turn that ended with the token `after`: the `results`, and the start of the next turn."""
-        encoder, texts = self._encoder.with_tools(list(schemas)), [result["content"] for result in results]
+        return self._answer_ids(self.encoder(schemas), results, after)
+
+    def _answer_ids(self, encoder: PromptEncoder, results: Sequence[Message], after: int) -> list[int]:
+        texts = [result["content"] for result in results]
         token_ids = encoder.checked(encoder.template.sanitized_ids(made_up_chat(results), texts))
         rest = token_ids[tokens_up_to(self._tokenizer, [MARK], token_ids) or len(token_ids) :]
-        end_of_turn = next((place for place, token in enumerate(rest) if token in self._stop_ids), None)
+        end_of_turn = next((place for place, token in enumerate(rest) if token in self.stop_ids), None)
         if end_of_turn is None:
             raise ValueError(
                 "The chat template ends a tool call with none of the model's stop tokens. Add that token to"
                 " `model.generation_config.eos_token_id`."
             )
         # After a stop string, the turn is still open.
-        return rest[end_of_turn + (after in self._stop_ids) :]
+        return rest[end_of_turn + (after in self.stop_ids) :]
 
     def _read_tags(self, plain: Message, token_ids: list[int]) -> tuple[Message, list[Call]]:
         text = self._tokenizer.decode(token_ids, clean_up_tokenization_spaces=False).rpartition("</think>")[2]

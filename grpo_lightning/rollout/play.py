@@ -1,66 +1,114 @@
-"""Takes episodes through their turns, side by side."""
+"""Runs episodes side by side, and sends their calls of the policy to the engine in batches."""
 
-from collections.abc import Callable, Iterable, Sequence
-from concurrent import futures
-from dataclasses import dataclass, replace
-from functools import partial
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import groupby
+from typing import Any, NamedTuple, Protocol
 
+from grpo_lightning._common.interrupts import GRACE_SECONDS, StopRequested, stop
 from grpo_lightning.distributed.ranks import Ranks
 from grpo_lightning.engines import Completion, Request
-from grpo_lightning.rollout.episode import Episode, Wait
+from grpo_lightning.rollout.episode import Call, Episode
+
+# A batch waits for the episodes of the last one, so that it is large, and the same whenever the run is repeated. It
+# starts without the slow ones once no call has come for the first of these times, or after the second.
+QUIET_SECONDS = 0.25
+LONGEST_WAIT_SECONDS = 1.0
+# How long a rank that has only slow episodes left keeps the others waiting.
+POLL_SECONDS = 0.02
+
+Generate = Callable[[list[Request], tuple[str, ...]], list[Completion]]
 
 
-@dataclass(frozen=True)
+class Player(Protocol):
+    """An agent in one episode. An error that is none of its `failures` stops the run."""
+
+    episode: Episode
+    failures: type[BaseException]
+
+    def play(self) -> Any: ...
+
+
+class _RankState(NamedTuple):
+    stop_strings: set[tuple[str, ...]]
+    is_running: bool
+    signal: int
+
+
 class Episodes:
-    """One rank's, of which at most `concurrency` are in a call at once."""
+    """One rank's, of which at most `concurrency` run at once. `changed` is the condition that they all have."""
 
-    members: Sequence[Episode]
-    concurrency: int
+    def __init__(self, players: Sequence[Player], changed: threading.Condition, concurrency: int | None) -> None:
+        self._waiting, self._changed, self._concurrency = deque(players), changed, concurrency or len(players)
+        self._running: list[Player] = []
+        self._slow: set[Episode] = set()
+        self._batch: dict[Episode, list[Call]] = {}
+        self._error: BaseException | None = None
 
-    def play(self, generate: Callable[[list[Request]], list[Completion]], ranks: Ranks) -> None:
-        """All ranks generate equally often, as a sharded model and vLLM need."""
-        ranks.attempt(self._begin)
-        while ranks.maximum(len(running := [episode for episode in self.members if episode.is_running])):
-            # Episodes with the same tokens so far share one request, and so the work on those tokens.
-            running.sort(key=lambda episode: _content(episode.request()))
-            asked = (episode.request() for episode in running)
-            alike = (list(same) for _, same in groupby(asked, key=lambda one: (_content(one), one.limit)))
+    def play(self, generate: Generate, ranks: Ranks) -> None:
+        """All ranks generate equally often, and with the same stop strings, as a sharded model and vLLM need."""
+        try:
+            while True:
+                states = ranks.attempt(self._next_batch)
+                if not any(state.is_running for state in states):
+                    return
+                kinds = sorted({strings for state in states for strings in state.stop_strings})
+                if not kinds and (signal := max(state.signal for state in states)):
+                    raise StopRequested(signal)
+                self._answer(generate, kinds)
+        finally:
+            for player in self._running:
+                player.episode.end()
+
+    def _next_batch(self) -> _RankState:
+        with self._changed:
+            start = time.monotonic()
+            while (seconds := self._deadline(start) - time.monotonic()) > 0:
+                self._changed.wait(seconds)
+            if self._error is not None:
+                raise self._error
+            episodes = [player.episode for player in self._running]
+            self._batch = {one: calls for one in episodes if one.pending and (calls := one.take_calls())}
+            if self._batch:
+                self._slow = set(episodes) - self._batch.keys()
+        stop_strings = {call.stop_strings for calls in self._batch.values() for call in calls}
+        return _RankState(stop_strings, bool(episodes), stop.number * (start > stop.since + GRACE_SECONDS))
+
+    def _deadline(self, start: float) -> float:
+        """When the batch starts, unless an episode calls or ends before then."""
+        episodes = self._update_running()
+        awaits_some = any(not episode.pending and episode not in self._slow for episode in episodes)
+        if times := [max(start, episode.pending[0].made_at) for episode in episodes if episode.pending]:
+            return min(max(times) + QUIET_SECONDS, min(times) + LONGEST_WAIT_SECONDS) if awaits_some else start
+        return start + (QUIET_SECONDS if awaits_some else POLL_SECONDS * bool(episodes))
+
+    def _update_running(self) -> list[Episode]:
+        for player in self._running:
+            player.episode.check_time()
+            if (error := player.episode.error) is not None and not isinstance(error, player.failures):
+                self._error = self._error or error
+        self._running = [player for player in self._running if not player.episode.is_over]
+        while self._waiting and len(self._running) < self._concurrency:
+            self._running.append(player := self._waiting.popleft())
+            player.episode.start(player.play)
+        return [player.episode for player in self._running]
+
+    def _answer(self, generate: Generate, kinds: Sequence[tuple[str, ...]]) -> None:
+        completions: dict[int, Completion] = {}
+        for stop_strings in kinds:
+            calls = [call for own in self._batch.values() for call in own if call.stop_strings == stop_strings]
+            calls.sort(key=_content)
+            # Calls with the same tokens share one request, and so the work on those tokens.
+            alike = [[call.request for call in same] for _, same in groupby(calls, key=_content)]
             requests = [replace(same[0], seeds=[one.seeds[0] for one in same]) for same in alike]
-            ranks.attempt(partial(self._answer, running, generate(requests)))
-        ranks.attempt(lambda: self._together(episode.start_scoring for episode in self.members))
-
-    def close(self) -> None:
-        self._together(episode.start_closing for episode in self.members)
-
-    def _begin(self) -> None:
-        self._together(episode.start_reset for episode in self.members)
-        for episode in self.members:
-            episode.begin()
-
-    def _answer(self, running: Sequence[Episode], turns: Sequence[Completion]) -> None:
-        """An episode's calls are made in the order written, because one may change what the next sees."""
-        for episode, turn in zip(running, turns, strict=True):
-            episode.take_turn(turn)
-        while calling := [episode for episode in running if episode.calls]:
-            self._together(episode.start_call for episode in calling)
-        for episode in running:
-            if episode.is_running:
-                episode.pass_results_on()
-
-    def _together(self, starts: Iterable[Callable[[], Wait]]) -> None:
-        """A failure starts no more, and is raised once those under way have ended."""
-        waits: set[futures.Future[None]] = set()
-        with futures.ThreadPoolExecutor(self.concurrency) as pool:
-            for start in starts:
-                if len(waits) == self.concurrency:
-                    ended = futures.wait(waits, return_when=futures.FIRST_COMPLETED).done.pop()
-                    waits.remove(ended)
-                    ended.result()
-                waits.add(pool.submit(start()))
-        for wait in waits:
-            wait.result()
+            completions |= zip(map(id, calls), generate(requests, stop_strings), strict=True)
+        with self._changed:
+            for episode, calls in self._batch.items():
+                episode.answer([completions[id(call)] for call in calls])
 
 
-def _content(request: Request) -> tuple[list[int], list[int]]:
-    return request.prompt, [image.digest for image in request.images]
+def _content(call: Call) -> tuple[list[int], list[int], int]:
+    return call.prompt_ids, [image.digest for image in call.images], call.request.limit

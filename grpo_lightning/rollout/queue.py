@@ -4,6 +4,8 @@ import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
+
 from grpo_lightning._common.seeds import Stream, derive_seed
 from grpo_lightning.data.pictures import opened
 from grpo_lightning.objective.advantages import tied_groups
@@ -107,8 +109,10 @@ def _replace_groups(rollout: Rollout, groups: Sequence[int], fresh: Rollout) -> 
         rollout.rows[group], rollout.indices[group] = row, index
     for place, sample in zip(places, fresh.samples, strict=True):
         rollout.samples[place] = sample
-    for name, scores in rollout.scores.items():
-        scores[list(groups)] = fresh.scores[name]
+    rollout.weights |= fresh.weights
+    for name in rollout.weights:  # An agent's own reward is there only if some episode returned one.
+        scores = rollout.scores.setdefault(name, torch.full(rollout.lengths.shape, torch.nan, dtype=torch.float64))
+        scores[list(groups)] = fresh.scores.get(name, torch.nan)
     for name in rollout.notes.columns | notes.columns:
         cells = rollout.notes.columns.setdefault(name, [None] * len(rollout.samples))
         for place, cell in zip(places, notes.columns.get(name, [None] * len(places)), strict=True):

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,14 +11,29 @@ from grpo_lightning._common.arguments import shape_of
 from grpo_lightning._common.images import with_copied_images
 from grpo_lightning.distributed.ranks import Ranks
 from grpo_lightning.rewards.reward_set import RewardSet
+from grpo_lightning.rollout.failures import with_worst_scores
 from grpo_lightning.rollout.run import Run
 from grpo_lightning.rollout.types import PromptBatch, Rollout
 
 ENVIRONMENT_INPUTS = ("environments", "environment_rewards")
 
 
-def score(rollout: Rollout, rewards: RewardSet, run: Run) -> dict[str, Tensor]:
+def score(rollout: Rollout, rewards: RewardSet, run: Run, agent_name: str | None) -> dict[str, Tensor]:
     """Each reward's scores. What the rewards log goes to the rollout's `notes`."""
+    scores = _from_functions(rollout, rewards, run) if rewards.names else {}
+    returned = [[sample.agent_reward for sample in group] for group in rollout.groups]
+    has_returned = any(reward is not None for group in returned for reward in group)
+    is_needed = not scores and not run.objective.distillation_coef
+    if agent_name is None or not (has_returned or is_needed):
+        return scores
+    if not has_returned and run.step == 0 and not all(one.failure or one.truncated for one in rollout.samples):
+        raise ValueError(f"The agent `{agent_name}` returns no reward. Have it return a number, or give `rewards`.")
+    own = torch.tensor(np.array(returned, dtype=np.float64))
+    cut_off = torch.tensor([sample.truncated for sample in rollout.samples]).view_as(own)
+    return scores | {agent_name: with_worst_scores(own, cut_off & own.isnan())}
+
+
+def _from_functions(rollout: Rollout, rewards: RewardSet, run: Run) -> dict[str, Tensor]:
     samples = rollout.samples
     others: dict[str, list[Any]] = {"prompts": [sample.prompt for sample in samples]}
     if rollout.environments:
@@ -45,7 +61,7 @@ def checked_rollout(rollout: object, prompts: PromptBatch, ranks: Ranks) -> Roll
             f"`generate` must return the {len(prompts.rows)} rows that it was given, with equally many samples for"
             f" each, not {len(rollout.rows)} rows with {len(rollout.samples)} samples."
         )
-    if not all(0 < sample.length == len(sample.written_ids) for sample in rollout.samples):
+    if not all(bool(one.turns) <= one.length == len(one.written_ids) for one in rollout.samples):
         raise ValueError(
             "Each sample that `generate` returns needs a token that the model wrote, and one of `sampler_logprobs` for"
             " each such token. List the places of any other tokens in its `observations`."
@@ -59,10 +75,10 @@ def checked_rollout(rollout: object, prompts: PromptBatch, ranks: Ranks) -> Roll
     return rollout
 
 
-def checked_scores(scores: object, rollout: Rollout) -> dict[str, Tensor]:
+def checked_scores(scores: object, rollout: Rollout, has_teacher: bool) -> dict[str, Tensor]:
     """What `compute_rewards` returned for `rollout`."""
     shape = list(rollout.lengths.shape)
-    if not isinstance(scores, Mapping) or not scores:
+    if not isinstance(scores, Mapping) or not (scores or has_teacher):
         raise TypeError(f"`compute_rewards` must return a dict of scores by reward name, not {shape_of(scores)}.")
     for name, own in scores.items():
         if shape_of(own) != shape or own.isinf().any():

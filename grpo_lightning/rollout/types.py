@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, Literal
 
 import torch
@@ -47,7 +48,12 @@ class Sample:
         observations: The places in `token_ids` of the tokens that the model did not write: the answers of tools.
         calls: How each tool call turned out, if there are tools.
         recorded: Values of the written tokens that are computed before the first step on them, and used in every step:
-            the "old" and "reference" log-probs, and the "mismatch" of the old ones with the sampler's.
+            the "old", "reference" and "teacher" log-probs, and the "mismatch" of the old ones with the sampler's.
+        sequence_starts: The places in `token_ids` from which the model saw nothing of what stands before. An agent
+            starts such a sequence with a call that does not extend an earlier one. Its prompt is among `observations`.
+        turns: How often the model replied. An episode that failed before the first time has no tokens.
+        failure: The error that ended its episode, if one did.
+        agent_reward: What the agent returned.
     """
 
     prompt: Prompt
@@ -61,6 +67,10 @@ class Sample:
     environment_reward: Any = None
     environment_hangs: bool = False
     recorded: dict[str, Tensor] = field(default_factory=dict)
+    sequence_starts: list[int] = field(default_factory=list)
+    turns: int = 1
+    failure: str | None = None
+    agent_reward: float | None = None
 
     @property
     def length(self) -> int:
@@ -111,7 +121,9 @@ class Rollout:
 
     @property
     def rewards(self) -> Tensor:
-        """The weighted total of `scores`."""
+        """The weighted total of `scores`. It is 0 in a run that has only a teacher."""
+        if not self.scores:
+            return torch.zeros(self.lengths.shape, dtype=torch.float64)
         scores = torch.stack(list(self.scores.values()), dim=-1)
         return total_rewards(scores, scores.new_tensor([self.weights[name] for name in self.scores]))
 
@@ -156,9 +168,20 @@ def columns_of(rows: Sequence[Row]) -> dict[str, list[Any]]:
     return {name: [row.get(name) for row in rows] for name in names}
 
 
+def sequences_of(sample: Sample) -> list[Group]:
+    """What the model saw at once. Each has one completion, which starts at the first token that the model wrote."""
+    observed, sequences = set(sample.observations), list[Group]()
+    for start, stop in pairwise([0, *sample.sequence_starts, len(sample.token_ids)]):
+        first = next(place for place in range(start, stop) if place not in observed)
+        prompt = sample.token_ids[start:first] if sequences else sample.prompt_ids + sample.token_ids[:first]
+        observations = [place - first for place in sample.observations if first < place < stop]
+        sequences.append(Group(prompt, [sample.token_ids[first:stop]], [observations]))
+    return sequences
+
+
 def token_group(samples: Sequence[Sample]) -> Group:
-    """Environments may end a group's prompts differently. What is not shared leads the completion, untrained."""
-    prompts = [sample.prompt_ids for sample in samples]
+    """A group's tokens, with what its prompts share written once. The rest of a prompt leads its completion."""
+    prompts = [sample.prompt_ids for sample in samples if sample.length] or [[]]
     first, last = min(prompts), max(prompts)  # Whatever sorts between two lists shares what they share.
     shared = next((place for place, token in enumerate(first) if token != last[place]), len(first))
     leads = [(sample.prompt_ids[shared:], sample) for sample in samples]

@@ -18,7 +18,7 @@ class TimedOut(TimeoutError):
 
 
 class Worker:
-    """A thread, so that rollouts run side by side and an environment always sees the same one.
+    """A thread, so that a call can be given up, and an environment always sees the same one.
 
     Nothing can interrupt a function that hangs, and an executor would wait for it at exit.
 
@@ -31,8 +31,8 @@ class Worker:
         self._jobs: SimpleQueue[Job | None] | None = None
         self.has_left_work_running = False
 
-    def start(self, work: Callable[[], Any]) -> Callable[[], Any]:
-        """Return what waits for the result of `work`, which may be async."""
+    def run(self, work: Callable[[], Any]) -> Any:
+        """The result of `work`, which may be async."""
         called: futures.Future[tuple[bool, Any]] = futures.Future()
         deadline = time.monotonic() + self._timeout
 
@@ -40,7 +40,7 @@ class Worker:
             try:
                 result = work()
                 is_async = inspect.isawaitable(result)
-                called.set_result((is_async, run_in_background(_survived(result)) if is_async else result))
+                called.set_result((is_async, run_in_background(survived(result)) if is_async else result))
             except BaseException as error:
                 called.set_exception(error if isinstance(error, Exception) else RuntimeError(repr(error)))
 
@@ -50,15 +50,12 @@ class Worker:
                 raise TimedOut(f"it took longer than {self._timeout:g} s")
             return future.result()
 
-        def wait() -> Any:
-            is_async, result = result_of(called, self._leave_running)
-            return result_of(result, result.cancel) if is_async else result
-
         if self._jobs is None:
             self._jobs = SimpleQueue()
             start_daemon(partial(_serve, self._jobs), "tools")
         self._jobs.put(call)
-        return wait
+        is_async, result = result_of(called, self._leave_running)
+        return result_of(result, result.cancel) if is_async else result
 
     def close(self) -> None:
         """The thread ends once its work is done."""
@@ -76,7 +73,7 @@ def _serve(jobs: SimpleQueue[Job | None]) -> None:
         job()
 
 
-async def _survived(awaitable: Any) -> Any:
+async def survived(awaitable: Any) -> Any:
     """An exit would end the event loop, which everything async shares."""
     try:
         return await awaitable

@@ -18,20 +18,19 @@ from grpo_lightning.data.pictures import opened
 from grpo_lightning.data.sources import name_of
 from grpo_lightning.objective.entropy import AdaptiveEntropy
 from grpo_lightning.rewards.notes import Notes
-from grpo_lightning.rewards.reward_set import RewardSet
 from grpo_lightning.rollout.queue import RolloutQueue
 from grpo_lightning.rollout.run import Run, steps_per_epoch
 from grpo_lightning.rollout.tally import RunningTally, Tally
-from grpo_lightning.rollout.toolbox import Toolbox
 from grpo_lightning.rollout.types import Rollout, Sample, token_group
 from grpo_lightning.training.optimization import Optimization
+from grpo_lightning.training.parts import Parts
 
 
 class RunState:
     """Saves and restores what a run has beside the weights and what Lightning saves."""
 
-    def __init__(self, rewards: RewardSet, toolbox: Toolbox, queue: RolloutQueue, optimization: Optimization) -> None:
-        self._rewards, self._toolbox, self._queue, self._optimization = rewards, toolbox, queue, optimization
+    def __init__(self, parts: Parts, queue: RolloutQueue, optimization: Optimization) -> None:
+        self._parts, self._queue, self._optimization = parts, queue, optimization
 
     def save(self, checkpoint: dict[str, Any], run: Run, model: nn.Module, fixed_arguments: list[str]) -> None:
         rollout, tally = self._queue.current, self._queue.tally.before(run.step)
@@ -89,8 +88,7 @@ class RunState:
         """The options of `Objective` and `Sampling` have public names, which never change. A function is its name."""
         options, schedule = vars(run.objective) | asdict(run.sampling), run.data.schedule
         return {
-            "rewards": dict(self._rewards.weights),
-            "tools": [tool["function"]["name"] for tool in self._toolbox.all_schemas],
+            **self._parts.names(),
             **{name: getattr(x, "__name__", type(x).__name__) if callable(x) else x for name, x in options.items()},
             "processor_kwargs": run.source.processor_kwargs,
             "num_prompts": schedule.num_prompts,
@@ -129,6 +127,7 @@ def _saved_rollout(rollout: Rollout) -> schema.SavedRollout:
             sampler_logprobs=sample.sampler_logprobs,
             truncated=sample.truncated,
             given=list(observations),
+            sequence_starts=[start + len(token_ids) - len(sample.token_ids) for start in sample.sequence_starts],
             calls=sample.calls,
             recorded=dict(sample.recorded),
             prompt_text=readable(sample.prompt),
@@ -166,6 +165,7 @@ def _restored_rollout(saved: schema.SavedRollout, run: Run, indices: list[int] |
             sampler_logprobs=sample["sampler_logprobs"],
             truncated=sample["truncated"],
             observations=sample["given"],
+            sequence_starts=sample["sequence_starts"],
             calls=sample["calls"],
             recorded=dict(sample["recorded"]),
         )

@@ -13,7 +13,7 @@ from grpo_lightning._common import secrets
 from grpo_lightning.checkpoint_io.schema import is_plain
 from grpo_lightning.engines import Sampling
 from grpo_lightning.objective import Objective
-from grpo_lightning.policy.loading import ModelSource
+from grpo_lightning.policy.loading import ModelSource, absolute
 
 # These are attributes of the module too, which a user may assign.
 ATTRIBUTES = (
@@ -25,11 +25,13 @@ OTHER_OPTIONS = (
     "gradient_checkpointing",
     "tool_timeout",
     "tool_concurrency",
+    "agent_timeout",
+    "agent_concurrency",
     "train_vision_tower",
     "processor_kwargs",
 )
 # Of these, only that they were given is saved.
-CODE = ("tools", "environment_factory")
+CODE = ("tools", "environment_factory", "agent", "teacher")
 # A secret, and a permission that whoever loads the checkpoint must give for themselves.
 NEVER_SAVED = ("token", "trust_remote_code")
 # LightningCLI adds these, and no constructor takes them.
@@ -58,6 +60,7 @@ class Hyperparameters:
             "peft_config": adapter and adapter.to_dict(),
             **{name: own[name] for name in OTHER_OPTIONS},
             **{name: UNSAVED for name in CODE if own[name]},
+            **({"teacher": absolute(own["teacher"])} if isinstance(own["teacher"], str) else {}),
         }
         self._names, self._described = set(own), _as_json(described)
         defaults = frame.f_back.f_locals["__class__"].__init__.__kwdefaults__
@@ -116,7 +119,8 @@ def _replaced_by(given: Mapping[str, Any]) -> set[str]:
     conditions = {
         ("model_init_kwargs",): isinstance(given.get("model"), torch.nn.Module),
         ("peft_config",): isinstance(given.get("model"), PeftModel),
-        ("tool_timeout", "tool_concurrency"): not any(map(given.get, CODE)),
+        ("tool_timeout", "tool_concurrency"): not (given.get("tools") or given.get("environment_factory")),
+        ("agent_timeout", "agent_concurrency"): given.get("agent") is None,
         ("learning_rate",): given.get("optimizer") is not None,
         ("lr_scheduler_type", "warmup_ratio"): given.get("lr_scheduler") is not None,
     }

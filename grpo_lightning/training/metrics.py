@@ -1,6 +1,6 @@
 """What is logged, under TRL's names. Each figure is over a whole step or validation, however it was cut."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from itertools import product
 from typing import Any
@@ -103,24 +103,28 @@ class RolloutMetrics(_Table):
 
     _noted: Notes
     _calls: list[list[str]]
+    _scores: dict[str, list[Tensor]]
 
     @override
     def update(self, rollout: Rollout) -> None:
         if not self.rows:
-            self._noted, self._calls = Notes(), []
+            self._noted, self._calls, self._scores = Notes(), [], defaultdict(list)
         self._calls += [sample.calls for sample in rollout.samples if sample.calls is not None]
         self._noted.add(Notes(rollout.notes.metrics))
-        self._names = list(rollout.scores)
+        for name, scores in rollout.scores.items():
+            self._scores[name].append(scores.float().flatten())
         rewards, lengths = rollout.rewards, rollout.lengths
         truncated = torch.tensor([sample.truncated for sample in rollout.samples]).view_as(rewards)
-        self._append(lengths, truncated, tied(rewards)[:, None].expand_as(lengths), rewards, *rollout.scores.values())
+        self._append(lengths, truncated, tied(rewards)[:, None].expand_as(lengths), rewards)
 
     @override
     def compute(self) -> dict[str, Any]:
-        lengths, truncated, ties, rewards, *scores = self._columns().flatten(1)
+        lengths, truncated, ties, rewards = self._columns().flatten(1)
         terminated = lengths[truncated == 0] if (truncated == 0).any() else lengths.new_zeros(1)
         values = {"reward": rewards.nanmean(), "reward_std": nanstd(rewards), "frac_reward_zero_std": ties.mean()}
-        for name, score in zip(self._names, scores, strict=True):
+        values = values if self._scores else {}  # A teacher alone gives no reward.
+        for name, parts in self._scores.items():
+            score = torch.cat(parts).double()
             values |= {f"rewards/{name}/mean": score.nanmean(), f"rewards/{name}/std": nanstd(score)}
         for statistic in STATISTICS:
             values[f"completions/{statistic}_length"] = getattr(lengths, statistic)()

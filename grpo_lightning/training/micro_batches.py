@@ -1,7 +1,7 @@
 """Cuts one optimizer step into micro-batches. The cut changes time and memory, never the update."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -12,9 +12,9 @@ from torch import Tensor
 from grpo_lightning._common.devices import to_device
 from grpo_lightning._common.images import images_of
 from grpo_lightning.objective.loss import token_weights
-from grpo_lightning.policy.types import Group, part_of
+from grpo_lightning.policy.types import Group, PromptImage, part_of
 from grpo_lightning.rollout.run import Run
-from grpo_lightning.rollout.types import Rollout, Row, Sample, token_group
+from grpo_lightning.rollout.types import Rollout, Row, Sample, sequences_of, token_group
 from grpo_lightning.training.balancing import Completions
 
 ONE_TOKEN = Sample("", [0, 0], "", [0], [0.0])
@@ -22,7 +22,10 @@ ONE_TOKEN = Sample("", [0, 0], "", [0], [0.0])
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """Some samples, in the order of `groups`, with the row of each and the advantage and loss weight of each token."""
+    """Some samples, with the row of each and the advantage and loss weight of each token.
+
+    `groups` hold the samples' sequences, in order. Only an episode can have more than one.
+    """
 
     groups: list[Group]
     samples: list[Sample]
@@ -32,15 +35,17 @@ class MicroBatch:
     is_filler: bool = False
 
     @classmethod
-    def filler(cls, sample: Sample, row: Row, advantages: Tensor, group: Group) -> "MicroBatch":
+    def filler(cls, sample: Sample, row: Row, advantages: Tensor, groups: list[Group]) -> "MicroBatch":
         """A pass of weight zero, so that a micro-batch with nothing to train still runs forward and backward.
 
-        `group` holds that sample alone.
+        `groups` hold that sample alone.
         """
         logprobs = torch.tensor(sample.sampler_logprobs, dtype=torch.float32)
         zeros = torch.zeros_like(logprobs)
-        sample = replace(sample, recorded={"old": logprobs, "reference": logprobs, "mismatch": zeros})
-        return cls([group], [sample], [row], advantages, zeros, is_filler=True)
+        sample = replace(
+            sample, recorded=dict.fromkeys(("old", "reference", "teacher"), logprobs) | {"mismatch": zeros}
+        )
+        return cls(groups, [sample], [row], advantages, zeros, is_filler=True)
 
     @property
     def lengths(self) -> list[int]:
@@ -50,11 +55,15 @@ class MicroBatch:
         """Some consecutive samples, and where their tokens are in this one. With none, a filler."""
         tokens = slice(*(sum(self.lengths[:at]) for at in (members.start, members.stop)))
         if not members:
-            first = self.samples[0], self.rows[0], self.advantages[: self.lengths[0]], self.groups[0].select([0])
+            first = self.samples[0], self.rows[0], self.advantages[: self.lengths[0]], self._groups_of(range(1))
             return MicroBatch.filler(*first), tokens
         own = slice(members.start, members.stop)
-        groups, samples, rows = part_of(self.groups, members), self.samples[own], self.rows[own]
+        groups, samples, rows = self._groups_of(members), self.samples[own], self.rows[own]
         return MicroBatch(groups, samples, rows, self.advantages[tokens], self.weights[tokens], self.is_filler), tokens
+
+    def _groups_of(self, members: range) -> list[Group]:
+        counts = [len(sample.sequence_starts) + 1 for sample in self.samples]
+        return part_of(self.groups, range(sum(counts[: members.start]), sum(counts[: members.stop])))
 
     def record(self, **values: Tensor) -> None:
         """Keep per-token values with the samples, for every step on them."""
@@ -85,10 +94,7 @@ class Plan(NamedTuple):
 def plan_steps(rollout: Rollout, run: Run, has_own_loss: bool) -> list[Plan]:
     """A plan for each `prompts_per_step` prompts of `rollout`, which gives every rank equally many micro-batches."""
     objective, ranks, passes = run.objective, run.ranks, run.trainer.accumulate_grad_batches
-    samples, groups, size = rollout.samples, list(map(token_group, rollout.groups)), len(rollout.groups[0])
-    if any(pictures := list(map(images_of, rollout.rows))):
-        locate = run.encoder("train").locate
-        groups = [replace(one, images=locate(one.prompt, own)) for one, own in zip(groups, pictures, strict=True)]
+    samples, size, layout = rollout.samples, len(rollout.groups[0]), _Layout(rollout, run)
     # One for each completion or one for each token, and then always one for each token.
     padded = rollout.advantages.float().reshape(len(samples), -1).expand(-1, int(rollout.lengths.max()))
     advantages = [own[: sample.length] for own, sample in zip(padded, samples, strict=True)]
@@ -96,9 +102,8 @@ def plan_steps(rollout: Rollout, run: Run, has_own_loss: bool) -> list[Plan]:
     needs_all = has_own_loss or objective.needs_every_completion or run.balance_coefficient > 0
 
     def micro_batch(indices: list[int], weights: Mapping[int, Tensor]) -> MicroBatch:
-        by_group = groupby(indices, key=lambda index: index // size)
         return MicroBatch(
-            [groups[group].select([index % size for index in members]) for group, members in by_group],
+            layout.groups(indices),
             [samples[index] for index in indices],
             [rollout.rows[index // size] for index in indices],
             torch.cat([advantages[index] for index in indices]),
@@ -109,19 +114,14 @@ def plan_steps(rollout: Rollout, run: Run, has_own_loss: bool) -> list[Plan]:
         in_loss, usual_tokens = lengths[own.start : own.stop], sum(lengths) * len(own) / len(lengths)
         weights = token_weights(torch.tensor(in_loss), objective, run.sampling.max_completion_length, usual_tokens)
         trained = in_loss if needs_all else without_zero_advantages(in_loss, advantages[own.start : own.stop])
-        shares = _shares(groups[own.start // size : own.stop // size], in_loss, trained, passes, ranks.size)
+        shares = _shares(list(map(layout.outline, own[::size])), in_loss, trained, passes, ranks.size)
         by_index = dict(zip(own, weights.float(), strict=True))
         batches = [micro_batch([own[at] for at in share], by_index) for share in shares if share]
         # A subclass's loss may read the text and the columns, so it gets a real sample. One made-up token is cheaper.
-        real = min(own, key=lambda index: len(samples[index].prompt_ids) + len(samples[index].token_ids))
-        filling: Any = ONE_TOKEN, {}, torch.zeros(1, dtype=torch.float32), token_group([ONE_TOKEN])
-        if has_own_loss:
-            filling = (
-                samples[real],
-                rollout.rows[real // size],
-                advantages[real],
-                groups[real // size].select([real % size]),
-            )
+        filling: Any = ONE_TOKEN, {}, torch.zeros(1, dtype=torch.float32), sequences_of(ONE_TOKEN)
+        if has_own_loss and (written := [index for index in own if samples[index].length]):
+            real = min(written, key=lambda index: len(samples[index].prompt_ids) + len(samples[index].token_ids))
+            filling = samples[real], rollout.rows[real // size], advantages[real], layout.groups([real])
         batches += [MicroBatch.filler(*filling) for _ in range(ranks.size * passes - len(batches))]
         skipped = [samples[index] for index, kept in zip(own, trained, strict=True) if lengths[index] and not kept]
         mine = slice(ranks.rank, None, ranks.size)
@@ -129,6 +129,33 @@ def plan_steps(rollout: Rollout, run: Run, has_own_loss: bool) -> list[Plan]:
 
     everything, per_step = range(len(samples)), run.data.prompts_per_step * size
     return [plan(everything[start : start + per_step]) for start in everything[::per_step]]
+
+
+class _Layout:
+    """A rollout's samples as the groups of tokens that the policy takes."""
+
+    def __init__(self, rollout: Rollout, run: Run) -> None:
+        self._samples, self._size = rollout.samples, len(rollout.groups[0])
+        self._pictures = list(map(images_of, rollout.rows))
+        self._encoder = run.encoder("train") if any(self._pictures) else None
+
+    def groups(self, indices: Sequence[int]) -> list[Group]:
+        """The sequences of these samples, in order. Neighbours with the same prompt and images are one group."""
+        sequences = [(index // self._size, one) for index in indices for one in sequences_of(self._samples[index])]
+        groups = []
+        for (row, prompt), alike in groupby(sequences, key=lambda pair: (pair[0], pair[1].prompt)):
+            completions, observations = zip(*((*one.completions, *one.observations) for _, one in alike), strict=True)
+            groups.append(Group(prompt, list(completions), observations, self._images(row, prompt)))
+        return groups
+
+    def outline(self, start: int) -> Group:
+        """All samples of the prompt that has that one first. It only tells what they cost, and what they share."""
+        group = token_group(members := self._samples[start : start + self._size])
+        images = self._images(start // self._size, max((sample.prompt_ids for sample in members), key=len))
+        return replace(group, images=[image for image in images if image.places[-1] < len(group.prompt)])
+
+    def _images(self, row: int, prompt: list[int]) -> Sequence[PromptImage]:
+        return self._encoder.locate(prompt, self._pictures[row]) if self._encoder else ()
 
 
 def without_zero_advantages(lengths: list[int], advantages: list[Tensor]) -> list[int]:

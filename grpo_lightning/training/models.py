@@ -1,8 +1,7 @@
-"""Loads the policy and the reward models as late as possible, when the Trainer's precision and strategy are known."""
+"""Loads the policy and the frozen models as late as possible, when the Trainer's precision and strategy are known."""
 
 import re
 import warnings
-from collections.abc import Sequence
 from typing import Any, Self
 
 import lightning as L
@@ -15,11 +14,13 @@ from grpo_lightning._common.arguments import require_instance
 from grpo_lightning._common.seeds import Stream, derive_seed
 from grpo_lightning._compat.lightning import trainer_of
 from grpo_lightning.checkpoint_io.schema import Saved
+from grpo_lightning.checkpoint_io.weights import FROZEN_MODELS
 from grpo_lightning.distributed import zero
 from grpo_lightning.policy.loading import ModelSource, load_policy
 from grpo_lightning.policy.longrope import short_limit
 from grpo_lightning.policy.policy import Policy
-from grpo_lightning.rewards import RewardModel
+from grpo_lightning.teachers import Teacher
+from grpo_lightning.training.parts import Parts
 
 
 class Models:
@@ -79,14 +80,16 @@ class Models:
         return self._policy
 
 
-def add_reward_models(module: L.LightningModule, rewards: Sequence[RewardModel]) -> list[nn.Module]:
-    """As the module's `reward_models`, so that every strategy places and shards them."""
+def add_frozen_models(module: L.LightningModule, parts: Parts) -> list[nn.Module]:
+    """As the module's `reward_models` and `teacher_models`, so that every strategy places and shards them."""
+    teachers = [parts.teacher] if isinstance(parts.teacher, Teacher) and module.trainer.state.fn == "fit" else []
     with zero.loading_partitioned(module.trainer):
-        classifiers = [reward.load() for reward in rewards]
-    if classifiers:
-        module.reward_models = _AlwaysEvaluating(classifiers).eval()
-        warnings.filterwarnings("ignore", message=r"Found \d+ module\(s\) in eval mode")
-    return classifiers
+        models = [[one.load() for one in kind] for kind in (parts.rewards.models, teachers)]
+    for name, own in zip(FROZEN_MODELS, models, strict=True):
+        if own:
+            setattr(module, name, _AlwaysEvaluating(own).eval())
+            warnings.filterwarnings("ignore", message=r"Found \d+ module\(s\) in eval mode")
+    return [model for own in models for model in own]
 
 
 class _AlwaysEvaluating(nn.ModuleList):

@@ -11,28 +11,30 @@ from grpo_lightning._common.arguments import require_instance, require_integer, 
 from grpo_lightning._compat.lightning import forget_replacements
 from grpo_lightning.callbacks import AlignedCheckpoint
 from grpo_lightning.data import PromptDataModule
-from grpo_lightning.data.prompts import Prompts
 from grpo_lightning.data.schedule import Tickets
 from grpo_lightning.engines import Engine, Sampling
 from grpo_lightning.objective import Objective
-from grpo_lightning.rewards.reward_set import RewardSet
 from grpo_lightning.rollout.chat_format import made_up_chat
 from grpo_lightning.rollout.run import Run, batches_per_epoch
-from grpo_lightning.rollout.scoring import ENVIRONMENT_INPUTS
-from grpo_lightning.rollout.toolbox import Toolbox
+from grpo_lightning.teachers import Teacher, VLLMTeacher
 from grpo_lightning.training.optimizer import OptimizerOptions
+from grpo_lightning.training.parts import Parts
 from grpo_lightning.training.progress_bar import with_step_progress_bar
 
 SPLITS = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("test",)}
 
 
-def check_options(module: Any, has_tools: bool) -> None:
+def check_options(module: Any, parts: Parts) -> None:
     """Those of `GRPOModule`, alone and together."""
     objective, sampling, val_sampling, engine = module.objective, module.sampling, module.val_sampling, module.engine
     require_instance("objective", objective, Objective)
     require_instance("sampling", sampling, Sampling)
     require_instance("val_sampling", val_sampling or sampling, Sampling)
-    require_integer("num_generations", sampling.num_generations, 2, "GRPO learns by comparing a prompt's completions.")
+    _check_distillation(objective, parts)
+    fewest = 1 if parts.teacher else 2
+    require_integer(
+        "num_generations", sampling.num_generations, fewest, "GRPO learns by comparing a prompt's completions."
+    )
     require_instance("engine", engine, Engine)
     require_integer("seed", module.seed, minimum=0)
     if module.val_every_n_steps is not None:
@@ -43,18 +45,34 @@ def check_options(module: Any, has_tools: bool) -> None:
     corrects = objective.vllm_importance_sampling_correction and not engine.is_the_policy
     if engine.overlap and not objective.vllm_importance_sampling_correction:
         raise ValueError("`overlap` trains on stale samples, so it needs `vllm_importance_sampling_correction`.")
-    if engine.overlap and (has_tools or objective.dynamic_sampling_rounds):
+    if engine.overlap and (parts.has_episodes or objective.dynamic_sampling_rounds):
         raise ValueError(
-            "`overlap` generates a rollout in one go while the trainer is busy, but with tools or dynamic sampling what"
-            " to generate depends on what came before. Switch one of them off."
+            "`overlap` generates a rollout in one go while the trainer is busy, but with an agent, tools or dynamic"
+            " sampling what to generate depends on what came before. Switch one of them off."
         )
     if corrects and objective.loss_type == "vespo" and "sequence" in objective.vllm_importance_sampling_mode:
         raise ValueError(
             "VESPO multiplies the tokens' corrections up itself. Set `vllm_importance_sampling_mode` to"
             ' "token_truncate" or "token_mask".'
         )
-    if not has_tools and any(one and one.max_tool_calling_iterations is not None for one in (sampling, val_sampling)):
+    if not parts.toolbox and any(
+        one and one.max_tool_calling_iterations is not None for one in (sampling, val_sampling)
+    ):
         raise ValueError("`max_tool_calling_iterations` would have no effect without `tools` or an environment.")
+    if not parts.has_episodes and any(one and one.max_turns is not None for one in (sampling, val_sampling)):
+        raise ValueError("`max_turns` would have no effect without an `agent`, `tools` or an environment.")
+
+
+def _check_distillation(objective: Objective, parts: Parts) -> None:
+    if parts.teacher and not objective.distillation_coef:
+        raise ValueError("The `teacher` would have no effect. Set `objective=Objective(distillation_coef=1.0)`.")
+    if objective.distillation_coef and not parts.teacher:
+        raise ValueError("`distillation_coef` needs a `teacher`. Give one, or leave it out.")
+    if parts.teacher and objective.dynamic_sampling_rounds:
+        raise ValueError(
+            "Dynamic sampling replaces groups whose rewards tie, but those still learn from a `teacher`. Leave"
+            " `dynamic_sampling_rounds` out."
+        )
 
 
 def prepare_trainer(trainer: Any, val_every_n_steps: int | None, optimizer: OptimizerOptions) -> None:
@@ -87,32 +105,28 @@ def prepare_trainer(trainer: Any, val_every_n_steps: int | None, optimizer: Opti
             callback.__class__ = AlignedCheckpoint  # The same object, in case the user holds on to it.
 
 
-def admit_data(run: Run, stage: str, rewards: RewardSet, toolbox: Toolbox, val_every_n_steps: int | None) -> int:
+def admit_data(run: Run, stage: str, parts: Parts, val_every_n_steps: int | None) -> int:
     """Read and check the prompts that `stage` needs, and tell the engine what to expect.
 
     Returns a length that no prompt and completion exceed together.
     """
-
-    def check(prompts: Prompts) -> None:
-        rewards.check_data(prompts, ENVIRONMENT_INPUTS if toolbox.has_environments else ())
-        if toolbox:
-            toolbox.check_rows(prompts)
-
-    data, longest = run.data, 0
+    data, toolbox, longest = run.data, parts.toolbox, 0
     for split in SPLITS[stage] if stage != "fit" or data.has_val else ["train"]:
         encoder = run.encoder(split).with_tools(toolbox.all_schemas)
-        length = data.admit(split, encoder, run.seed, check)
-        # An environment may add to a prompt, up to the limit.
-        length = max(length, (encoder.limit or 0) if toolbox.has_environments else 0)
+        length = data.admit(split, encoder, run.seed, parts.check_data)
+        # An agent or an environment may add to a prompt, up to the limit.
+        length = max(length, (encoder.limit or 0) if parts.agent or toolbox.has_environments else 0)
         longest = max(longest, length + run.sampling_for(split).max_completion_length)
-    for model in rewards.models if toolbox else ():
+    for model in parts.rewards.models if toolbox else ():
         chat = made_up_chat([{"role": "tool", "name": "tool", "content": "result"}])
         model.check_can_read([*chat, {"role": "assistant", "content": "answer"}])
     _check_loaders(run, stage)
     strategies.check_can_shard(run.trainer, run.source.config)
     _ = run.balance_coefficient  # It refuses a coefficient for a model that has no experts.
+    if parts.teacher and stage == "fit":
+        _check_teacher(run, parts.teacher, longest)
 
-    if run.sampling.stop_strings or run.sampling_for("val").stop_strings:
+    if parts.agent or run.sampling.stop_strings or run.sampling_for("val").stop_strings:
         run.engine.tokenizer = run.source.tokenizer
     run.engine.vision = run.source.vision
     for sampling in (run.sampling, run.sampling_for("val")):
@@ -131,6 +145,14 @@ def admit_data(run: Run, stage: str, rewards: RewardSet, toolbox: Toolbox, val_e
                 " prompts, or lower `prompts_per_step` or `steps_per_rollout`."
             )
     return longest
+
+
+def _check_teacher(run: Run, teacher: Teacher | VLLMTeacher, longest_sequence: int) -> None:
+    if run.source.vision is not None:
+        raise ValueError("A `teacher` reads only text, and these prompts have images. Leave one of the two out.")
+    teacher.check(run.source, longest_sequence, run.sampling.temperature)
+    if isinstance(teacher, Teacher):
+        strategies.check_can_shard(run.trainer, teacher.config)
 
 
 def _check_loaders(run: Run, stage: str) -> None:

@@ -11,6 +11,7 @@ from grpo_lightning.data.mix import Mix
 from grpo_lightning.distributed.ranks import Ranks
 from grpo_lightning.engines.sampler import candidates_log_mass
 from grpo_lightning.objective import LossInputs
+from grpo_lightning.objective.advantages import with_distillation
 from grpo_lightning.objective.correction import importance_correction
 from grpo_lightning.objective.entropy import AdaptiveEntropy
 from grpo_lightning.policy.policy import Policy
@@ -81,13 +82,18 @@ class Step:
             correction = importance_correction(mismatch, batch.lengths, objective)
             self._metrics.corrections.update(batch, correction, "sequence" in objective.vllm_importance_sampling_mode)
             corrections = correction.weights
+        advantages, teacher, metrics = to_device(batch.advantages, device), None, {}
+        if objective.distillation_coef:
+            teacher = batch.recorded("teacher", device)
+            advantages = with_distillation(advantages, teacher, result.logprobs, objective)
+            metrics["distillation/kl"] = result.logprobs.detach() - teacher
         return LossInputs(
             logprobs=result.logprobs,
             entropy=result.entropy,
             old_logprobs=old,
             sampler_logprobs=old if is_exact else old - mismatch,
             reference_logprobs=batch.recorded("reference", device) if objective.beta else None,
-            advantages=to_device(batch.advantages, device),
+            advantages=advantages,
             corrections=corrections,
             lengths=batch.lengths,
             token_ids=to_device([token for sample in batch.samples for token in sample.written_ids], device),
@@ -96,7 +102,9 @@ class Step:
             completions=[sample.text for sample in batch.samples],
             prompts=[readable(sample.prompt) for sample in batch.samples],
             columns=columns_of(batch.rows),
+            teacher_logprobs=teacher,
             is_filler=batch.is_filler,
+            metrics=metrics,
         )
 
     def reduce(self, place: int, inputs: LossInputs, token_losses: Tensor) -> Tensor:

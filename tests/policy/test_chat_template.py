@@ -7,7 +7,7 @@ from transformers import PreTrainedTokenizerBase
 
 from grpo_lightning.policy.chat_template import ChatTemplate
 from grpo_lightning.rewards import exact_match
-from grpo_lightning.rollout.episode import EnvironmentFailure
+from grpo_lightning.rollout.tool_agent import EnvironmentFailure
 from tests.chats import SHAPES, assistant, model_for, parts, talk, template, tokenizer, user
 
 PIECES = ["a", "s", "user", "7", " ", "\n", "'", '"', "\\", "{{ x }}", "é", "🙂", "[{'type': 'text'}]", "/think"]

@@ -1,9 +1,9 @@
 """A tokenizer in which whole tool calls are single tokens, so that a random model makes them."""
 
-import itertools
 import json
 
 from grpo_lightning import Sampling
+from grpo_lightning._common.seeds import Stream, derive_seed
 from grpo_lightning.engines import Completion
 from tests import tiny
 from tests.runs import grpo, prompts
@@ -64,13 +64,20 @@ def written(token_ids):
 
 def scripted(module, *turns):
     """Makes every completion say `turns`, and then nothing. Returns the requests that the engine got."""
-    requests_seen, script = [], itertools.chain(turns, itertools.repeat(""))
+    requests_seen, later_seeds = [], {}
     module.max_logprob_gap = None
 
     def generate(requests, sampling, stop_ids):
         requests_seen.append(requests)
-        token_ids = module.tokenizer.encode(next(script) + module.tokenizer.eos_token, add_special_tokens=False)
-        return [Completion(token_ids, [0.0] * len(token_ids), False) for request in requests for _ in request.seeds]
+        return [complete(request, seed) for request in requests for seed in request.seeds]
+
+    def complete(request, seed):
+        """An episode's first turn has the episode's seed, from which those of its later turns follow."""
+        episode, turn = later_seeds.get(seed, (seed, 0))
+        later_seeds[derive_seed(episode, Stream.TURNS, turn + 1)] = episode, turn + 1
+        text = (turns[turn] if turn < len(turns) else "") + module.tokenizer.eos_token
+        token_ids = module.tokenizer.encode(text, add_special_tokens=False)
+        return Completion(token_ids, [0.0] * len(token_ids), False)
 
     module.engine.generate = generate
     return requests_seen

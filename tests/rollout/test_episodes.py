@@ -22,7 +22,7 @@ from grpo_lightning import Reward, RewardModel, Sampling
 from grpo_lightning._common.messages import readable
 from grpo_lightning.rewards import think_answer_format
 from grpo_lightning.rollout.chat_format import ChatFormat
-from grpo_lightning.rollout.episode import EnvironmentFailure
+from grpo_lightning.rollout.tool_agent import EnvironmentFailure
 from tests import tiny
 from tests.rollout.talking import TEMPLATE, call, chats, double, scripted, talker
 from tests.runs import fit, grpo, prompts, trainer

@@ -37,7 +37,7 @@ def test_the_update_is_the_oracles_on_the_models_tokens_alone(family, options):
     rollouts = []
 
     def recording(prompts, completion_ids, completions):
-        tools = list(module._toolbox.all_schemas)
+        tools = list(module._parts.toolbox.all_schemas)
         prompt_ids = module.tokenizer.apply_chat_template(prompts, tools, add_generation_prompt=True, return_dict=False)
         rollouts.append((prompt_ids, completion_ids, hashed(completion_ids), None, list(map(written, completion_ids))))
         turns.update(sum(message["role"] == "assistant" for message in completion) for completion in completions)

@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import os
 import time
 from collections.abc import Sequence
 from typing import Any
+from urllib.parse import urlsplit
 
 import aiohttp
 
@@ -28,7 +30,16 @@ class ServerUnavailable(ServerError):
 class Client:
     def __init__(self, url: str, api_key: str | None, request_timeout: float) -> None:
         self.url = url
-        self._api_key, self._request_timeout = api_key, request_timeout
+        self.api_key, self._request_timeout = api_key, request_timeout
+
+    @classmethod
+    def of(cls, url: str, api_key: Any, request_timeout: float) -> "Client":
+        """From a user's options. The key may be a text, a `SecretStr`, or None for that in VLLM_API_KEY."""
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.username:
+            raise ValueError("`url` must look like http://127.0.0.1:8000. A key goes in VLLM_API_KEY, not in the URL.")
+        key = api_key if api_key is None or isinstance(api_key, str) else api_key.get_secret_value()
+        return cls(url.rstrip("/").removesuffix("/v1"), key or os.environ.get("VLLM_API_KEY"), request_timeout)
 
     def get(self, route: str, timeout: float | None = None) -> Any:
         return self._run("GET", route, [None], timeout)[0]
@@ -70,7 +81,7 @@ class Client:
 
     async def _send(self, method: str, route: str, bodies: Sequence[Any], seconds: float) -> list[tuple[int, str]]:
         async with aiohttp.ClientSession(
-            headers={"Authorization": f"Bearer {self._api_key}"} if self._api_key else None,
+            headers={"Authorization": f"Bearer {self.api_key}"} if self.api_key else None,
             timeout=aiohttp.ClientTimeout(total=seconds),
             connector=aiohttp.TCPConnector(limit=MOST_CONNECTIONS, force_close=True),
         ) as session:
@@ -102,4 +113,4 @@ class Client:
         raise ServerError(problem)
 
     def _redacted(self, text: str) -> str:
-        return text.replace(self._api_key, "***") if self._api_key else text
+        return text.replace(self.api_key, "***") if self.api_key else text

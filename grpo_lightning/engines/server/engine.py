@@ -1,13 +1,11 @@
 """An engine that talks to a stock `vllm serve`, and outlasts its restarts."""
 
 import logging
-import os
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
 
 import torch
 from torch import nn
@@ -74,17 +72,12 @@ class VLLMServerEngine(Engine, WeightReceiver):
         max_model_len: int | None = None,
         serve_args: list[str] | None = None,
     ) -> None:
-        parts = urlsplit(url)
-        if parts.scheme not in ("http", "https") or not parts.hostname or parts.username:
-            raise ValueError("`url` must look like http://127.0.0.1:8000. A key goes in VLLM_API_KEY, not in the URL.")
         require_number("timeout", timeout, minimum=0)
         require_number("request_timeout", request_timeout, above=0)
-        url = url.rstrip("/").removesuffix("/v1")
-        key = api_key if api_key is None or isinstance(api_key, str) else api_key.get_secret_value()
-        self._api_key = key or os.environ.get("VLLM_API_KEY")
         if any(argument.replace("_", "-").startswith("--api-key") for argument in serve_args or ()):
             raise ValueError("`serve_args` are printed and saved. Give the key as VLLM_API_KEY or `api_key` instead.")
-        self._client = Client(url, self._api_key, request_timeout)
+        self._client = Client.of(url, api_key, request_timeout)
+        url, self._api_key = self._client.url, self._client.api_key
         self._serving = ServeOptions(url, model, devices, gpu_memory_utilization, max_model_len, serve_args or [])
         self._folder = None if shared_folder is None else Path(shared_folder).expanduser()
         self._timeout, self._group_port = timeout, group_port

@@ -1,0 +1,89 @@
+"""The user's own agent: how it is checked and called, and what becomes of the number that it returns."""
+
+import copy
+import inspect
+import math
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any
+
+from grpo_lightning._common.arguments import accepted_by, require_integer, require_number
+from grpo_lightning.rewards.reward import as_python, name_of
+from grpo_lightning.rollout.agent_policy import AgentPolicy
+from grpo_lightning.rollout.episode import Episode
+from grpo_lightning.rollout.transcript import sample_of
+from grpo_lightning.rollout.types import Sample
+
+DEFAULT_TIMEOUT = 600.0
+
+
+@dataclass(frozen=True)
+class Agent:
+    """GRPOModule's `agent`, `agent_timeout` and `agent_concurrency`. It is false if there is no agent."""
+
+    function: Callable[..., Any] | None
+    timeout: float
+    concurrency: int | None
+
+    def __post_init__(self) -> None:
+        require_number("agent_timeout", self.timeout, above=0)
+        if self.concurrency is not None:
+            require_integer("agent_concurrency", self.concurrency, minimum=1)
+        if not self and (self.timeout, self.concurrency) != (DEFAULT_TIMEOUT, None):
+            raise ValueError("`agent_timeout` and `agent_concurrency` would have no effect without an `agent`.")
+        if self and (not callable(self.function) or isinstance(self.function, type)):
+            raise TypeError(f"`agent` must be a function like `def agent(policy, prompt)`, not {self.function!r}.")
+
+    def __bool__(self) -> bool:
+        return self.function is not None
+
+    @property
+    def name(self) -> str | None:
+        """That of the reward that it may return."""
+        return None if self.function is None else name_of(self.function)
+
+    def check_columns(self, columns: Collection[str]) -> None:
+        assert self.function is not None
+        row = dict.fromkeys(["prompt", *columns])
+        try:
+            inspect.signature(self.function).bind(None, **self.arguments(row, seed=0))
+        except TypeError as error:
+            raise ValueError(
+                f"The agent `{self.name}` cannot be called: {error}. It is given the policy, and then by name `seed`"
+                f" and any of the data's columns, which are {list(row)}."
+            ) from None
+
+    def arguments(self, row: Mapping[str, Any], seed: int) -> dict[str, Any]:
+        """A column that has the name of the first parameter is left out, because the policy takes that place."""
+        assert self.function is not None
+        parameters = list(inspect.signature(self.function).parameters)
+        offered = {"seed": seed % 2**32} if "seed" in parameters else {}  # `numpy.random.seed` takes no more.
+        offered |= {name: value for name, value in row.items() if name not in parameters[:1]}
+        return accepted_by(self.function, offered)
+
+
+@dataclass
+class AgentPlayer:
+    """The agent in one episode. `seed` is the one that the prompt's group shares."""
+
+    agent: Agent
+    episode: Episode
+    policy: AgentPolicy
+    row: Mapping[str, Any]
+    seed: int
+    failures: type[BaseException] = BaseException
+
+    def play(self) -> Any:
+        assert self.agent.function is not None
+        return self.agent.function(self.policy, **copy.deepcopy(self.agent.arguments(self.row, self.seed)))
+
+    def sample(self) -> Sample:
+        sample = sample_of(self.episode, self.row["prompt"], self.policy.completion())
+        reward = as_python(self.episode.result)
+        if reward is not None and (not isinstance(reward, Real) or math.isinf(reward)):
+            raise TypeError(
+                f"The agent `{self.agent.name}` returned {reward!r:.80}. Return a finite number, which is a reward, or"
+                " nothing. Reward functions get all that the model wrote."
+            )
+        return replace(sample, agent_reward=None if reward is None else float(reward))

@@ -1,0 +1,67 @@
+"""Episodes that raised or hung: what they score, who is told, and when the run stops because of them."""
+
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from grpo_lightning.distributed.ranks import Ranks, mark_raised_on_every_rank
+from grpo_lightning.rollout.types import Rollout, Sample
+
+FAILED_ROLLOUTS_BEFORE_STOPPING = 5
+
+
+class AgentError(RuntimeError):
+    """So many episodes fail that nothing can be learned."""
+
+
+def with_worst_scores(scores: Tensor, marked: Tensor, weight: float = 1.0) -> Tensor:
+    """One reward's `scores` [prompts, completions], with 0 for the `marked`, or their group's worst if that is worse.
+
+    Left unscored, they would count as average, and failing would be a way out of a low score.
+    """
+    sign = -1 if weight < 0 else 1
+    worst = sign * (sign * scores).nan_to_num(0.0).amin(1, keepdim=True).clamp(max=0)
+    return torch.where(marked, worst, scores)
+
+
+def rank_failures_last(rollout: Rollout) -> None:
+    failed = torch.tensor([[sample.failure is not None for sample in group] for group in rollout.groups])
+    for name, scores in rollout.scores.items() if failed.any() else ():
+        # A reward that scored none of a group's other episodes is meant for other prompts.
+        applies = ~scores.isnan().all(1, keepdim=True) | failed.all(1, keepdim=True)
+        rollout.scores[name] = with_worst_scores(scores, failed & applies, rollout.weights[name])
+
+
+class FailureWatch:
+    """Shows each kind of failure once. Every rank has every sample, so all ranks stop together."""
+
+    def __init__(self) -> None:
+        self._shown: set[str] = set()
+        self._has_had_a_turn, self._failed_in_a_row = False, 0
+
+    def observe(self, samples: Sequence[Sample], is_training: bool, ranks: Ranks) -> None:
+        failures = [sample.failure for sample in samples if sample.failure is not None]
+        self._has_had_a_turn |= any(sample.turns for sample in samples)
+        if is_training:
+            self._failed_in_a_row = self._failed_in_a_row + 1 if len(failures) == len(samples) else 0
+        if not self._has_had_a_turn:
+            cause = f"It failed with {failures[0]}" if failures else "Have it call `policy.generate`, and await that."
+            self._stop(f"The agent did not get a reply from the policy in any episode. {cause}")
+        if self._failed_in_a_row == FAILED_ROLLOUTS_BEFORE_STOPPING:
+            self._failed_in_a_row = 0
+            self._stop(f"Every episode of {FAILED_ROLLOUTS_BEFORE_STOPPING} rollouts failed, last with {failures[0]}")
+        for failure in failures if ranks.rank == 0 else ():
+            if (kind := failure.partition(":")[0]) not in self._shown:
+                self._shown.add(kind)
+                warnings.warn(
+                    "An episode failed, so it ranks last in its group. `episodes/failure_frequency` counts these, and"
+                    f" the logged completions show each one's error. This one was {failure}",
+                    stacklevel=1,
+                )
+
+    def _stop(self, message: str) -> None:
+        error = AgentError(message)
+        mark_raised_on_every_rank(error)
+        raise error

@@ -1,0 +1,60 @@
+"""From a finished episode to the sample that is scored and trained, and to the figures that are logged."""
+
+import traceback
+from collections.abc import Sequence
+from itertools import accumulate
+
+from grpo_lightning._common import secrets
+from grpo_lightning._common.messages import Prompt
+from grpo_lightning.rewards.notes import Notes
+from grpo_lightning.rollout.episode import Episode
+from grpo_lightning.rollout.types import Sample
+from grpo_lightning.rollout.worker import TimedOut
+
+MOST_FRAMES = 8
+MOST_MESSAGE_CHARACTERS = 500
+
+
+def sample_of(episode: Episode, prompt: Prompt, completion: Prompt) -> Sample:
+    """Its sequences lie end to end. An episode that never called the policy has no tokens."""
+    sequences = episode.sequences
+    token_ids = [token for sequence in sequences for token in sequence.token_ids]
+    starts = list(accumulate((len(sequence.token_ids) for sequence in sequences[:-1]), initial=0))
+    written = {start + place for start, sequence in zip(starts, sequences, strict=False) for place in sequence.written}
+    first = min(written, default=0)
+    # After a refusal, an agent raises whatever its client makes of that.
+    has_failed = episode.error is not None and not (episode.was_refused and not isinstance(episode.error, TimedOut))
+    return Sample(
+        prompt=prompt,
+        prompt_ids=token_ids[:first],
+        completion=completion,
+        token_ids=token_ids[first:],
+        sampler_logprobs=[value for sequence in sequences for value in sequence.logprobs],
+        truncated=episode.truncated,
+        observations=[place - first for place in range(first, len(token_ids)) if place not in written],
+        sequence_starts=[start - first for start in starts[1:]],
+        turns=episode.turns,
+        failure=_described(episode.error) if episode.error and (has_failed or not written) else None,
+    )
+
+
+def notes_on(samples: Sequence[Sample]) -> Notes:
+    errors = [(sample.failure or "").partition("\n")[0] for sample in samples]
+    splits = [number < len(sample.sequence_starts) for sample in samples for number in range(sample.turns - 1)]
+    figures: dict[str, Sequence[int]] = {
+        "mean_turns": [sample.turns for sample in samples],
+        "mean_sequences": [len(sample.sequence_starts) + bool(sample.turns) for sample in samples],
+        "split_frequency": splits,
+        "failure_frequency": list(map(bool, errors)),
+        "timeout_frequency": [error.startswith(f"{TimedOut.__name__}:") for error in errors],
+    }
+    metrics = {f"episodes/{name}": list(map(float, values)) for name, values in figures.items() if values}
+    return Notes(metrics, {"failure": [error or None for error in errors]} if any(errors) else {})
+
+
+def _described(error: BaseException) -> str:
+    """One line, and then where it was raised."""
+    message = " ".join(secrets.scrubbed(str(error)).split())[:MOST_MESSAGE_CHARACTERS]
+    stack = "".join(traceback.format_tb((error.__cause__ or error).__traceback__, -MOST_FRAMES))
+    text = f"{type(error).__name__}: {message}\n{secrets.scrubbed(stack)}".rstrip()
+    return text.encode(errors="backslashreplace").decode()
