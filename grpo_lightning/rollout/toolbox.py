@@ -1,4 +1,4 @@
-"""The functions that a model may call: the user's `tools`, and the public methods of an environment."""
+"""The functions that a model may call: the user's `tools`, an MCP server's, and an environment's public methods."""
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,10 +12,11 @@ from transformers.utils import get_json_schema
 from grpo_lightning._common.arguments import accepted_by, require_integer, require_number
 from grpo_lightning.rewards import Reward
 from grpo_lightning.rewards.background import run_in_background
+from grpo_lightning.rollout.mcp_tools import MCPTools, function_for
 
 Factory = Callable[[], Any]
-Named = tuple[str, Callable[..., Any]]
 Schema = dict[str, Any]
+Described = tuple[Schema, Callable[..., Any]]
 NOT_TOOLS = ("reset", "get_reward", "close", "answer_as_user")
 
 
@@ -37,18 +38,20 @@ class Toolbox:
 
     def __init__(
         self,
-        tools: Sequence[Callable[..., Any]] | None,
+        tools: Sequence[Callable[..., Any] | MCPTools] | None,
         environment_factory: Factory | Mapping[str, Factory] | None,
         limits: CallLimits,
     ) -> None:
         if not isinstance(tools or [], list | tuple):
             raise TypeError(f"`tools` must be a list of functions, not {tools!r}.")
-        self._tools = [(_name_of(tool), tool) for tool in tools or ()]
+        described = [one for tool in tools or () for one in _described(tool)]
+        self._tools = {schema["function"]["name"]: function for schema, function in described}
         self._is_named = isinstance(environment_factory, Mapping) and bool(environment_factory)
         factories: Any = environment_factory if self._is_named else {"": environment_factory}
         self._factories: dict[str, Factory] = dict(factories)
         self._kinds = {name: _kind_made_by(factory) for name, factory in factories.items() if environment_factory}
-        self._schemas = {name: _schemas([*self._tools, *_methods(self._kinds.get(name))]) for name in factories}
+        shared = [schema for schema, _ in described]
+        self._schemas = {name: _by_name([*shared, *_method_schemas(self._kinds.get(name))]) for name in factories}
         self.limits = limits
         if not self and limits != DEFAULT_LIMITS:
             raise ValueError("`tool_timeout` and `tool_concurrency` would have no effect without `tools`.")
@@ -93,10 +96,10 @@ class Toolbox:
 
     def function(self, name: str, environment: Any) -> Callable[..., Any]:
         """`name` must be among the `schemas`."""
-        return dict(self._tools).get(name) or getattr(environment, name)
+        return self._tools.get(name) or getattr(environment, name)
 
     def is_plain_tool(self, name: str) -> bool:
-        return name in dict(self._tools)
+        return name in self._tools
 
     def _name(self, row: Mapping[str, Any]) -> str:
         name: Any = row.get("environment") if self._is_named else ""
@@ -111,11 +114,11 @@ class Toolbox:
         return accepted_by(reset, columns)
 
 
-def schemas_of(tools: Iterable[Callable[..., Any] | Schema]) -> list[Schema]:
+def schemas_of(tools: Iterable[Callable[..., Any] | MCPTools | Schema]) -> list[Schema]:
     """What a chat template is told about the `tools`, in their order. A ready schema is passed on as it is."""
     schemas: list[Schema] = []
     for tool in tools:
-        schemas += [tool] if isinstance(tool, dict) else _schemas([(_name_of(tool), tool)]).values()
+        schemas += [tool] if isinstance(tool, dict) else [schema for schema, _ in _described(tool)]
     return schemas
 
 
@@ -138,31 +141,38 @@ def _kind_of_a_trial(factory: Factory) -> type:
     return type(environment)
 
 
-def _name_of(tool: Callable[..., Any]) -> str:
+def _described(tool: Callable[..., Any] | MCPTools) -> list[Described]:
+    if isinstance(tool, MCPTools):
+        return [(schema, function_for(tool, schema)) for schema in tool.schemas]
     if not hasattr(tool, "__name__") or not callable(tool):
-        raise TypeError(f"A tool must be a function or a method, not {tool!r}.")
-    return tool.__name__
+        raise TypeError(f"A tool must be a function or a method, or MCPTools, not {tool!r}.")
+    return [(_schema(tool.__name__, tool), tool)]
 
 
-def _methods(kind: type | None) -> list[Named]:
+def _method_schemas(kind: type | None) -> list[Schema]:
     methods = inspect.getmembers(kind, inspect.isfunction) if kind else []
-    return [(name, method) for name, method in methods if name not in NOT_TOOLS and not name.startswith("_")]
+    return [_schema(name, method) for name, method in methods if name not in NOT_TOOLS and not name.startswith("_")]
 
 
-def _schemas(functions: Sequence[Named]) -> dict[str, Schema]:
-    schemas = {}
-    for name, function in functions:
-        if name in schemas:
-            raise ValueError(f"Two tools are called `{name}`. Rename one.")
-        try:
-            schemas[name] = get_json_schema(function)
-        except Exception as error:
-            raise ValueError(
-                f"The tool `{name}` cannot be described to the model: {error}. It needs type hints, and a docstring"
-                " with `Args:`. To keep an environment's method from the model, start its name with `_`."
-            ) from None
-        schemas[name]["function"]["name"] = name  # A method may be an alias of another.
-    return schemas
+def _schema(name: str, function: Callable[..., Any]) -> Schema:
+    try:
+        schema = get_json_schema(function)
+    except Exception as error:
+        raise ValueError(
+            f"The tool `{name}` cannot be described to the model: {error}. It needs type hints, and a docstring"
+            " with `Args:`. To keep an environment's method from the model, start its name with `_`."
+        ) from None
+    schema["function"]["name"] = name  # A method may be an alias of another.
+    return schema
+
+
+def _by_name(schemas: Sequence[Schema]) -> dict[str, Schema]:
+    named = {}
+    for schema in schemas:
+        if (name := schema["function"]["name"]) in named:
+            raise ValueError(f"Two tools are called `{name}`. Rename one, or leave an MCP server's out with `only`.")
+        named[name] = schema
+    return named
 
 
 def _rewards_from(kind: type, environments: list[Any], environment_rewards: list[Any]) -> list[Any]:
