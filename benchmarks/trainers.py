@@ -35,8 +35,11 @@ def run_grpo_lightning(workload: Workload, rows: Rows, meter: Meter, warms_up: b
         peft_config=workload.peft_config(),
         objective=Objective(beta=workload.beta),
         sampling=Sampling(
-            num_generations=workload.num_generations, max_completion_length=workload.max_completion_length
+            num_generations=workload.num_generations,
+            max_completion_length=workload.max_completion_length,
+            max_tool_calling_iterations=workload.max_tool_calling_iterations,
         ),
+        tools=workload.tools,
         learning_rate=workload.learning_rate,
         seed=workload.seed,
         processor_kwargs=PROCESSOR_OPTIONS if workload.has_images else None,
@@ -84,6 +87,7 @@ def run_trl(workload: Workload, rows: Rows, meter: Meter) -> Meter:
             gradient_accumulation_steps=workload.accumulation,
             num_generations=workload.num_generations,
             max_completion_length=workload.max_completion_length,
+            max_tool_calling_iterations=workload.max_tool_calling_iterations,
             beta=workload.beta,
             learning_rate=workload.learning_rate,
             seed=workload.seed,
@@ -99,6 +103,7 @@ def run_trl(workload: Workload, rows: Rows, meter: Meter) -> Meter:
             reward_funcs=meter.reward,
             args=config,
             processing_class=processor,
+            tools=workload.tools,
             train_dataset=datasets.Dataset.from_list(rows),
             peft_config=workload.peft_config(),
             callbacks=[Marks()],

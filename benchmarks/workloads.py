@@ -45,6 +45,8 @@ class Workload:
     seed: int = 0
     shares_examples: bool = False
     has_images: bool = False
+    tools: list[Any] | None = None
+    max_tool_calling_iterations: int | None = None
 
     def peft_config(self) -> LoraConfig | None:
         targets = r".*text_model.*_proj" if self.has_images else "all-linear"

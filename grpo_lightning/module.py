@@ -46,7 +46,7 @@ from grpo_lightning.rollout.types import PromptBatch, Rollout
 from grpo_lightning.teachers import Teacher, VLLMTeacher
 from grpo_lightning.training import hyperparameters, preflight, wiring
 from grpo_lightning.training.checkpoint import RunState
-from grpo_lightning.training.evaluation import Evaluation, predictions
+from grpo_lightning.training.evaluation import Evaluation, note_teacher_gap, predictions
 from grpo_lightning.training.health import Health, check_logprob_gap
 from grpo_lightning.training.hooks import always_runs, complete_overrides
 from grpo_lightning.training.metrics import StepMetrics
@@ -263,17 +263,21 @@ class GRPOModule(L.LightningModule):
         return token_losses(inputs, self.objective)
 
     def validation_step(self, batch: Tensor, batch_idx: int) -> dict[str, Any]:
-        rollout = self._generate_and_score(held_out_prompts(self._run, "val", batch_idx))
-        return {"completions": self._evaluation.update(rollout, self._run, "val", batch_idx)}
+        return self._evaluate("val", batch_idx)
 
     def test_step(self, batch: Tensor, batch_idx: int) -> dict[str, Any]:
-        rollout = self._generate_and_score(held_out_prompts(self._run, "test", batch_idx))
-        return {"completions": self._evaluation.update(rollout, self._run, "test", batch_idx)}
+        return self._evaluate("test", batch_idx)
 
     def predict_step(self, batch: Tensor, batch_idx: int) -> list[dict[str, Any]]:
         """A row for each completion of the batch's test prompts, with its rewards and the data's columns."""
         rollout = self._generate_and_score(held_out_prompts(self._run, "test", batch_idx))
         return predictions(rollout, self._run, batch_idx)
+
+    def _evaluate(self, split: str, batch_idx: int) -> dict[str, Any]:
+        rollout = self._generate_and_score(held_out_prompts(self._run, split, batch_idx))
+        if self._parts.teacher is not None:
+            note_teacher_gap(rollout, self._run, self._policy, self._parts.teacher)
+        return {"completions": self._evaluation.update(rollout, self._run, split, batch_idx)}
 
     # Around each step.
 

@@ -76,8 +76,11 @@ class TorchEngine(Engine):
     def multi_turn(self) -> Iterator[None]:
         """A sharded model is gathered once, and the keys and values of finished turns are kept."""
         with self._ready() as policy:
-            if self._most_rows is None and self._policy.can_continue:
-                self._history = History(round(self._gigabytes(policy) * 1e9) // bytes_per_token(policy.model))
+            # Under a sharded model, a rank cannot choose by itself how many passes its recurrent layers take.
+            is_in_lockstep = policy.state_bytes > 0 and is_sharded(policy.model)
+            if self._most_rows is None and not is_in_lockstep and self._policy.can_continue:
+                token = bytes_per_token(policy.model)
+                self._history = History(round(self._gigabytes(policy) * 1e9) // token, policy.state_bytes // token)
             self._held = policy
             try:
                 yield

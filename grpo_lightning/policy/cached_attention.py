@@ -17,7 +17,7 @@ from grpo_lightning.policy.cache import Cache, Store
 from grpo_lightning.policy.flash import MOST_SEQUENCES, Sequences, attend_to_first, can_flash
 from grpo_lightning.policy.packed import PackedRow
 from grpo_lightning.policy.partial_attention import HIDDEN, Part, attend_part, combined
-from grpo_lightning.policy.recurrent import Mixer
+from grpo_lightning.policy.recurrent import Mixer, State
 from grpo_lightning.policy.split import SplitModel
 from grpo_lightning.policy.tower import Seen
 from grpo_lightning.policy.tree_attention import TreeAttention
@@ -30,10 +30,12 @@ class Known(NamedTuple):
     Attributes:
         places: For the first prompts, where in `layers` their first tokens are.
         layers: Each attention layer's keys and values, as [tokens, heads, head size].
+        states: If there are recurrent layers, each prompt's states after those tokens. Either all have some or none.
     """
 
-    places: Sequence[np.ndarray] = ()
-    layers: Sequence[Sequence[Tensor]] = ()
+    places: Sequence[np.ndarray]
+    layers: Sequence[Sequence[Tensor]]
+    states: Sequence[Sequence[State]] = ()
 
 
 class Prefill(PackedRow):
@@ -58,11 +60,14 @@ class Prefill(PackedRow):
             sources[path[: len(places)]] = places
         sources[ends] = -1
         is_new = sources < 0
-        self.ends, self._new = to_device(np.cumsum(is_new)[ends] - 1, device), None
+        numbers = np.cumsum(is_new) - 1
+        self.ends, self._new = to_device(numbers[ends], device), None
         if not is_new.all():
             self._new, self._old = to_device(np.flatnonzero(is_new), device), to_device(sources.clip(min=0), device)
             self.token_ids, self.positions = self.token_ids[:, self._new], self.positions[:, self._new]
             self.attention = TreeAttention(self.tree, device, is_new)
+            self._paths = [numbers[path[is_new[path]]] for path in self.tree.paths]
+            self._prompt_lengths = list(map(len, self._paths))
             self._images = {place: image for place, image in self._images.items() if is_new[place]}
         copies = (
             np.repeat(slots, lengths),
@@ -87,9 +92,12 @@ class Prefill(PackedRow):
 
     @override
     def mix(self, mixer: Mixer, inputs: Tensor) -> Tensor:
-        segments = self.segments(mixer)
-        (outputs, state), numbers = segments.run(mixer, inputs), to_device(segments.prompt_numbers, inputs.device)
-        for name, store in self._cache.prompt_state(next(self._state_depths), state).items():
+        segments, depth = self.segments(mixer), next(self._state_depths)
+        known = [states[depth] for states in self._known.states]
+        before = {name: torch.stack([one[name] for one in known]) for name in (known[0] if known else ())}
+        outputs, state = segments.run(mixer, inputs, before)
+        numbers = to_device(segments.prompt_numbers, inputs.device)
+        for name, store in self._cache.prompt_state(depth, state).items():
             store.index_copy_(0, self._own_slots, state[name].index_select(0, numbers))
         return outputs
 

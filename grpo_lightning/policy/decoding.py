@@ -183,11 +183,26 @@ class _Queue:
             rows.append(Row(number, self._newest_slot, member))
             self._waiting.popleft()
 
-        for start in range(0, len(arrivals), self._prompts_per_pass):
-            self._prefill(arrivals[start : start + self._prompts_per_pass])
+        for part in self._passes(arrivals):
+            self._prefill(part)
         if rows:
             self._cache.add(rows)
         return [self._last_states[row.slot] for row in rows]
+
+    def _passes(self, arrivals: list[tuple[int, Group]]) -> list[list[tuple[int, Group]]]:
+        passes: list[list[tuple[int, Group]]] = []
+        for arrival in arrivals:
+            if not passes or len(passes[-1]) == self._prompts_per_pass or self._clash(passes[-1][-1][1], arrival[1]):
+                passes.append([])
+            passes[-1].append(arrival)
+        return passes
+
+    def _clash(self, first: Group, second: Group) -> bool:
+        """Whether a recurrent layer would need tokens for one of them that the pass leaves out for the other."""
+        if self._history is None or not self._history.states:
+            return False
+        fewer, more = sorted(len(self._history.find(prompt)) for prompt in (first, second))
+        return fewer < more and (not fewer or fewer < common_length(first.keys, second.keys))
 
     def _prefill(self, arrivals: list[tuple[int, Group]]) -> None:
         slots, prompts = zip(*arrivals, strict=True)
@@ -204,6 +219,7 @@ class _Queue:
         slot, last = self._last_computed
         shared = common_length(last, prompts[0].prompt[:-1])
         if self._history is not None and sum(map(len, places := list(map(self._history.find, prompts)))) >= shared:
-            return Known(places, self._history.layers)
+            states = self._history.states
+            return Known(places, self._history.layers, [states[own[-1]] for own in places if states and len(own)])
         layers = [[store.prompts[slot].transpose(0, 1) for store in stores] for stores in self._cache.layers]
         return Known([np.arange(shared)], layers)

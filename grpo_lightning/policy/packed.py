@@ -75,6 +75,7 @@ class PackedRow(Layout):
         self._groups, self._device = [group for group, _ in members], device
         self.next_positions = [len(group.prompt) for group in self._groups]
         self._segments: Segments | None = None
+        self._paths, self._prompt_lengths = self.tree.paths, list(self.next_positions)
         token_ids, images = np.array(self.tree.token_ids), {}
         targets: list[int] = []
         predictors: list[int] = []
@@ -124,10 +125,9 @@ class PackedRow(Layout):
 
     @override
     def mix(self, mixer: Mixer, inputs: Tensor) -> Tensor:
-        return self.segments(mixer).run(mixer, inputs)[0]
+        return self.segments(mixer).run(mixer, inputs, {})[0]
 
     def segments(self, mixer: Mixer) -> Segments:
         if self._segments is None:
-            lengths = [len(group.prompt) for group in self._groups]
-            self._segments = Segments(self.tree.paths, lengths, self._device, mixer.ranks)
+            self._segments = Segments(self._paths, self._prompt_lengths, self._device, mixer.ranks)
         return self._segments

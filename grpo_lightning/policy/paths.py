@@ -102,13 +102,10 @@ def choose_path(model: nn.Module, try_fast: bool = True, tower: Tower | None = N
 
 def can_continue(model: nn.Module, tower: Tower | None) -> bool:
     """Whether a model on the fast path may decode from the keys of earlier turns. Logs one line if not."""
-    if recurrent_layers(causal_lm(model).config.get_text_config()):
-        obstacle: str | None = "its recurrent layers keep no state between turns"
-    else:
-        groups = _probe_groups(model, tower.vision.reserved_tokens if tower else ())
-        path = Path(plain_logprobs, _decode_second_turn)
-        with evaluating(model), without_gradients(), _widest_precision(model, groups):
-            obstacle = _obstacle(path, model, _with_an_image(groups, tower) if tower else groups, tower)
+    groups = _probe_groups(model, tower.vision.reserved_tokens if tower else ())
+    path = Path(plain_logprobs, _decode_second_turn)
+    with evaluating(model), without_gradients(), _widest_precision(model, groups):
+        obstacle = _obstacle(path, model, _with_an_image(groups, tower) if tower else groups, tower)
     if obstacle:
         name = type(causal_lm(model)).__name__
         rank_zero_only(log.warning)("%s computes all earlier turns again in each turn: %s.", name, obstacle)
@@ -258,7 +255,7 @@ class _Recorder(PackedRow):
 
     @override
     def mix(self, mixer: Mixer, inputs: Tensor) -> Tensor:
-        outputs, state = self.segments(mixer).run(mixer, inputs)
+        outputs, state = self.segments(mixer).run(mixer, inputs, {})
         self.state_bytes += sum(tensor[0].numel() * tensor.element_size() for tensor in state.values())
         return outputs
 

@@ -58,9 +58,11 @@ class Segments:
             for (path, length), number in zip(pairs, self.prompt_numbers, strict=True)
             if len(path) > length
         }
+        owners = {path[length - 1]: number for number, (path, length) in enumerate(pairs)}
+        rests = [(prompt[shared:], 0 if shared else owners[prompt[-1]]) for prompt in prompts]
         levels = [
             [[(prompts[0][:shared], 0)]] if shared else [],
-            [[(prompt[shared:], 0) for prompt in alike] for _, alike in groupby(prompts, key=len)],
+            [list(alike) for _, alike in groupby(rests, key=lambda rest: len(rest[0]))],
             _by_length(list(completions.values())),
         ]
         calls = sum(map(len, levels))
@@ -78,8 +80,11 @@ class Segments:
         computed = np.concatenate([own.flatten() for level in places for own in level])
         self._sources = to_device(np.unique(computed, return_index=True)[1], device)
 
-    def run(self, mixer: Mixer, inputs: Tensor) -> tuple[Tensor, State]:
-        """The layer's outputs for the row [1, tokens, width], and its state after each prompt."""
+    def run(self, mixer: Mixer, inputs: Tensor, before: State) -> tuple[Tensor, State]:
+        """The layer's outputs for the row [1, tokens, width], and its state after each prompt.
+
+        `before` is its state before each sequence's first token in the row. It is empty if they begin there.
+        """
         outputs = []
 
         def call(batch: Batch, parents: State) -> State:
@@ -88,7 +93,7 @@ class Segments:
             outputs.append(output.flatten(0, 1))
             return state
 
-        preamble = call(self._preamble[0], {}) if self._preamble else {}
+        preamble = call(self._preamble[0], before) if self._preamble else before
         states = [call(batch, preamble) for batch in self._prompts]
         prompts = {name: torch.cat([state[name] for state in states]) for name in states[0]}
         for batch in self._completions:

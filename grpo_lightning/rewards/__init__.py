@@ -9,12 +9,14 @@ from grpo_lightning.rewards.builtin import (
     think_answer_format,
     valid_json,
 )
+from grpo_lightning.rewards.code_tests import CodeTests
 from grpo_lightning.rewards.judge import Judge
 from grpo_lightning.rewards.maths import math_answer
 from grpo_lightning.rewards.model import RewardModel
 from grpo_lightning.rewards.reward import Reward
 
 __all__ = [
+    "CodeTests",
     "Judge",
     "Reward",
     "RewardModel",

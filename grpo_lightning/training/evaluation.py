@@ -11,10 +11,15 @@ from typing_extensions import override
 
 from grpo_lightning._common.arguments import require_integer
 from grpo_lightning._common.images import images_of
+from grpo_lightning._common.modes import without_gradients
+from grpo_lightning.distributed.ranks import Ranks
 from grpo_lightning.objective.advantages import advantages
+from grpo_lightning.policy.policy import Policy
 from grpo_lightning.rollout.run import Run
-from grpo_lightning.rollout.types import Rollout, Row, columns_of
-from grpo_lightning.training.metrics import RolloutMetrics, log_all
+from grpo_lightning.rollout.types import Rollout, Row, columns_of, sequences_of
+from grpo_lightning.teachers import Teacher, VLLMTeacher
+from grpo_lightning.training.metrics import TEACHER_GAP, RolloutMetrics, log_all
+from grpo_lightning.training.micro_batches import ONE_TOKEN
 
 
 class PassAtK(Metric):
@@ -80,6 +85,20 @@ class Evaluation(L.Callback):
         log_all(pl_module, values, sync_dist=True)
 
     on_test_epoch_start, on_test_epoch_end = on_validation_epoch_start, on_validation_epoch_end
+
+
+def note_teacher_gap(rollout: Rollout, run: Run, policy: Policy, teacher: Teacher | VLLMTeacher) -> None:
+    """For each token of a held-out rollout, in as many passes as a training step has."""
+    ranks, samples, gaps = run.ranks, [sample for sample in rollout.samples if sample.length], []
+    parts = ranks.size * run.trainer.accumulate_grad_batches
+    for part in range(ranks.rank, parts, ranks.size):
+        own = [samples[index] for index in Ranks(part, parts).share(len(samples))]
+        groups = [sequence for sample in own or [ONE_TOKEN] for sequence in sequences_of(sample)]
+        with without_gradients():
+            logprobs = policy.logprobs(groups, run.sampling.temperature).logprobs.cpu()
+        gap = logprobs - teacher.logprobs(groups, run.sampling.temperature).cpu()
+        gaps += gap.tolist() if own else []
+    rollout.notes.metrics[TEACHER_GAP] = ranks.join(gaps)
 
 
 def predictions(rollout: Rollout, run: Run, batch_idx: int) -> list[Row]:

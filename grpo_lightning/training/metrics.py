@@ -24,6 +24,7 @@ from grpo_lightning.training.micro_batches import MicroBatch
 from grpo_lightning.training.progress_bar import SHOWN_METRICS
 
 LOGPROB_GAP = "sampling/sampling_logp_difference"
+TEACHER_GAP = "distillation/kl"
 STATISTICS = ("mean", "min", "max")
 TOOL_FAILURES = ("malformed", "unknown", "raised", "timeout")
 

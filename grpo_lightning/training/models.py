@@ -82,7 +82,7 @@ class Models:
 
 def add_frozen_models(module: L.LightningModule, parts: Parts) -> list[nn.Module]:
     """As the module's `reward_models` and `teacher_models`, so that every strategy places and shards them."""
-    teachers = [parts.teacher] if isinstance(parts.teacher, Teacher) and module.trainer.state.fn == "fit" else []
+    teachers = [parts.teacher] if isinstance(parts.teacher, Teacher) and module.trainer.state.fn != "predict" else []
     with zero.loading_partitioned(module.trainer):
         models = [[one.load() for one in kind] for kind in (parts.rewards.models, teachers)]
     for name, own in zip(FROZEN_MODELS, models, strict=True):

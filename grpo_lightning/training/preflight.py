@@ -123,7 +123,7 @@ def admit_data(run: Run, stage: str, parts: Parts, val_every_n_steps: int | None
     _check_loaders(run, stage)
     strategies.check_can_shard(run.trainer, run.source.config)
     _ = run.balance_coefficient  # It refuses a coefficient for a model that has no experts.
-    if parts.teacher and stage == "fit":
+    if parts.teacher and stage != "predict":
         _check_teacher(run, parts.teacher, longest)
 
     if parts.agent or run.sampling.stop_strings or run.sampling_for("val").stop_strings:

@@ -9,7 +9,7 @@ from typing_extensions import override
 from grpo_lightning.rollout.run import total_steps
 
 # No loss: centred advantages cancel, so it stays near 0 however well the run goes.
-SHOWN_METRICS = ("reward", "val/reward", "completions/mean_length", "kl", "entropy")
+SHOWN_METRICS = ("reward", "val/reward", "completions/mean_length", "kl", "distillation/kl", "entropy")
 
 
 class StepProgressBar(TQDMProgressBar):

@@ -18,7 +18,7 @@ from grpo_lightning.policy.policy import Policy
 from grpo_lightning.policy.types import TokenLogprobs
 from grpo_lightning.rollout.run import Run
 from grpo_lightning.rollout.types import Rollout, Row, columns_of
-from grpo_lightning.training.metrics import StepMetrics, metrics_by_set
+from grpo_lightning.training.metrics import TEACHER_GAP, StepMetrics, metrics_by_set
 from grpo_lightning.training.micro_batches import ONE_TOKEN, MicroBatch, Plan
 from grpo_lightning.training.step_terms import StepTerms
 
@@ -86,7 +86,7 @@ class Step:
         if objective.distillation_coef:
             teacher = batch.recorded("teacher", device)
             advantages = with_distillation(advantages, teacher, result.logprobs, objective)
-            metrics["distillation/kl"] = result.logprobs.detach() - teacher
+            metrics[TEACHER_GAP] = result.logprobs.detach() - teacher
         return LossInputs(
             logprobs=result.logprobs,
             entropy=result.entropy,

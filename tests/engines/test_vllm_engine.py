@@ -21,6 +21,7 @@ from tests.engines.test_ending import check_cuts
 from tests.oracle import logprobs
 from tests.ranks import RankFailure, on_ranks, spread
 from tests.real_vllm import GAP, LONG_PROMPTS, SMALL, assert_agrees, needs_vllm, train
+from tests.rollout import agents
 from tests.rollout.talking import SAMPLING, chats, talker
 from tests.runs import fit, grpo, prompts, saving, trainer
 
@@ -268,6 +269,22 @@ def test_vllm_loads_the_exports(merge):
         return llm  # Kept alive by the caller: its end would close the process group.
 
     assert alone(lambda: vars(module).setdefault("llm", generate()) is not None)
+
+
+@pytest.mark.parametrize("strategy", [None, "zero3"])
+def test_an_agents_rollout_wakes_vllm_once(strategy):
+    def run():
+        engine, sleeps = VLLMEngine(enable_sleep_mode=True, **SMALL), []
+        watch = LambdaCallback(on_train_start=lambda *_: setattr(engine.llm, "sleep", lambda level: sleeps.append(1)))
+        options = {"agent": agents.wanderer, "sampling": agents.SAMPLING}
+        return *train(
+            real_vllm.model(), engine, options, callbacks=[watch], **spread(strategy) if strategy else {}
+        ), sleeps
+
+    for log, pushes, sleeps in on_ranks(run, 2 if strategy else 1):
+        assert_agrees(log, pushes)
+        assert min(log["episodes/mean_turns"]) > 1
+        assert len(sleeps) == 3
 
 
 def test_tools_stop_strings_and_limits():

@@ -13,7 +13,7 @@ import lightning as L
 import pytest
 import yaml
 
-from grpo_lightning import Objective, Sampling
+from grpo_lightning import Objective, Sampling, VLLMTeacher
 from grpo_lightning.cli import main
 from grpo_lightning.engines import VLLMServerEngine
 from grpo_lightning.engines.server.channels import BroadcastChannel
@@ -24,9 +24,10 @@ from tests import real_vllm, tiny
 from tests.engines.test_ending import check_cuts
 from tests.gpu.devices import Pretend
 from tests.oracle import logprobs
-from tests.ranks import Job, on_ranks, spread
+from tests.ranks import Job, on_ranks, spread, whole_weights
 from tests.real_vllm import GAP, SMALL, SMALL_FLAGS, Server, assert_agrees, free_port, needs_vllm, train
-from tests.runs import Recorder, prompts, saving
+from tests.rollout import agents
+from tests.runs import TOLERANCE, Recorder, fit, grpo, prompts, saving, update_error, weights
 
 pytestmark = needs_vllm
 
@@ -131,6 +132,46 @@ def test_a_4_bit_base_needs_a_4_bit_server_and_gets_only_the_adapter(server, tmp
         quantized.kill()
     assert pushes == 3
     assert max(log["sampling/sampling_logp_difference/mean"]) < BF16_ROUNDING
+
+
+class TestTeacher:
+    """Before any test has pushed other weights to the stock server."""
+
+    @pytest.mark.parametrize("strategy", [None, "zero3"])
+    def test_it_teaches_what_the_model_itself_does(self, servers, strategy):
+        def distil(teacher, **layout):
+            module = agents.playing(agents.wanderer, teacher=teacher, objective=Objective(distillation_coef=0.5))
+            log = fit(module, prompts(val=["1"], max_prompt_length=50), max_steps=3, **layout).logger
+            return whole_weights(module.model), log["distillation/kl"] + log["val/distillation/kl"]
+
+        stock = servers[1]
+        expected, gaps = distil(stock.model)
+        trained, served_gaps = (
+            on_ranks(lambda: distil(stock.url, **spread(strategy)))[0] if strategy else distil(stock.url)
+        )
+        assert update_error(weights(tiny.shallow()), trained, expected) < TOLERANCE
+        assert served_gaps == pytest.approx(gaps, abs=1e-4)
+
+    def test_what_could_not_work_is_refused(self, servers):
+        ours, stock = servers
+        swapped = tiny.tokenizer([*tiny.VOCABULARY[:-3], " ", "+", "?"])
+        longer = tiny.tokenizer([*tiny.VOCABULARY, "x"])
+        for teacher, options, message in [
+            (stock.url, {"tokenizer": swapped}, r"the id 21 is ' ' for the policy and '\+' for the teacher"),
+            (stock.url, {"tokenizer": longer, "model": tiny.shallow(vocab_size=25)}, "the id 24 is 'x'"),
+            (VLLMTeacher(stock.url, model="other"), {}, "one of those that"),
+            (ours.url, {}, "refused the API key"),
+            (VLLMTeacher(f"http://127.0.0.1:{free_port()}", timeout=0), {}, "No vLLM server answered"),
+        ]:
+            with pytest.raises((ValueError, ServerError), match=message):
+                fit(grpo(teacher=teacher, objective=Objective(distillation_coef=1.0), **options))
+
+
+def test_an_agent(server):
+    engine = VLLMServerEngine(server.url, api_key=KEY)
+    options = {"agent": agents.wanderer, "sampling": agents.SAMPLING}
+    data = prompts(prompts_per_step=2, max_prompt_length=100)
+    assert_agrees(*on_ranks(lambda: train(server.model, engine, options, data, **spread("ddp")))[0])
 
 
 @pytest.mark.parametrize("lora", [False, True])

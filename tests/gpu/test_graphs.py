@@ -3,6 +3,7 @@
 import copy
 import random
 from contextlib import contextmanager
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -19,7 +20,7 @@ from grpo_lightning.policy.types import Capacity
 from tests import pretend_cuda, tiny
 from tests.gpu.devices import ON_ONE_GPU
 from tests.gpu.test_training import TOLERANCES, ZERO, run
-from tests.oracle import Oracle
+from tests.oracle import Oracle, logprobs
 from tests.ranks import whole_weights
 from tests.runs import LEARNING_RATE, SAMPLING, Recorder, fit, grpo, prompts, saving, update_error, weights
 from tests.test_endings import logged
@@ -174,6 +175,32 @@ def test_a_larger_graph_serves_the_later_turns_of_an_episode(pretend):
     captures, on_the_larger, on_its_own = pretend.run(turns)
     assert captures == 0
     assert on_the_larger == on_its_own
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("family", ["qwen3", "gemma3_text", "qwen3_5_text"])
+def test_later_turns_read_the_keys_of_earlier_ones(gpu, family, dtype):
+    def turns(engine):
+        requests = [Request(one.prompt, [seed], 5) for one in REQUESTS for seed in one.seeds]
+        for _ in range(2):
+            replies = zip(requests, sample(engine, requests, dtype=dtype), strict=True)
+            requests = [replace(one, prompt=[*one.prompt, *reply.token_ids, 7, 8]) for one, reply in replies]
+        return requests, sample(engine, requests, dtype=dtype)
+
+    def both():
+        engine = engine_for(tiny.model(family))
+        with torch.autocast("cuda", dtype, enabled=dtype is not None), engine.multi_turn():
+            requests, kept = turns(engine)
+            assert {engine._new_length(replace(one, prompt=[*one.prompt, 0, 0])) for one in requests} == {2}
+        assert engine._graphs.is_on
+        with torch.no_grad():
+            model = tiny.model(family).eval()
+            return kept, [
+                logprobs(model, one.prompt, own.token_ids).tolist() for one, own in zip(requests, kept, strict=True)
+            ]
+
+    for completion, expected in zip(*gpu.run(both), strict=True):
+        assert completion.logprobs == pytest.approx(expected, abs=0.1 if dtype else 1e-4)
 
 
 def test_a_bound_that_is_enough_without_graphs_is_enough_with_them(gpu):
