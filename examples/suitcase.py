@@ -17,28 +17,38 @@ from grpo_lightning.callbacks import CompletionLogger
 
 ROUNDS = 4
 HELD_OUT = 12
-RULES = [{"role": "system", "content": "You list everything that is in the suitcase, and say nothing else."}]
 
 
 async def suitcase(policy: AgentPolicy, prompt: list[dict[str, Any]], things: list[str]) -> float:
     """Plays one game, and returns the share of the rounds that the model got right."""
     chat = list(prompt)
     for packed in range(1, ROUNDS + 1):
-        reply = await policy.generate(chat, max_tokens=20)
-        named = [word for word in re.findall(r"\w+", reply.text.lower()) if word in ITEMS]
-        if named != things[:packed]:
+        reply = await policy.generate(chat, max_tokens=12)
+        if re.findall(r"\w+", reply.text.lower()) != things[:packed]:
             return (packed - 1) / ROUNDS
         chat += [reply.message, *map(packs, things[packed : packed + 1])]
     return 1.0
 
 
 def packs(thing: str) -> dict[str, str]:
-    return {"role": "user", "content": f"I put the {thing} in the suitcase. What is in it now?"}
+    return {"role": "user", "content": f"Add the {thing}."}
+
+
+def opening(thing: str) -> list[dict[str, str]]:
+    """One worked game lets so small a model get a later round right now and then, which is all that GRPO needs."""
+    start = "Take an empty suitcase. Add the {}."
+    return [
+        {"role": "user", "content": start.format("hammer")},
+        {"role": "assistant", "content": "hammer"},
+        packs("sock"),
+        {"role": "assistant", "content": "hammer, sock"},
+        {"role": "user", "content": start.format(thing)},
+    ]
 
 
 def games(items: list[str], count: int) -> list[dict[str, Any]]:
     draws = [random.Random(number).sample(items, ROUNDS) for number in range(count)]
-    return [{"prompt": [*RULES, packs(things[0])], "things": things} for things in draws]
+    return [{"prompt": opening(things[0]), "things": things} for things in draws]
 
 
 def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", steps: int = 20) -> None:
@@ -46,7 +56,7 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", steps: int = 20) ->
         model,
         rewards=[],
         agent=suitcase,
-        sampling=Sampling(max_completion_length=100),
+        sampling=Sampling(max_completion_length=64),
         peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"),
         learning_rate=3e-4,
     )

@@ -1,50 +1,26 @@
 """The tools of a server that speaks the Model Context Protocol."""
 
 import asyncio
-import atexit
 import inspect
 import json
 import keyword
 import os
-import re
-import shlex
-import shutil
-import sys
 import weakref
-from collections import deque
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import Callable
 from concurrent import futures
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from grpo_lightning._common import secrets
-from grpo_lightning._common.arguments import require_number
-from grpo_lightning.rewards.background import start_daemon
-
-SECRET_NAME = re.compile("key|token|secret|pass|auth|cookie|credential", re.IGNORECASE)
-# The MCP client takes up to 6.5 s to kill a server that does not stop by itself.
-CLOSING_SECONDS = 10
-# Runs between us and a server, because no exit handler runs in a forked rank or a killed process, and a busy server
-# does not notice that its input has ended. The MCP client makes it the leader of a new process group.
-WATCHER = """
-import os, signal, subprocess, sys, time
-server = subprocess.Popen(sys.argv[2:])
-os.close(0)
-os.close(1)
-while server.poll() is None and os.getppid() == int(sys.argv[1]):
-    time.sleep(0.05)
-try:
-    server.wait(1)
-finally:
-    os.killpg(os.getpid(), signal.SIGKILL)
-"""
-
-# By process, because a fork has no threads. This is not the loop of async agents, which could not wait for it.
-_loops: dict[int, asyncio.AbstractEventLoop] = {}
-# A fork keeps its parent's entries: collecting them would close what the parent still uses.
-_open: set["_Connection"] = set()
+from grpo_lightning.rollout.mcp_connection import (
+    CLOSING_SECONDS,
+    Connection,
+    Server,
+    is_list_of_text,
+    start_closing,
+    submit,
+)
 
 
 class ToolError(RuntimeError):
@@ -79,12 +55,12 @@ class MCPTools:
         only: list[str] | None = None,
         start_timeout: float = 60.0,
     ) -> None:
-        self._server = _Server(command, url, dict(env or {}), dict(headers or {}), start_timeout)
-        if only is not None and not _is_list_of_text(only):
+        self._server = Server(command, url, dict(env or {}), dict(headers or {}), start_timeout)
+        if only is not None and not is_list_of_text(only):
             raise TypeError(f"`only` must be a list of one or more names of tools, not {only!r}.")
         self._prepare()
         try:
-            listed = _submit(self._list()).result()
+            listed = submit(self._list()).result()
             if not listed:
                 raise ValueError(f"The MCP server {self._server} has no tools.")
             if missing := [name for name in only or () if name not in listed]:
@@ -99,7 +75,7 @@ class MCPTools:
         """Call one of the tools on offer, from any event loop. Return its answer as text, or raise its error."""
         if name not in (offered := [schema["function"]["name"] for schema in self.schemas]):
             raise ValueError(f"There is no tool {name!r}. There are: {', '.join(offered)}.")
-        result = await asyncio.wrap_future(_submit(self._call(name, arguments)))
+        result = await asyncio.wrap_future(submit(self._call(name, arguments)))
         text = self._server.without_secrets(_text_of(result))
         if result.is_error:
             raise ToolError(text)
@@ -107,7 +83,7 @@ class MCPTools:
 
     def close(self) -> None:
         """Disconnect, and stop a server that `command` started. A later call connects again."""
-        futures.wait(_start_closing(self._connections), CLOSING_SECONDS)
+        futures.wait(start_closing(self._connections), CLOSING_SECONDS)
 
     def __repr__(self) -> str:
         return f"MCPTools({self._server})"
@@ -122,13 +98,13 @@ class MCPTools:
     def _prepare(self) -> None:
         secrets.remember([self._server.command, self._server.url, self._server.env])
         secrets.remember(self._server.secret_values(), "secret")
-        self._connections: dict[int, _Connection] = {}
-        weakref.finalize(self, _start_closing, self._connections)
+        self._connections: dict[int, Connection] = {}
+        weakref.finalize(self, start_closing, self._connections)
 
-    async def _connected(self) -> "_Connection":
+    async def _connected(self) -> "Connection":
         connection = self._connections.get(os.getpid())
         if connection is None or not connection.is_usable:
-            connection = self._connections[os.getpid()] = _Connection(self._server)
+            connection = self._connections[os.getpid()] = Connection(self._server)
         await connection.wait_until_open()
         return connection
 
@@ -160,204 +136,6 @@ async def _call_by_keywords(tools: MCPTools, name: str, /, **arguments: Any) -> 
     return await tools.call(name, arguments)
 
 
-@dataclass(frozen=True, repr=False)
-class _Server:
-    """How to reach a server. No message quotes these values, which may be secret."""
-
-    command: list[str] | None
-    url: str | None
-    env: dict[str, str]
-    headers: dict[str, str]
-    start_timeout: float
-
-    def __post_init__(self) -> None:
-        if (self.command is None) == (self.url is None):
-            raise ValueError("MCPTools needs either a `command` that starts the server or its `url`, and not both.")
-        if self.command is not None and not _is_list_of_text(self.command):
-            raise TypeError('`command` must be a list of strings, as in ["python", "server.py"]. An address is `url=`.')
-        if self.url is not None and not str(self.url).startswith(("http://", "https://")):
-            raise ValueError("`url` must start with http:// or https://.")
-        if (self.env and self.url) or (self.headers and self.command):
-            raise ValueError("`env` goes only with `command`, and `headers` go only with `url`.")
-        for name, value in (self.env | self.headers).items():
-            if not isinstance(value, str):
-                raise TypeError(f"The value of {name} must be a string, not {type(value).__name__}.")
-            if self.headers and not (value.isascii() and value.isprintable()):
-                raise ValueError(f"The header {name} must be ASCII text without a line break.")
-        require_number("start_timeout", self.start_timeout, above=0)
-        if self.command and not shutil.which(self.command[0], path=self.env.get("PATH")):
-            raise FileNotFoundError(f"The MCP server {self} cannot start, because its program was not found.")
-        try:
-            from mcp.shared.exceptions import SessionNotFoundError  # noqa: F401
-        except ImportError as error:
-            raise ImportError('MCPTools needs mcp 2.4 or later. Install it with `pip install "mcp>=2.4"`.') from error
-
-    def __repr__(self) -> str:
-        return f"`{secrets.scrubbed_options(self.url or shlex.join(self.command or ()))}`"
-
-    def secret_values(self) -> list[str]:
-        values = [value for name, value in (self.env | self.headers).items() if SECRET_NAME.search(name)]
-        # The last word is the token of "Bearer TOKEN".
-        return [part for value in values for part in (value, value.rpartition(" ")[2]) if len(part) >= secrets.SHORTEST]
-
-    def without_secrets(self, answer: str) -> str:
-        """Completions are logged. `secrets.scrubbed` would also change harmless text that looks like a key."""
-        for secret in self.secret_values():
-            answer = answer.replace(secret, secrets.HIDDEN)
-        return answer
-
-
-class _Connection:
-    """One task holds it from start to end, as the MCP client demands. It is used only on this module's event loop."""
-
-    def __init__(self, server: _Server) -> None:
-        self.process, self.is_usable = os.getpid(), True
-        self.tools: dict[str, Any] = {}
-        self._server = server
-        self._client: Any = None
-        self._failure = "the connection was closed"
-        self._calls_under_way = 0
-        self._last_lines: deque[str] = deque(maxlen=10)
-        self._has_settled, self._should_close, self._has_exited = asyncio.Event(), asyncio.Event(), asyncio.Event()
-        self._task = asyncio.create_task(self._hold())
-        _open.add(self)
-
-    async def wait_until_open(self) -> None:
-        await self._has_settled.wait()
-        if self._client is None:
-            output = f" Its last output was:\n{''.join(self._last_lines)}" if self._last_lines else ""
-            raise ConnectionError(f"Could not connect to the MCP server {self._server}: {self._failure}.{output}")
-
-    async def call(self, name: str, arguments: dict[str, Any]) -> Any:
-        from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
-
-        self._calls_under_way += 1
-        try:
-            return await self._client.call_tool(name, arguments)
-        except SessionNotFoundError:
-            self.is_usable = False
-            raise
-        except ConnectionClosedError:
-            if self._server.command:  # Over HTTP, the next request may well succeed.
-                self.is_usable = False
-            raise ConnectionError("The connection to the tool's server was lost.") from None
-        finally:
-            self._calls_under_way -= 1
-            if not self.is_usable and not self._calls_under_way:
-                self._should_close.set()
-
-    async def close(self) -> None:
-        if self.is_usable and self._client is None:
-            self._task.cancel()
-        self._stop()
-        await asyncio.wait([self._task])
-
-    def _stop(self) -> None:
-        self.is_usable = False
-        self._should_close.set()
-
-    async def _hold(self) -> None:
-        from mcp import Client
-
-        limit = asyncio.timeout(self._server.start_timeout)
-        try:
-            transport = self._over_stdio(self._server.command) if self._server.command else self._over_http()
-            async with limit, Client(transport, cache=None, validate_tool_results=False) as client:
-                self.tools = await _all_tools(client)
-                limit.reschedule(None)
-                self._client = client
-                self._has_settled.set()
-                await self._should_close.wait()
-        except Exception as error:
-            too_slow = f"it did not list its tools within `start_timeout`, which is {self._server.start_timeout:g} s"
-            self._failure = too_slow if limit.expired() else secrets.scrubbed(_reason_for(error))
-        finally:
-            self.is_usable = False
-            self._has_settled.set()
-            _open.discard(self)
-
-    @asynccontextmanager
-    async def _over_http(self) -> AsyncIterator[Any]:
-        import httpx2
-        from mcp.client.streamable_http import streamable_http_client
-
-        async def check_access(response: httpx2.Response) -> None:
-            if response.status_code in (401, 403):
-                refusals.append(response.status_code)
-
-        refusals: list[int] = []
-        # `tool_timeout` and `tool_concurrency` are the only limits on calls.
-        http = httpx2.AsyncClient(
-            headers={name: value.strip() for name, value in self._server.headers.items()},
-            timeout=None,
-            limits=httpx2.Limits(max_connections=None),
-            event_hooks={"response": [check_access]},
-        )
-        transport = streamable_http_client(str(self._server.url), http_client=http, keep_open_on_network_error=True)
-        try:
-            async with http, transport as streams:
-                yield streams
-        except Exception as error:
-            if refusals:  # The MCP client's own error leaves the status out.
-                raise PermissionError(f"it answered with HTTP status {refusals[-1]}. Check `headers`") from error
-            raise
-
-    @asynccontextmanager
-    async def _over_stdio(self, command: list[str]) -> AsyncIterator[Any]:
-        from mcp import StdioServerParameters, stdio_client
-
-        arguments = ["-I", "-S", "-c", WATCHER, str(os.getpid()), *command]
-        watched = StdioServerParameters(command=sys.executable, args=arguments, env=self._server.env)
-        reading, writing = os.pipe()
-        start_daemon(partial(self._pass_output_on, reading, asyncio.get_running_loop()), "mcp-output")
-        try:
-            async with AsyncExitStack() as stack:
-                with os.fdopen(writing, "w") as errors:
-                    streams = await stack.enter_async_context(stdio_client(watched, errors))
-                yield streams
-        finally:
-            with suppress(TimeoutError):  # Its last lines say why it failed.
-                await asyncio.wait_for(self._has_exited.wait(), 1)
-
-    def _pass_output_on(self, descriptor: int, loop: asyncio.AbstractEventLoop) -> None:
-        """Shows the server's standard error without secrets. Its end is how we learn that an idle server has died."""
-        with os.fdopen(descriptor, errors="replace") as output:
-            for line in map(secrets.scrubbed, output):
-                loop.call_soon_threadsafe(self._last_lines.append, line)
-                with suppress(OSError, ValueError):  # The server would block if we stopped reading.
-                    sys.stderr.write(line)
-        loop.call_soon_threadsafe(self._stop)
-        loop.call_soon_threadsafe(self._has_exited.set)
-
-
-def _submit(work: Coroutine[Any, Any, Any]) -> futures.Future[Any]:
-    process = os.getpid()
-    if process not in _loops:
-        loop = asyncio.new_event_loop()
-        if _loops.setdefault(process, loop) is loop:  # Threads may race to here, and only one wins.
-            start_daemon(loop.run_forever, "mcp")
-        else:
-            loop.close()
-    return asyncio.run_coroutine_threadsafe(work, _loops[process])
-
-
-def _start_closing(connections: dict[int, _Connection]) -> list[futures.Future[None]]:
-    own = connections.get(os.getpid())
-    return [_submit(own.close())] if own in _open and own else []
-
-
-@atexit.register
-def _close_all() -> None:
-    futures.wait([_submit(one.close()) for one in _open.copy() if one.process == os.getpid()], CLOSING_SECONDS)
-
-
-async def _all_tools(client: Any) -> dict[str, Any]:
-    pages = [await client.list_tools()]
-    while pages[-1].next_cursor:
-        pages.append(await client.list_tools(cursor=pages[-1].next_cursor))
-    return {tool.name: tool for page in pages for tool in page.tools}
-
-
 def _schema_of(tool: Any) -> dict[str, Any]:
     parameters = tool.input_schema | {"properties": tool.input_schema.get("properties") or {}}
     function = {"name": tool.name, "description": tool.description or "", "parameters": parameters}
@@ -374,13 +152,3 @@ def _text_of_part(part: Any) -> str:
     if part.type == "resource_link":
         return str(part.uri)
     return getattr(part.resource if part.type == "resource" else part, "text", f"[{part.type} left out]")
-
-
-def _reason_for(error: BaseException) -> str:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return (str(error) or type(error).__name__).rstrip(".")
-
-
-def _is_list_of_text(value: object) -> bool:
-    return isinstance(value, list | tuple) and bool(value) and all(isinstance(member, str) for member in value)
