@@ -1,20 +1,22 @@
 """The callbacks in projects that do not use GRPOModule."""
 
 import math
+import re
 import runpy
 import sys
 from operator import itemgetter
+from pathlib import Path
 
 import pytest
 import torch
 from transformers import AutoModelForSequenceClassification
 
-from examples import shelves
+from examples import distill, shelves, suitcase
 from examples.dpo import DPO
 from grpo_lightning import RewardModel
 from tests import tiny
 from tests.ranks import on_ranks, spread, whole_weights
-from tests.rollout.test_episodes import byte_tokenizer
+from tests.rollout.test_episodes import Talk, byte_tokenizer
 from tests.runs import TOLERANCE, fit, grpo, trainer, update_error, weights
 
 
@@ -99,3 +101,38 @@ def test_the_multi_turn_example(capsys):
     byte_tokenizer().save_pretrained("bytes")
     shelves.main("bytes", steps=1)
     assert "Held-out reward: 0.000 before" in capsys.readouterr().out
+
+
+def test_the_game_and_the_distillation(capsys):
+    words = byte_tokenizer()
+    for seed, folder in enumerate(("student", "teacher")):
+        tiny.shallow(seed=seed, vocab_size=264, max_position_embeddings=1024, eos_token_id=0).save_pretrained(folder)
+        words.save_pretrained(folder)
+    suitcase.main("student", steps=1)
+    assert "Held-out reward: 0.000 before" in capsys.readouterr().out
+    for teacher in ("student", "teacher"):
+        distill.main("student", teacher, steps=1)
+    to_itself, to_another = map(float, re.findall(r"token: (\S+) before", capsys.readouterr().out))
+    assert to_itself == 0 < to_another
+
+
+@pytest.mark.parametrize(("right", "reward"), [(0, 0), (2, 0.5), (4, 1)])
+def test_the_games_reward_is_the_share_of_the_rounds(right, reward):
+    [game] = suitcase.games(shelves.ITEMS, 1)
+    turns = [", ".join(game["things"][:packed]) for packed in range(1, right + 1)]
+    assert Talk(*turns, tools=(), rewards=[], agent=suitcase.suitcase, rows=[game]).metrics["val/reward"] == reward
+
+
+@pytest.mark.parametrize(
+    ("page", "name", "reward"), [("agents", "guessing", 0.5), ("agents", "answering", 0), ("tools", "Riddle", 0.5)]
+)
+def test_the_manuals_agents(page, name, reward):
+    text = (Path(__file__).parents[1] / f"docs/{page}.md").read_text()
+    [code] = [block for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL) if f" {name}" in block]
+    exec(code.partition("module =")[0], names := {})
+    rows, option = (
+        [{"prompt": tiny.chat("Guess."), "secret": "sky", "answer": "sky"}],
+        "environment_factory" if name == "Riddle" else "agent",
+    )
+    metrics = Talk("sea", "sky", tools=(), rewards=[], rows=rows, **{option: names[name]}).metrics
+    assert (metrics[f"val/rewards/{name}/mean"], metrics["val/episodes/failure_frequency"]) == (reward, 0)

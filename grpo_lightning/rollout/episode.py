@@ -26,6 +26,9 @@ class LimitReached(Exception):
     An agent may catch it and return a reward. If it does not, the episode counts as cut off, and not as failed.
     """
 
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+
 
 @dataclass(frozen=True)
 class Limits:
