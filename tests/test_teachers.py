@@ -170,6 +170,26 @@ def test_what_could_not_work_is_refused(options, message):
         fit(grpo(**{"teacher": copy.deepcopy(SHARED), "objective": DISTIL} | options))
 
 
+def test_a_teacher_alone_is_validated_and_reported(model_folder, teacher_folder, capsys, monkeypatch):
+    options = {"rewards": [], "teacher": teacher_folder, "objective": {"distillation_coef": 1.0}}
+    model = options | {"model": model_folder, "sampling": {"num_generations": 1, "max_completion_length": 4}}
+    run_commands(model, monkeypatch, ["report", "run"], val="prompts.jsonl")
+    assert "Reward models and teacher" in capsys.readouterr().out
+    assert "KL from the teacher" in (page := Path("run/report.html").read_text())
+    assert "0 steps" not in page
+    assert "val/distillation/kl" in Path("run/metrics.csv").read_text()
+
+
+def run_commands(model, monkeypatch, last, **data):
+    Path("prompts.jsonl").write_text('{"prompt": "1+2"}\n{"prompt": "34"}\n')
+    run = {"max_steps": 1, "accelerator": "cpu", "default_root_dir": "run"}
+    config = {"model": model, "data": {"train": "prompts.jsonl"} | data, "trainer": run}
+    Path("run.yaml").write_text(yaml.safe_dump(config))
+    for command in (["check", "--config", "run.yaml"], ["fit", "--config", "run.yaml"], last):
+        monkeypatch.setattr(sys, "argv", ["grpo-lightning", *command])
+        main()
+
+
 @pytest.mark.parametrize("has_options", [False, True])
 def test_a_teacher_and_an_agent_on_the_command_line(has_options, model_folder, teacher_folder, capsys, monkeypatch):
     with_options = {"class_path": "grpo_lightning.Teacher", "init_args": {"model": teacher_folder, "fast_path": False}}
@@ -181,16 +201,7 @@ def test_a_teacher_and_an_agent_on_the_command_line(has_options, model_folder, t
         "objective": {"distillation_coef": 1.0},
         "sampling": {"num_generations": 2, "max_completion_length": 16},
     }
-    Path("prompts.jsonl").write_text('{"prompt": "1+2"}\n{"prompt": "34"}\n')
-    run = {"max_steps": 1, "accelerator": "cpu", "default_root_dir": "run"}
-    Path("run.yaml").write_text(yaml.safe_dump({"model": model, "data": {"train": "prompts.jsonl"}, "trainer": run}))
-    for command in (
-        ["check", "--config", "run.yaml"],
-        ["fit", "--config", "run.yaml"],
-        ["export", "--ckpt_path=run", "--dirpath=out"],
-    ):
-        monkeypatch.setattr(sys, "argv", ["grpo-lightning", *command])
-        main()
+    run_commands(model, monkeypatch, ["export", "--ckpt_path=run", "--dirpath=out"])
     assert "wanderer: 0." in capsys.readouterr().out
     assert "distillation/kl" in next(Path("run").rglob("metrics.csv")).read_text()
     assert Path("out/model.safetensors").exists()

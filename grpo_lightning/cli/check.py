@@ -11,6 +11,7 @@ from typing_extensions import override
 
 from grpo_lightning._common.tables import print_table, visible
 from grpo_lightning._compat.lightning import leave_fit
+from grpo_lightning.checkpoint_io.weights import FROZEN_MODELS
 from grpo_lightning.cli.memory import estimate
 from grpo_lightning.data import PromptDataModule
 from grpo_lightning.engines import TorchEngine, VLLMEngine
@@ -77,6 +78,7 @@ class _Trial(L.Callback):
                 prompt_length=len(prompt_ids),
                 sampling=pl_module.sampling,
                 has_reference=pl_module.objective.beta > 0,
+                frozen_models=[child for name, child in pl_module.named_children() if name in FROZEN_MODELS],
             )
         text = pl_module.tokenizer.decode(prompt_ids)
         print(f"\nThe first prompt, as the model gets it, in {len(prompt_ids)} tokens:\n\n{visible(text)}\n")
@@ -110,4 +112,5 @@ def _remarks(rollout: Rollout) -> list[str]:
         shown = ", ".join("-" if math.isnan(score) else f"{score:.3g}" for score in scores[0].tolist())
         remarks.append(f"{name}: {shown}{' (all the same, which teaches nothing)' if torch.all(tied(scores)) else ''}")
     cut_off = sum(sample.truncated for sample in rollout.samples)
-    return [*remarks, f"{cut_off} of {len(rollout.samples)} completions were cut off at `max_completion_length`."]
+    limits = "`max_completion_length`" + " or `max_turns`" * any(sample.turns > 1 for sample in rollout.samples)
+    return [*remarks, f"{cut_off} of {len(rollout.samples)} completions were cut off at {limits}."]

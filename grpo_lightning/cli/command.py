@@ -3,6 +3,7 @@
 import atexit
 import inspect
 import io
+import math
 import os
 import pkgutil
 import shlex
@@ -244,7 +245,7 @@ class GRPOCommand(LightningCLI):
         lines = ["", f"Trained for {steps} steps."]
         if self._record.restored_at == steps:
             lines = ["", f"Nothing was trained: this run had already finished its {steps} steps."]
-        if steps in held_out:
+        if not math.isnan(held_out.get(steps, math.nan)):
             before = f"{held_out[0]:.3f} before, " if 0 in held_out else ""
             lines.append(f"Held-out reward: {before}{held_out[steps]:.3f} after")
         lines += [f"Model: {callback.dirpath}" for callback in trainer.callbacks if isinstance(callback, HFExport)]

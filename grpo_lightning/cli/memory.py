@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import torch
 from peft import PeftModel
-from torch import Tensor
+from torch import Tensor, nn
 
 from grpo_lightning._common.models import causal_lm, vocabulary_size
 from grpo_lightning.engines import Sampling, TorchEngine, VLLMEngine
@@ -29,6 +29,7 @@ def estimate(
     prompt_length: int,
     sampling: Sampling,
     has_reference: bool,
+    frozen_models: Iterable[nn.Module] = (),
 ) -> dict[str, int]:
     """Bytes at the peak, by what holds them, under AdamW. The libraries and the allocator's slack come on top."""
     model, size, length = policy.model, sampling.num_generations, sampling.max_completion_length
@@ -39,6 +40,8 @@ def estimate(
         "The reference": weights if has_reference and not isinstance(model, PeftModel) else 0,
         "Gradients and optimizer": 3 * trained,
     }
+    if frozen := _bytes(parameter for other in frozen_models for parameter in other.parameters()):
+        always["Reward models and teacher"] = frozen
 
     completions = math.ceil(prompts * size / passes)
     logits = completions * length * vocabulary_size(model)

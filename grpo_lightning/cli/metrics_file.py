@@ -67,10 +67,7 @@ class MetricsFile(Logger):
     def forget_validation(self, step: int) -> None:
         """The baseline is at step 0 too, but in no epoch."""
         if self._path.exists():
-            rows = self.rows()
-            self._rewrite(
-                [row for row in rows if not (int(row["step"]) == step and row.get("val/reward") and row.get("epoch"))]
-            )
+            self._rewrite([row for row in self.rows() if not (int(row["step"]) == step and _is_validation(row))])
 
     def _columns(self) -> list[str]:
         if not self._path.exists():
@@ -107,3 +104,7 @@ class MetricsFile(Logger):
             writer.writeheader()
             writer.writerows(rows)
         draft.replace(self._path)
+
+
+def _is_validation(row: dict[str, Any]) -> bool:
+    return bool(row.get("epoch")) and any(value for name, value in row.items() if name and name.startswith("val/"))

@@ -41,7 +41,7 @@ def report(run: Path, output: Path | None = None) -> None:
     samples = _early_and_late(folder.completions)
     page = environment.from_string(files(__package__).joinpath("report.html").read_text(encoding="utf-8")).render(
         name=folder.path.resolve().name,
-        steps=1 + max(curves.get("reward", ([-1], []))[0]),
+        steps=1 + max(curves.get("reward", curves.get("completions/mean_length", ([-1], [])))[0]),
         held_out=curves.get("val/reward", ([], []))[1],
         charts={title: base64.b64encode(chart(lines)).decode() for title, lines in _charts(curves) if lines},
         samples=samples,
@@ -78,13 +78,16 @@ def _charts(curves: dict[str, Curve]) -> Iterator[tuple[str, dict[str, Curve]]]:
         if name.startswith("rewards/") and name.endswith("/mean"):
             yield f"Reward: {name.removeprefix('rewards/').removesuffix('/mean')}", both(name)
     yield "KL from the reference", lines(training="kl")
+    yield "KL from the teacher", both("distillation/kl")
+    yield "Turns in an episode", both("episodes/mean_turns")
+    yield "Episodes that failed", both("episodes/failure_frequency")
     yield "Entropy", lines(training="entropy")
     yield "Tokens per completion", both("completions/mean_length")
     yield (
         "Shares that teach little",
         lines(**{"tied groups": "frac_reward_zero_std", "cut off": "completions/clipped_ratio"}),
     )
-    phases = lines(**{phase: f"time/{phase}" for phase in PHASES})
+    phases = lines(**{phase: f"time/{phase}" for phase in (*PHASES, "teacher")})
     yield "Seconds per phase", {phase: curve for phase, curve in phases.items() if any(curve[1])}
 
 

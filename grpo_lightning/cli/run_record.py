@@ -17,7 +17,7 @@ class RunRecord(L.Callback):
     """Writes to the folder only once a run is known to start, so that a mistyped command changes nothing there.
 
     Attributes:
-        held_out: The held-out reward, by the number of optimizer steps taken.
+        held_out: The held-out reward, by the number of optimizer steps taken. It is NaN with a teacher alone.
         restored_at: The step of the checkpoint that the run continued from.
     """
 
@@ -64,7 +64,7 @@ class RunRecord(L.Callback):
             if trainer.num_sanity_val_steps != math.inf:
                 return  # A part of the prompts is no baseline.
             self._baseline = {name: float(value) for name, value in trainer.callback_metrics.items()}
-        self.held_out[trainer.global_step] = float(trainer.callback_metrics["val/reward"])
+        self.held_out[trainer.global_step] = float(trainer.callback_metrics.get("val/reward", math.nan))
 
     @override
     def state_dict(self) -> dict[str, Any]:

@@ -112,7 +112,7 @@ class VLLMEngine(Engine, WeightReceiver):
             yield
         finally:
             self._stays_awake = False
-        if not self._asleep:
+        if "weights" not in self._asleep:
             self._sleep()
 
     def _sleep(self) -> None:

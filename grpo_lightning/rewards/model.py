@@ -16,7 +16,7 @@ from transformers import AutoModelForSequenceClassification, PreTrainedModel, Pr
 
 from grpo_lightning._common.arguments import require_integer, require_number
 from grpo_lightning._common.images import count_image_parts
-from grpo_lightning._common.messages import Prompt, text_in, whole_chat
+from grpo_lightning._common.messages import Message, Prompt, is_prefill, text_in, whole_chat
 from grpo_lightning._common.models import causal_lm
 from grpo_lightning._common.modes import evaluating, without_cudnn_attention, without_gradients
 from grpo_lightning.distributed import fsdp
@@ -116,7 +116,7 @@ class RewardModel:
         if isinstance(prompt, str):
             text, adds_specials = prompt + completion, lacks_bos(tokenizer, prompt)
         elif tokenizer.chat_template:
-            text, adds_specials = self._template.render(whole_chat(prompt, completion)), False
+            text, adds_specials = self._template.render(_alternating(whole_chat(prompt, completion))), False
         else:
             text, adds_specials = "\n\n".join(map(text_in, whole_chat(prompt, completion))), True
 
@@ -154,3 +154,13 @@ class RewardModel:
             if wanted in (index, name):
                 return index
         raise ValueError(f"The reward model `{self.name}` needs `label` to be one of {labels}, not {self._label!r}.")
+
+
+def _alternating(chat: list[Message]) -> list[Message]:
+    """An agent can ask for several replies in a row, and many templates refuse two that are not one message."""
+    joined: list[Message] = []
+    for message in chat:
+        if joined and message["role"] == "assistant" and is_prefill(joined):
+            message = message | {"content": f"{text_in(joined.pop())}\n\n{text_in(message)}"}
+        joined.append(message)
+    return joined

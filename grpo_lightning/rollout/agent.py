@@ -72,18 +72,22 @@ class AgentPlayer:
     policy: AgentPolicy
     row: Mapping[str, Any]
     seed: int
-    failures: type[BaseException] = BaseException
+    is_first_step: bool
+    failures: tuple[type[BaseException], ...] = (BaseException,)
 
     def play(self) -> Any:
         assert self.agent.function is not None
         return self.agent.function(self.policy, **copy.deepcopy(self.agent.arguments(self.row, self.seed)))
 
     def sample(self) -> Sample:
-        sample = sample_of(self.episode, self.row["prompt"], self.policy.completion())
         reward = as_python(self.episode.result)
         if reward is not None and (not isinstance(reward, Real) or math.isinf(reward)):
-            raise TypeError(
+            self.episode.error = TypeError(
                 f"The agent `{self.agent.name}` returned {reward!r:.80}. Return a finite number, which is a reward, or"
                 " nothing. Reward functions get all that the model wrote."
             )
+            if self.is_first_step:  # Later it is a rare path of the agent, and costs only its episode.
+                raise self.episode.error
+            reward = None
+        sample = sample_of(self.episode, self.row["prompt"], self.policy.completion())
         return replace(sample, agent_reward=None if reward is None else float(reward))

@@ -9,7 +9,7 @@ from typing import Any
 
 from grpo_lightning._common.arguments import require_integer
 from grpo_lightning._common.images import images_of
-from grpo_lightning._common.messages import Message, Prompt, is_prefill, prefill_of, readable, text_in
+from grpo_lightning._common.messages import Message, Prompt, is_prefill, prefill_of, readable, text_in, whole_chat
 from grpo_lightning.engines import Completion, Sampling
 from grpo_lightning.policy.prefix_tree import common_length
 from grpo_lightning.rollout.chat_format import MOST_CHARACTERS_PER_TOKEN, ChatFormat
@@ -117,7 +117,11 @@ class AgentPolicy:
             if chat is not None:
                 message = self._format.read(prompt_ids, token_ids, schemas, prefill_of(chat))[0]
                 self._conversation.remember(chat, schemas, message, prompt_ids + token_ids)
-            self._messages += [*self._heard(chat, prompt_ids), copy.deepcopy(message)]
+            heard = self._heard(chat, prompt_ids)
+            if self._last_ids and not heard and prompt_ids[: len(self._last_ids)] == self._last_ids:
+                self._messages = whole_chat(self._messages, [copy.deepcopy(message)])  # It continues the last reply.
+            else:
+                self._messages += [*heard, copy.deepcopy(message)]
             self._last_ids, self._has_chats = prompt_ids + token_ids, self._has_chats or chat is not None
             return Reply(text, message, list(prompt_ids), list(token_ids), completion.truncated)
 
@@ -144,7 +148,8 @@ class AgentPolicy:
             return [{"role": "user", "content": text}] if text else []
         earlier = chat[:-1] if is_prefill(chat) else chat
         start = max((place for place, one in enumerate(earlier, 1) if one["role"] == "assistant"), default=0)
-        return [message for message in earlier[start:] if message["role"] != "system"]
+        given = [] if start or isinstance(self._row["prompt"], str) else self._row["prompt"]
+        return [message for message in earlier[start:] if message["role"] != "system" and message not in given]
 
 
 def _checked(prompt: Any) -> Any:

@@ -4,7 +4,7 @@ import asyncio
 import json
 import secrets
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from aiohttp import web
 
 from grpo_lightning.rewards.background import start_daemon
 from grpo_lightning.rollout import openai_format
-from grpo_lightning.rollout.episode import LimitReached
+from grpo_lightning.rollout.episode import REFUSAL_CODE, LimitReached
 
 MOST_REQUEST_BYTES = 64 * 2**20
 # All episodes connect at the same moment.
@@ -76,9 +76,10 @@ class Endpoint:
             return _error(404, "not_found", f"The policy is served only at {' and '.join(openai_format.ROUTES)}.")
         try:
             exchange = kind(await request.json())
-            replies = await asyncio.gather(*(generate(**arguments) for arguments in exchange.calls()))
+            replies = await _replies([generate(**arguments) for arguments in exchange.calls()])
         except LimitReached as error:
-            return _error(400, "context_length_exceeded", str(error))
+            # The code is in the message too, which is all that some libraries keep when they wrap an error.
+            return _error(400, REFUSAL_CODE, f"{error} ({REFUSAL_CODE})")
         except web.HTTPRequestEntityTooLarge:
             return _error(413, "request_too_large", f"A request may have at most {MOST_REQUEST_BYTES:,} bytes.")
         except Exception as error:  # A chat template can fail in any way.
@@ -87,6 +88,16 @@ class Endpoint:
             return web.json_response(exchange.response(replies))
         events = [*map(json.dumps, exchange.chunks(replies)), "[DONE]"]
         return web.Response(text="".join(f"data: {event}\n\n" for event in events), content_type="text/event-stream")
+
+
+async def _replies(calls: list[Awaitable[Any]]) -> list[Any]:
+    """Those that fit within the episode's limits, if any do."""
+    results = await asyncio.gather(*calls, return_exceptions=True)
+    results = [result for result in results if not isinstance(result, LimitReached)] or results
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+    return results
 
 
 def _error(status: int, code: str, message: str) -> web.Response:

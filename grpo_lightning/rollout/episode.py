@@ -5,6 +5,7 @@ import inspect
 import math
 import threading
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -18,6 +19,8 @@ from grpo_lightning.rollout.worker import TimedOut, survived
 
 # An agent that retries after every error would otherwise ask again until its time is up.
 MOST_REFUSALS = 20
+# What OpenAI's API calls such a refusal.
+REFUSAL_CODE = "context_length_exceeded"
 
 
 class LimitReached(Exception):
@@ -26,7 +29,7 @@ class LimitReached(Exception):
     An agent may catch it and return a reward. If it does not, the episode counts as cut off, and not as failed.
     """
 
-    def __init__(self, message: str) -> None:
+    def __init__(self, message: str = "The episode has reached a limit.") -> None:
         super().__init__(message)
 
 
@@ -82,8 +85,7 @@ class Episode:
         pending: The calls that have not gone to the engine yet.
         result: What the agent returned.
         error: What it raised instead.
-        was_refused: Whether a call has been refused because of a limit.
-        truncated: Whether a limit has refused a call or cut a reply off.
+        truncated: Whether a limit has refused the last call or cut its reply off.
     """
 
     def __init__(self, seed: int, limits: Limits, changed: threading.Condition) -> None:
@@ -99,8 +101,8 @@ class Episode:
         self._task: Future[Any] | None = None
 
     @property
-    def was_refused(self) -> bool:
-        return self._refusals > 0
+    def is_async(self) -> bool:
+        return self._task is not None
 
     def start(self, agent: Callable[[], Any]) -> None:
         """If `agent` is async, it runs on the event loop that all async code shares."""
@@ -144,13 +146,13 @@ class Episode:
             call, turn = self.pending[0], self.turns + len(self._unanswered)
             room = min(left, limits.context - len(call.prompt_ids)) if limits.context else left
             limit = min(call.max_tokens or room, room)
-            if self._unanswered and limit > left - sum(other.request.limit for other in self._unanswered):
+            is_refused = turn == limits.turns or room <= 0
+            if self._unanswered and (is_refused or limit > left - sum(one.request.limit for one in self._unanswered)):
                 break
             del self.pending[0]
-            if not call.reply.set_running_or_notify_cancel():
-                continue
-            if turn == limits.turns or room <= 0:
+            if is_refused and call.reply.set_running_or_notify_cancel():
                 self._refuse(call, has_turns=turn != limits.turns, has_tokens=left > 0)
+            if call.reply.done():
                 continue
             seed = derive_seed(self._seed, Stream.TURNS, turn) if turn else self._seed
             call.request, call.takes_all_room = Request(call.prompt_ids, [seed], limit, call.images), limit == room
@@ -164,10 +166,22 @@ class Episode:
             return
         calls, self._unanswered = self._unanswered, []
         for call, completion in zip(calls, completions, strict=True):
+            if not call.reply.set_running_or_notify_cancel():
+                warnings.warn(
+                    "An agent stopped waiting for a reply, so that reply is not trained. A reply takes as long as its"
+                    " whole batch. If your client has a `timeout`, raise it.",
+                    stacklevel=1,
+                )
+                continue
             self._record(call.prompt_ids, completion)
-            self.truncated |= completion.truncated and call.takes_all_room
+            self.truncated = completion.truncated and call.takes_all_room
             call.reply.set_result(completion)
         self._start_clock()
+
+    def excuse(self, seconds: float) -> None:
+        """Time in which the agent could not run does not count."""
+        if self._since < math.inf:
+            self._since = min(self._since + seconds, time.monotonic())
 
     def check_time(self) -> None:
         if self._seconds + max(0.0, time.monotonic() - self._since) > self.limits.seconds:
@@ -179,10 +193,8 @@ class Episode:
             if self.is_over:
                 return
             self.is_over, self.error = True, error
-            for call in self.pending:
+            for call in [*self.pending, *self._unanswered]:
                 call.reply.cancel()
-            for call in self._unanswered:
-                call.reply.set_exception(asyncio.CancelledError())
             self.pending, self._unanswered = [], []
             if self._task is not None:
                 self._task.cancel()

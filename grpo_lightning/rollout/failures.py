@@ -56,8 +56,8 @@ class FailureWatch:
             if (kind := failure.partition(":")[0]) not in self._shown:
                 self._shown.add(kind)
                 warnings.warn(
-                    "An episode failed, so it ranks last in its group. `episodes/failure_frequency` counts these, and"
-                    f" the logged completions show each one's error. This one was {failure}",
+                    "An episode failed, so it gets the worst score. `episodes/failure_frequency` counts these, and the"
+                    f" logged completions show each one's error. This one was {failure}",
                     stacklevel=1,
                 )
 

@@ -110,7 +110,9 @@ class Generator:
             players: Sequence[AgentPlayer | ToolAgent]
             if self._agent:
                 players = [
-                    AgentPlayer(self._agent, episode, AgentPolicy(episode, row, chat_format, endpoint), row, seed)
+                    AgentPlayer(
+                        self._agent, episode, AgentPolicy(episode, row, chat_format, endpoint), row, seed, not run.step
+                    )
                     for episode, row, seed in own
                 ]
             else:

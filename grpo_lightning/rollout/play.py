@@ -1,9 +1,13 @@
 """Runs episodes side by side, and sends their calls of the policy to the engine in batches."""
 
+import asyncio
 import threading
 import time
+import warnings
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from itertools import groupby
 from typing import Any, NamedTuple, Protocol
@@ -11,6 +15,7 @@ from typing import Any, NamedTuple, Protocol
 from grpo_lightning._common.interrupts import GRACE_SECONDS, StopRequested, stop
 from grpo_lightning.distributed.ranks import Ranks
 from grpo_lightning.engines import Completion, Request
+from grpo_lightning.rewards.background import run_in_background
 from grpo_lightning.rollout.episode import Call, Episode
 
 # A batch waits for the episodes of the last one, so that it is large, and the same whenever the run is repeated. It
@@ -27,7 +32,7 @@ class Player(Protocol):
     """An agent in one episode. An error that is none of its `failures` stops the run."""
 
     episode: Episode
-    failures: type[BaseException]
+    failures: tuple[type[BaseException], ...]
 
     def play(self) -> Any: ...
 
@@ -58,7 +63,11 @@ class Episodes:
                 kinds = sorted({strings for state in states for strings in state.stop_strings})
                 if not kinds and (signal := max(state.signal for state in states)):
                     raise StopRequested(signal)
-                self._answer(generate, kinds)
+                with self._watching_the_loop() if kinds else nullcontext():
+                    completions = self._generate(generate, kinds)
+                with self._changed:
+                    for episode, calls in self._batch.items():
+                        episode.answer([completions[id(call)] for call in calls])
         finally:
             for player in self._running:
                 player.episode.end()
@@ -96,7 +105,24 @@ class Episodes:
             player.episode.start(player.play)
         return [player.episode for player in self._running]
 
-    def _answer(self, generate: Generate, kinds: Sequence[tuple[str, ...]]) -> None:
+    @contextmanager
+    def _watching_the_loop(self) -> Iterator[None]:
+        """An async agent that waits for the policy in a sync client stops all others, which are not to blame."""
+        episodes, start = [player.episode for player in self._running if player.episode.is_async], time.monotonic()
+        heartbeat = run_in_background(asyncio.sleep(0)) if episodes else None
+        yield
+        if heartbeat is not None and not futures.wait([heartbeat], QUIET_SECONDS).done:
+            warnings.warn(
+                "An async agent blocks the event loop, so the other episodes have to wait and batches are small. Use"
+                " async clients in it, such as `AsyncOpenAI`, or make the agent a sync function.",
+                stacklevel=1,
+            )
+            with self._changed:
+                for episode in episodes:
+                    episode.excuse(time.monotonic() - start)
+
+    def _generate(self, generate: Generate, kinds: Sequence[tuple[str, ...]]) -> dict[int, Completion]:
+        """By the `id` of each call."""
         completions: dict[int, Completion] = {}
         for stop_strings in kinds:
             calls = [call for own in self._batch.values() for call in own if call.stop_strings == stop_strings]
@@ -105,9 +131,7 @@ class Episodes:
             alike = [[call.request for call in same] for _, same in groupby(calls, key=_content)]
             requests = [replace(same[0], seeds=[one.seeds[0] for one in same]) for same in alike]
             completions |= zip(map(id, calls), generate(requests, stop_strings), strict=True)
-        with self._changed:
-            for episode, calls in self._batch.items():
-                episode.answer([completions[id(call)] for call in calls])
+        return completions
 
 
 def _content(call: Call) -> tuple[list[int], list[int], int]:

@@ -39,7 +39,9 @@ def _from_functions(rollout: Rollout, rewards: RewardSet, run: Run) -> dict[str,
     if rollout.environments:
         own_rewards = [sample.environment_reward for sample in samples]
         others |= dict(zip(ENVIRONMENT_INPUTS, (rollout.environments, own_rewards), strict=True))
-    completions, token_ids = [sample.completion for sample in samples], [sample.token_ids for sample in samples]
+    # An episode that got no reply looks like the shortest completion, which every reward has to cope with anyway.
+    shortest = [run.source.tokenizer.eos_token_id or 0]
+    completions, token_ids = [one.completion for one in samples], [one.token_ids or shortest for one in samples]
     rows = list(map(with_copied_images, rollout.rows))  # A reward may shrink or draw on what is yet to be trained on.
     scores, notes = rewards.score(rows, completions, token_ids, run.ranks, run.trainer_state(), **others)
     rollout.notes.add(notes)

@@ -36,7 +36,7 @@ class UserFailure(RuntimeError):
 class ToolAgent:
     """It plays one episode. `seed` is for `reset`, and each call of a tool or an environment takes one of `permits`."""
 
-    failures: type[BaseException] = UserFailure
+    failures: tuple[type[BaseException], ...] = UserFailure, TimedOut
 
     def __init__(
         self,
@@ -199,7 +199,8 @@ class ToolAgent:
         try:
             text = self._run(self._environment_worker, partial(self.environment.answer_as_user, reply["content"]))
         except Exception as error:
-            raise UserFailure(_failure_of("answer_as_user", error)) from error
+            kind = TimedOut if isinstance(error, TimedOut) else UserFailure
+            raise kind(_failure_of("answer_as_user", error)) from error
         if text is None:
             return None
         if not isinstance(text, str):

@@ -7,7 +7,7 @@ from itertools import accumulate
 from grpo_lightning._common import secrets
 from grpo_lightning._common.messages import Prompt
 from grpo_lightning.rewards.notes import Notes
-from grpo_lightning.rollout.episode import Episode
+from grpo_lightning.rollout.episode import REFUSAL_CODE, Episode, LimitReached
 from grpo_lightning.rollout.types import Sample
 from grpo_lightning.rollout.worker import TimedOut
 
@@ -22,8 +22,7 @@ def sample_of(episode: Episode, prompt: Prompt, completion: Prompt) -> Sample:
     starts = list(accumulate((len(sequence.token_ids) for sequence in sequences[:-1]), initial=0))
     written = {start + place for start, sequence in zip(starts, sequences, strict=False) for place in sequence.written}
     first = min(written, default=0)
-    # After a refusal, an agent raises whatever its client makes of that.
-    has_failed = episode.error is not None and not (episode.was_refused and not isinstance(episode.error, TimedOut))
+    has_failed = episode.error is not None and not (written and episode.truncated and _is_a_refusal(episode.error))
     return Sample(
         prompt=prompt,
         prompt_ids=token_ids[:first],
@@ -34,7 +33,7 @@ def sample_of(episode: Episode, prompt: Prompt, completion: Prompt) -> Sample:
         observations=[place - first for place in range(first, len(token_ids)) if place not in written],
         sequence_starts=[start - first for start in starts[1:]],
         turns=episode.turns,
-        failure=_described(episode.error) if episode.error and (has_failed or not written) else None,
+        failure=_described(episode.error) if episode.error and has_failed else None,
     )
 
 
@@ -50,6 +49,14 @@ def notes_on(samples: Sequence[Sample]) -> Notes:
     }
     metrics = {f"episodes/{name}": list(map(float, values)) for name, values in figures.items() if values}
     return Notes(metrics, {"failure": [error or None for error in errors]} if any(errors) else {})
+
+
+def _is_a_refusal(error: BaseException) -> bool:
+    """Whether it only passes on that a limit was reached. An error in the code that handles a refusal does not."""
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(_is_a_refusal, error.exceptions))
+    is_one = isinstance(error, LimitReached) or REFUSAL_CODE in str(error)
+    return is_one or (error.__cause__ is not None and _is_a_refusal(error.__cause__))
 
 
 def _described(error: BaseException) -> str:

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from grpo_lightning.distributed.weights import held_values
 from grpo_lightning.objective.advantages import tied
 from grpo_lightning.rollout.types import Rollout
-from grpo_lightning.training.metrics import LOGPROB_GAP
+from grpo_lightning.training.metrics import LOGPROB_GAP, TEACHER_GAP
 
 # A few tied rollouts happen by chance.
 TIED_ROLLOUTS_BEFORE_WARNING = 5
@@ -74,7 +74,7 @@ class Health:
             self._first_entropy = metrics.get("entropy")
         if len(self._recent) < WATCHED_STEPS:
             return
-        if self._mean("frac_reward_zero_std") > MOST and any(self._has_varied.values()):
+        if self._mean("frac_reward_zero_std") > MOST and any(self._has_varied.values()) and TEACHER_GAP not in metrics:
             self._warn_once(
                 "For most prompts, all completions get the same reward, and those teach nothing. The task is too easy"
                 " or too hard by now: change the prompts, give partial credit, or raise `num_generations`."

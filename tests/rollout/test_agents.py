@@ -11,7 +11,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from grpo_lightning import GRPOModule, LimitReached, Objective, Reward
+from grpo_lightning import GRPOModule, LimitReached, Objective, Reward, RewardModel
 from grpo_lightning._common import interrupts
 from grpo_lightning.engines import VLLMServerEngine
 from grpo_lightning.rollout import play
@@ -157,6 +157,77 @@ def test_limits_on_turns_and_tokens(limits, turns, message, reaction):
     assert message in messages[0]
 
 
+def test_an_error_in_the_code_that_handles_a_limit_is_a_failure():
+    def agent(policy, prompt):
+        try:
+            while True:
+                policy.generate(prompt)
+        except LimitReached:
+            return {}["score"]
+
+    with pytest.warns(UserWarning, match="An episode failed.*KeyError"):
+        assert one_step(agent)[1]["episodes/failure_frequency"] == 1
+
+
+def test_an_agent_that_shortens_a_refused_prompt_is_not_cut_off():
+    def agent(policy, prompt):
+        with pytest.raises(LimitReached):
+            policy.generate("1" * 200)
+        return len(policy.generate(prompt, max_tokens=2).text)
+
+    _, metrics = one_step(agent)
+    assert (metrics["episodes/failure_frequency"], metrics["completions/clipped_ratio"]) == (0, 0)
+
+
+def test_a_reply_that_the_agent_gave_up_on_is_not_trained():
+    async def agent(policy, prompt):
+        first = asyncio.ensure_future(policy.generate(prompt, max_tokens=2))
+        await asyncio.to_thread(has_begun.wait)
+        first.cancel()
+        await asyncio.sleep(0.01)
+        has_given_up.release()
+        return len((await policy.generate(prompt, max_tokens=1)).text)
+
+    def slowly(requests, *rest):
+        if not has_begun.is_set():
+            has_begun.set()
+            assert all(has_given_up.acquire(timeout=10) for _ in range(3))
+        return generate(requests, *rest)
+
+    module, has_begun, has_given_up = playing(agent), threading.Event(), threading.Semaphore(0)
+    generate, module.engine.generate = module.engine.generate, slowly
+    with pytest.warns(UserWarning, match="stopped waiting"):
+        log = fit(module, prompts(prompts_per_step=1), max_steps=1).logger
+    assert (log["episodes/mean_turns"], log["completions/max_length"]) == ([1], [1])
+
+
+def test_a_wrong_result_later_in_the_run_costs_only_its_episode():
+    def agent(policy, prompt):
+        policy.generate(prompt, max_tokens=1)
+        return "n/a" if module.global_step == 1 else 1
+
+    module = playing(agent)
+    assert fit(module, max_steps=3).logger["episodes/failure_frequency"] == [0, 1, 0]
+
+
+def test_a_reward_model_reads_replies_that_follow_each_other():
+    def agent(policy, prompt):
+        first = policy.generate(prompt, max_tokens=2)
+        more = policy.generate(first.prompt_ids + first.token_ids, max_tokens=2)
+        expected.add((first.text + more.text, policy.generate(prompt, max_tokens=2).text))
+
+    def listen(completions):
+        assert {tuple(message["content"] for message in completion) for completion in completions} == expected
+        return [0] * 3
+
+    picky = (
+        "{% if messages | length > 2 %}{{ raise_exception('Roles must alternate') }}{% endif %}" + tiny.CHAT_TEMPLATE
+    )
+    expected, scorer = set(), RewardModel(tiny.classifier(), tiny.tokenizer(chat_template=picky))
+    _, metrics = one_step(agent, prompts([tiny.chat("7")], prompts_per_step=1), rewards=[listen, scorer])
+    assert metrics["episodes/mean_turns"] == 3
+
+
 def unlucky(how, is_async, honest=(1, 2)):
     """The first episode to start fails."""
     numbers = itertools.count()
@@ -192,7 +263,8 @@ def unlucky(how, is_async, honest=(1, 2)):
 )
 def test_a_failed_episode_is_counted_and_shown_and_ranks_last(how, shown, is_async):
     short = Reward(lambda completion_ids: list(map(len, completion_ids)), name="cost", weight=-0.01)
-    rewards = [short, Reward(lambda completions: [None] * 3, name="other_task")]
+    brief = Reward(lambda completion_ids: [1 / len(own) for own in completion_ids], name="brief")
+    rewards = [short, brief, Reward(lambda completions: [None] * 3, name="other_task")]
     with pytest.warns(UserWarning, match=f"An episode failed.*{shown}"):
         rollout, metrics = one_step(unlucky(how, is_async, honest=(-1, 2)), rewards=rewards, agent_timeout=1)
     [failed] = [row for row in rollout.table() if row["failure"]]

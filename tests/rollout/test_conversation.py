@@ -91,15 +91,16 @@ def test_a_reply_that_the_agent_has_edited_is_read_as_edited(edited):
     assert agent.splits() == [True, True]
 
 
-def test_a_message_that_is_edited_in_place_is_read_as_edited():
+@pytest.mark.parametrize("edited", ["Other", "H i", "Hi "])
+def test_a_message_that_is_edited_in_place_is_read_as_edited(edited):
     def agent(policy, prompt):
         reply = policy.generate(prompt)
-        prompt[0]["content"] = "Other"
+        prompt[0]["content"] = edited
         seen.append(policy.generate([*prompt, reply.message, *tiny.chat("More")]).prompt_ids)
 
     seen = []
     talk = chat_with(agent, "Yes.")
-    assert "user\nOther<|im_end|>" in talk.tokenizer.decode(seen[0])
+    assert f"user\n{edited}<|im_end|>" in talk.tokenizer.decode(seen[0])
 
 
 @pytest.mark.parametrize("shape", chats.SHAPES)
@@ -177,6 +178,7 @@ def test_a_user_that_fails_costs_its_episode(turn):
     with pytest.warns(UserWarning, match="`answer_as_user` failed"):
         talk = Talk(turn, tools=(), environment_factory=Quizmaster, tool_timeout=0.5)
     assert (talk.metrics["val/episodes/failure_frequency"], talk.metrics["val/reward"]) == (1, 0)
+    assert talk.metrics["val/episodes/timeout_frequency"] == (turn == "hang")
 
 
 def test_a_user_must_answer_with_text():

@@ -1,6 +1,7 @@
 """Agents that use OpenAI's own client."""
 
 import json
+import time
 
 import openai
 import pytest
@@ -134,3 +135,20 @@ def test_an_agent_cannot_change_how_the_policy_samples():
     with pytest.warns(UserWarning, match="set `temperature`, which is ignored"):
         log = fit(module, prompts([tiny.chat("1")], prompts_per_step=1), max_steps=1).logger
     assert log["frac_reward_zero_std"] == [0]
+
+
+def test_a_request_gets_the_choices_that_fit():
+    def agent(policy, prompt):
+        with client_of(policy) as client:
+            assert len(client.chat.completions.create(model="any", messages=prompt, n=3).choices) == 2
+
+    chat_with(agent, max_turns=2)
+
+
+def test_episodes_do_not_time_out_while_another_blocks_the_loop_to_wait_for_the_policy():
+    module = playing(blocking_the_loop, rewards=[hashed], agent_timeout=4)
+    generate = module.engine.generate
+    module.engine.generate = lambda *arguments: time.sleep(1) or generate(*arguments)
+    with pytest.warns(UserWarning, match="blocks the event loop"):
+        log = fit(module, prompts([tiny.chat("1")], prompts_per_step=1), max_steps=1).logger
+    assert log["episodes/failure_frequency"] == [0]
