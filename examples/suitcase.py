@@ -1,11 +1,12 @@
 """Teaches SmolLM2-135M-Instruct a memory game against a simulated player, on a CPU. Run `python -m examples.suitcase`.
 
-In each round the player packs one more thing, and the model has to name all that is packed, in order. The game ends at
-its first mistake.
+In each round the player packs one more thing, and the model has to name all that is packed, in order. The player
+corrects it if it is wrong.
 """
 
 import random
 import re
+from difflib import SequenceMatcher
 from typing import Any
 
 import lightning as L
@@ -15,48 +16,44 @@ from examples.shelves import ITEMS
 from grpo_lightning import AgentPolicy, GRPOModule, PromptDataModule, Sampling
 from grpo_lightning.callbacks import CompletionLogger
 
-ROUNDS = 4
+SHOWN, ROUNDS = 2, 4
 HELD_OUT = 12
 
 
 async def suitcase(policy: AgentPolicy, prompt: list[dict[str, Any]], things: list[str]) -> float:
-    """Plays one game, and returns the share of the rounds that the model got right."""
-    chat = list(prompt)
-    for packed in range(1, ROUNDS + 1):
-        reply = await policy.generate(chat, max_tokens=12)
-        if re.findall(r"\w+", reply.text.lower()) != things[:packed]:
-            return (packed - 1) / ROUNDS
-        chat += [reply.message, *map(packs, things[packed : packed + 1])]
-    return 1.0
+    """Plays one game, and returns how close the model's lists were to the right ones, from 0 to 1."""
+    chat, verdict, total = list(prompt), "Right.", 0.0
+    for packed in range(SHOWN + 1, SHOWN + ROUNDS + 1):
+        chat.append({"role": "user", "content": f"{verdict} Add the {things[packed - 1]}."})
+        reply = await policy.generate(chat, max_tokens=16)
+        chat.append(reply.message)
+        likeness = SequenceMatcher(None, re.findall(r"\w+", reply.text.lower()), things[:packed]).ratio()
+        verdict = "Right." if likeness == 1 else f"No, it was: {', '.join(things[:packed])}."
+        total += likeness
+    return total / ROUNDS
 
 
-def packs(thing: str) -> dict[str, str]:
-    return {"role": "user", "content": f"Add the {thing}."}
-
-
-def opening(thing: str) -> list[dict[str, str]]:
-    """One worked game lets so small a model get a later round right now and then, which is all that GRPO needs."""
-    start = "Take an empty suitcase. Add the {}."
-    return [
-        {"role": "user", "content": start.format("hammer")},
-        {"role": "assistant", "content": "hammer"},
-        packs("sock"),
-        {"role": "assistant", "content": "hammer, sock"},
-        {"role": "user", "content": start.format(thing)},
+def game(things: list[str]) -> dict[str, Any]:
+    """The first rounds are played for the model, to show it the form of an answer."""
+    prompt = [
+        {"role": "user", "content": f"Take a suitcase. Add the {things[0]}."},
+        {"role": "assistant", "content": things[0]},
+        {"role": "user", "content": f"Right. Add the {things[1]}."},
+        {"role": "assistant", "content": f"{things[0]}, {things[1]}"},
     ]
+    return {"prompt": prompt, "things": things}
 
 
 def games(items: list[str], count: int) -> list[dict[str, Any]]:
-    draws = [random.Random(number).sample(items, ROUNDS) for number in range(count)]
-    return [{"prompt": opening(things[0]), "things": things} for things in draws]
+    return [game(random.Random(number).sample(items, SHOWN + ROUNDS)) for number in range(count)]
 
 
-def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", steps: int = 20) -> None:
+def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", steps: int = 16) -> None:
     module = GRPOModule(
         model,
         rewards=[],
         agent=suitcase,
-        sampling=Sampling(max_completion_length=64),
+        sampling=Sampling(max_completion_length=80),
         peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"),
         learning_rate=3e-4,
     )

@@ -119,7 +119,7 @@ def test_the_game_and_the_distillation(capsys):
 @pytest.mark.parametrize(("right", "reward"), [(0, 0), (2, 0.5), (4, 1)])
 def test_the_games_reward_is_the_share_of_the_rounds(right, reward):
     [game] = suitcase.games(shelves.ITEMS, 1)
-    turns = [", ".join(game["things"][:packed]) for packed in range(1, right + 1)]
+    turns = [", ".join(game["things"][: suitcase.SHOWN + number]) for number in range(1, right + 1)]
     assert Talk(*turns, tools=(), rewards=[], agent=suitcase.suitcase, rows=[game]).metrics["val/reward"] == reward
 
 
