@@ -79,7 +79,7 @@ def run(trainer: str, workload: Workload, rows: Rows, questions: list[str]) -> M
 
 
 def main() -> None:
-    parser = option_parser(__doc__, steps=3)
+    parser = option_parser(__doc__, steps=2)
     parser.add_argument("--turns", type=json.loads, default=TURNS, help="For each trainer, the lengths to time.")
     options = parser.parse_args()
     questions = [problem["question"] for problem in gsm8k(options.gsm8k)]

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from grpo_lightning._common.devices import to_device
 from grpo_lightning._common.models import causal_lm
-from grpo_lightning._common.modes import replaced_forwards
+from grpo_lightning._common.modes import Forwards, replaced_forwards
 from grpo_lightning.policy.cache import Cache, Row, Shape
 from grpo_lightning.policy.cached_attention import Known, NextToken, Prefill
 from grpo_lightning.policy.capacity import bytes_per_token
@@ -67,7 +67,7 @@ def decode_shared(
         sizes = cache.shape, len(cache.batch.lengths), cache.needs_reach and reach
         return graphs.run(sizes, lambda: forward(reach), cache.own_states)
 
-    with _prepared(model, _shape(prompts, counts, chooser, capacity, graphs), capacity, graphs) as cache:
+    with _prepared(model, _shape(prompts, counts, chooser, capacity, graphs), capacity, graphs, history) as cache:
         queue = _Queue(prompts, counts, split, seen, cache, capacity.prompts_per_pass, history)
         states = queue.admit()
         if graphs is not None:
@@ -105,7 +105,9 @@ def _shape(
 
 
 @contextmanager
-def _prepared(model: nn.Module, shape: Shape, capacity: Capacity, graphs: Graphs | None) -> Iterator[Cache]:
+def _prepared(
+    model: nn.Module, shape: Shape, capacity: Capacity, graphs: Graphs | None, history: History | None
+) -> Iterator[Cache]:
     """An empty cache, and the model with the stand-ins that decode faster. Afterwards their memory is free again."""
 
     def batch_size(rows: int) -> int:
@@ -117,7 +119,10 @@ def _prepared(model: nn.Module, shape: Shape, capacity: Capacity, graphs: Graphs
         if graphs is not None:
             stack.enter_context(for_copies.opened(copied_bytes(model, capacity.copies_weights), device))
             stack.enter_context(for_cache.opened(shape.tokens * bytes_per_token(model), device))
-        linears = decoding_linears(model, shape.rows, capacity.copies_weights, for_copies.keep)
+        # A graph's copies are in its workspace, which is freed after every turn.
+        kept = history.linears if history and graphs is None and capacity.copies_weights else Forwards()
+        linears = kept or decoding_linears(model, shape.rows, capacity.copies_weights, for_copies.keep)
+        kept |= linears
         stack.enter_context(replaced_forwards(fused_norms(model) | linears))
         yield Cache(shape, device, for_cache, batch_size)
 

@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from grpo_lightning._common.devices import to_device
+from grpo_lightning._common.modes import Forwards
 from grpo_lightning.policy.cache import Cache
 from grpo_lightning.policy.prefix_tree import common_length
 from grpo_lightning.policy.recurrent import State
@@ -40,10 +41,12 @@ class History:
     Attributes:
         layers: Each attention layer's keys and values, as [tokens, heads, head size].
         states: Each recurrent layer's state, by the place in `layers` of the token that it follows.
+        linears: The decoder's stand-ins with their copies of the weights, which take a CPU long to make.
     """
 
     def __init__(self, capacity: int, state_tokens: int = 0) -> None:
         self._capacity, self._state_tokens, self._used = capacity, state_tokens, 0
+        self.linears = Forwards()
         self.states: dict[int, list[State]] = {}
         self._entries: list[_Entry] = []
         self.layers: list[list[Tensor]] = []
