@@ -15,7 +15,7 @@ from benchmarks.trainers import TRAINERS
 from benchmarks.workloads import MODEL, Rows, Workload, gsm8k, option_parser
 
 TURNS = {"grpo-lightning": [2, 4, 8, 16], "TRL": [8]}
-# TRL's step does not fit in 24 GB with fewer.
+# TRL needs 10 GB at 8 already.
 ACCUMULATIONS = {"grpo-lightning": 4, "TRL": 8}
 # Enough for a call and a problem, so that no episode is cut off.
 TOKENS_PER_TURN = 160
@@ -81,10 +81,18 @@ def run(trainer: str, workload: Workload, rows: Rows, questions: list[str]) -> M
 def main() -> None:
     parser = option_parser(__doc__, steps=2)
     parser.add_argument("--turns", type=json.loads, default=TURNS, help="For each trainer, the lengths to time.")
+    parser.add_argument("--examples", type=int, default=0, help="Worked examples in the system prompt.")
+    parser.add_argument("--words", type=int, help="The most words in an answer of the tool.")
     options = parser.parse_args()
-    questions = [problem["question"] for problem in gsm8k(options.gsm8k)]
+    problems = gsm8k(options.gsm8k)
+    questions = [problem["question"] for problem in problems]
+    answers = [" ".join(text.split(" ")[: options.words]) for text in questions]
+    examples = "\n\n".join(
+        f"{problem['question']}\n{problem['answer']}" for problem in problems[::-1][: options.examples]
+    )
+    system = [{"role": "system", "content": examples}] if examples else []
     base = Workload(worked_examples=0, max_completion_length=0, beta=0.0, lora=True)
-    rows = [{"prompt": prompt_about(text)} for text in questions[: options.steps * base.prompts_per_step]]
+    rows = [{"prompt": system + prompt_about(text)} for text in questions[: options.steps * base.prompts_per_step]]
     print_header("trainer", "turns", "tokens", "tokens/s, median", "seconds of each step", "generation", "peak GB")
     with tempfile.TemporaryDirectory() as folder:
         save_a_model_that_calls(folder, questions[::-1])
@@ -92,7 +100,7 @@ def main() -> None:
             for turns in lengths:
                 limits = {"max_completion_length": turns * TOKENS_PER_TURN, "max_tool_calling_iterations": turns - 1}
                 workload = replace(base, model=folder, accumulation=ACCUMULATIONS[trainer], **limits)
-                meter: Any = in_new_process(run, trainer, workload, rows, questions[len(rows) :])
+                meter: Any = in_new_process(run, trainer, workload, rows, answers[len(rows) :])
                 tokens = round(statistics.mean(map(statistics.mean, meter.lengths)))
                 each = ", ".join(f"{seconds:.0f}" for seconds in meter.seconds)
                 generation = meter.mean("time/generate") if meter.logged else ""

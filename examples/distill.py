@@ -30,9 +30,7 @@ def main(
         objective=Objective(distillation_coef=1.0),
         sampling=Sampling(num_generations=1, max_completion_length=32),
         peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"),
-        val_sampling=Sampling(num_generations=3, max_completion_length=32),
-        learning_rate=5e-4,
-        lr_scheduler_type="linear",
+        learning_rate=3e-4,
     )
     data = PromptDataModule(questions(ITEMS[HELD_OUT:]), questions(ITEMS[:HELD_OUT]), prompts_per_step=24, chat=True)
     trainer = L.Trainer(
