@@ -9,15 +9,17 @@ from typing import Any
 
 import torch
 
-# One for each process, because a fork has no threads. Clients and locks belong to the loop that first used them.
-_loops: dict[int, asyncio.AbstractEventLoop] = {}
+# By process and name, because a fork has no threads. Clients and locks belong to the loop that first used them.
+_loops: dict[tuple[int, str], asyncio.AbstractEventLoop] = {}
 
 
-def run_in_background(awaitable: Awaitable[Any]) -> Future[Any]:
+def run_in_background(awaitable: Awaitable[Any], loop: str = "rewards") -> Future[Any]:
+    """Users' rewards, tools and agents all share the default `loop`."""
+
     async def wait() -> Any:
         return await awaitable
 
-    return asyncio.run_coroutine_threadsafe(wait(), _loop())
+    return asyncio.run_coroutine_threadsafe(wait(), _loop(loop))
 
 
 def start_daemon(work: Callable[[], None], name: str) -> None:
@@ -32,12 +34,12 @@ def start_daemon(work: Callable[[], None], name: str) -> None:
     threading.Thread(target=run, name=name, daemon=True).start()
 
 
-def _loop() -> asyncio.AbstractEventLoop:
-    process = os.getpid()
-    if process not in _loops:
+def _loop(name: str) -> asyncio.AbstractEventLoop:
+    key = os.getpid(), name
+    if key not in _loops:
         loop = asyncio.new_event_loop()
-        if _loops.setdefault(process, loop) is loop:  # Threads may race to here, and only one wins.
-            start_daemon(loop.run_forever, "rewards")
+        if _loops.setdefault(key, loop) is loop:  # Threads may race to here, and only one wins.
+            start_daemon(loop.run_forever, name)
         else:
             loop.close()
-    return _loops[process]
+    return _loops[key]

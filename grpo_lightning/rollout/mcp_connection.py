@@ -17,7 +17,7 @@ from typing import Any
 
 from grpo_lightning._common import secrets
 from grpo_lightning._common.arguments import require_number
-from grpo_lightning.rewards.background import start_daemon
+from grpo_lightning.rewards.background import run_in_background, start_daemon
 
 SECRET_NAME = re.compile("key|token|secret|pass|auth|cookie|credential", re.IGNORECASE)
 # The MCP client takes up to 6.5 s to kill a server that does not stop by itself.
@@ -37,8 +37,6 @@ finally:
     os.killpg(os.getpid(), signal.SIGKILL)
 """
 
-# By process, because a fork has no threads. This is not the loop of async agents, which could not wait for it.
-_loops: dict[int, asyncio.AbstractEventLoop] = {}
 # A fork keeps its parent's entries: collecting them would close what the parent still uses.
 _open: set["Connection"] = set()
 
@@ -214,14 +212,8 @@ class Connection:
 
 
 def submit(work: Coroutine[Any, Any, Any]) -> futures.Future[Any]:
-    process = os.getpid()
-    if process not in _loops:
-        loop = asyncio.new_event_loop()
-        if _loops.setdefault(process, loop) is loop:  # Threads may race to here, and only one wins.
-            start_daemon(loop.run_forever, "mcp")
-        else:
-            loop.close()
-    return asyncio.run_coroutine_threadsafe(work, _loops[process])
+    """Not on the loop of async agents, which could not wait for it."""
+    return run_in_background(work, "mcp")
 
 
 def start_closing(connections: dict[int, Connection]) -> list[futures.Future[None]]:
