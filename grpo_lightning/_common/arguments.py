@@ -1,12 +1,20 @@
 """Checks on arguments, worded alike everywhere."""
 
+import difflib
 import inspect
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any
 
 from torch import Tensor
+
+
+def did_you_mean(name: object, choices: Iterable[object]) -> str:
+    """A sentence to append to a message, with the choice that is nearest to `name`. It is empty if none is near."""
+    spellings = {str(choice).lower(): choice for choice in choices if choice != name}
+    nearest = difflib.get_close_matches(str(name).lower(), spellings, n=1)
+    return f" Did you mean `{spellings[nearest[0]]}`?" if nearest else ""
 
 
 def require_integer(name: str, value: object, minimum: int, reason: str = "") -> None:
@@ -26,7 +34,8 @@ def require_number(
 
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:
     if value not in choices:
-        raise ValueError(f"`{name}` must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+        listed = ", ".join(map(repr, choices))
+        raise ValueError(f"`{name}` must be one of {listed}, not {value!r}.{did_you_mean(value, choices)}")
 
 
 def require_instance(name: str, value: object, kind: type, advice: str = "") -> None:
