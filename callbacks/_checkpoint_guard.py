@@ -20,7 +20,7 @@ from grpo_lightning.checkpoint_io.integrity import BRANCH, progress_of
 from grpo_lightning.distributed.ranks import Ranks
 from grpo_lightning.distributed.weights import whole_shape
 
-# How long a failed rank may take to exit. Closing a process group can wait forever for the other ranks.
+# How long a failed rank may take to exit. Closing a process group can block forever, waiting for the other ranks.
 EXIT_SECONDS = 30
 # A weight in fp32, and Adam's two moments.
 BYTES_PER_WEIGHT = 12
@@ -35,7 +35,7 @@ def newest_saved(trainer: L.Trainer) -> Path | None:
 
 
 class CheckpointGuard(L.Callback):
-    """Runs before the checkpoint callbacks, so that it can hold back their `save_on_exception`."""
+    """Checks saves and resumes. It runs before the checkpoint callbacks, to turn off an unsafe `save_on_exception`."""
 
     def __init__(self) -> None:
         self._is_updating, self._branch = False, 0
@@ -54,13 +54,20 @@ class CheckpointGuard(L.Callback):
     @override
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         if len(steps := set(Ranks.of(trainer).gather(trainer.global_step))) > 1:
-            raise ValueError(f"The ranks resumed at steps {sorted(steps)}. Put checkpoints on a shared file system.")
+            raise ValueError(
+                f"The ranks resumed at different steps: {sorted(steps)}. Put checkpoints on a file system that all"
+                " nodes share."
+            )
         if trainer.is_global_zero:
             _warn_of_a_small_disk(trainer, pl_module)
         self._branch = Ranks.of(trainer).on_first(lambda: self._own_branch(trainer))
 
     def _own_branch(self, trainer: L.Trainer) -> int:
-        """A new one unless this run goes on from the newest checkpoint, whose higher step would else hide its saves."""
+        """This run's branch number, which orders checkpoints before their step does.
+
+        A run that does not continue from the newest checkpoint starts a new branch. Otherwise the old checkpoint, with
+        its higher step, would still count as the newest.
+        """
         if (path := newest_saved(trainer)) is None:
             return self._branch
         branch, step, _ = progress_of(path)
@@ -88,18 +95,22 @@ class CheckpointGuard(L.Callback):
     def on_exception(self, trainer: L.Trainer, pl_module: L.LightningModule, exception: BaseException) -> None:
         ranks = Ranks.of(trainer)
         if trainer.received_sigterm or self._is_updating or not ranks.all_raised(exception):
-            # Saving would replace what a signal saved, keep half an update, or wait for ranks that are elsewhere.
+            # A save here could overwrite the signal's checkpoint, store a half-applied update, or hang on other ranks.
             self._held_back += [saver for saver in savers_of(trainer) if saver.save_on_exception]
             for saver in self._held_back:
                 saver.save_on_exception = False
             if self._held_back and not trainer.received_sigterm:
-                warnings.warn("No checkpoint can be saved safely here. Resume from the latest one.", stacklevel=2)
+                warnings.warn(
+                    "`save_on_exception` was skipped: the weights may be half updated, or the other ranks are still"
+                    " running. Resume from the latest checkpoint.",
+                    stacklevel=2,
+                )
         if ranks.size > 1 and os.name == "posix":
             atexit.register(_end_all_ranks, trainer.strategy.launcher, id(exception))
 
 
 def _warn_of_a_small_disk(trainer: L.Trainer, module: L.LightningModule) -> None:
-    """A save needs space for two, because the old one goes only when the new one is whole."""
+    """Warn if the disk cannot hold two checkpoints. The old one is deleted only after the new one is written."""
     trained = sum(whole_shape(weight).numel() for weight in module.parameters() if weight.requires_grad)
     for saver in savers_of(trainer):
         if saver.dirpath and is_local(saver.dirpath):
@@ -110,13 +121,16 @@ def _warn_of_a_small_disk(trainer: L.Trainer, module: L.LightningModule) -> None
             if free + held < needed:
                 warnings.warn(
                     f"This run's checkpoints need about {needed / 1e9:.3g} GB, and the disk of {folder} has only"
-                    f" {(free + held) / 1e9:.3g} GB for them. Make space, or choose another folder.",
+                    f" {(free + held) / 1e9:.3g} GB for them. Free some space, or choose another folder.",
                     stacklevel=1,
                 )
 
 
 def _end_all_ranks(launcher: Any, exception_id: int) -> None:
-    """If that exception is what ends this process. Lightning watches the ranks that it starts, not their parent."""
+    """Kill the other ranks if the given exception is what ends this process.
+
+    Lightning notices when a rank that it started dies, but not when their parent process dies.
+    """
     if id(getattr(sys, "last_value", None)) == exception_id:
         if launcher is not None:
             launcher.kill(signal.SIGKILL)

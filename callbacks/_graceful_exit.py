@@ -1,4 +1,4 @@
-"""Ends a run without losing it, on Ctrl-C, SIGTERM, SIGHUP and SLURM's requeue signal."""
+"""Finishes the current step, saves it and exits, on Ctrl-C, SIGTERM, SIGHUP and SLURM's requeue signal."""
 
 import logging
 import multiprocessing.util
@@ -51,7 +51,7 @@ STOPPED_EARLY = "stopped_early"
 # What shells report for a process that Ctrl-C ended.
 INTERRUPTED_STATUS = 130
 TERMINAL_SIGNALS = [one for one in signal.Signals if one.name in ("SIGINT", "SIGHUP")]
-# How long `tee`, at the other end of a pipe, may take to die of the same signal.
+# How long to wait for a pipe's reader, such as `tee`, to be killed by the same signal.
 PIPE_MILLISECONDS = 200
 SAME_COMMAND = "run the same `grpo-lightning fit` command again"
 
@@ -63,7 +63,7 @@ class Request(IntFlag):
 
 
 def add_graceful_exit(trainer: Any) -> None:
-    """Once, and before the checkpoint callbacks."""
+    """Add `CheckpointGuard` and `GracefulExit` before the checkpoint callbacks, unless the Trainer has them already."""
     write_beside_target(trainer.strategy)
     if not any(type(callback) is GracefulExit for callback in trainer.callbacks):
         savers = trainer.checkpoint_callbacks
@@ -73,10 +73,11 @@ def add_graceful_exit(trainer: Any) -> None:
 
 
 class GracefulExit(L.Callback):
-    """Lightning's handlers act at once: inside a window, and on one rank while the others wait for it.
+    """Delays the response to a signal until the current optimizer step is over.
 
-    Ours only take note. The ranks compare notes once a step is over, with its validation and its epoch's end, and then
-    act together. So their save lacks nothing, and no checkpoint callback writes after it.
+    Lightning's handlers act at once, even during gradient accumulation or while other ranks wait for this one. Our
+    handlers only record the signal. The ranks exchange their records after the step, its validation and any end of an
+    epoch, and then save and exit together. So the checkpoint is complete, and no checkpoint callback writes after it.
     """
 
     def __init__(self) -> None:
@@ -88,7 +89,10 @@ class GracefulExit(L.Callback):
         self._request, self._is_listening = Request.NONE, False
 
     def _meet(self, *_: Any, **__: Any) -> None:
-        """After the other callbacks, so that all ranks hear of it if one of those has failed on one rank."""
+        """Wait for all ranks.
+
+        This runs after the other callbacks, so all ranks learn if one of those raised anywhere.
+        """
         meet()
 
     on_train_batch_start = on_train_batch_end = on_train_epoch_end = on_validation_end = _meet
@@ -101,14 +105,17 @@ class GracefulExit(L.Callback):
 
     @override
     def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        """Under SLURM, Lightning would load a requeue's checkpoint into any later `validate` or `test`."""
+        """Remove the links for a SLURM requeue.
+
+        Lightning would load their checkpoint in a later `validate` or `test`.
+        """
         if trainer.is_global_zero:
             slurm.remove_links(trainer)
         trainer.strategy.barrier()
 
     @override
     def on_sanity_check_start(self, trainer: Any, pl_module: L.LightningModule) -> None:
-        """Lightning has just installed its handlers, and puts the original ones back when the run ends."""
+        """Install our signal handlers over Lightning's. Lightning restores the original handlers when the run ends."""
         is_wanted = all(getattr(saver, "handle_signals", True) for saver in savers_of(trainer))
         if self._is_listening or not is_wanted or threading.current_thread() is not threading.main_thread():
             return
@@ -131,7 +138,7 @@ class GracefulExit(L.Callback):
             if number == signal.SIGINT:
                 if next(interrupts) or trainer.sanity_checking:
                     raise KeyboardInterrupt
-                if trainer.is_global_zero:  # Not through `logging`, whose stream this may have interrupted.
+                if trainer.is_global_zero:  # Avoid `logging`: the signal may have interrupted a write to its stream.
                     os.write(2, b"\nFinishing this step, to save it. Press Ctrl-C again to leave at once.\n")
             if callable(handler := users_handlers.get(number)) and handler is not signal.default_int_handler:
                 handler(number, frame)
@@ -144,22 +151,25 @@ class GracefulExit(L.Callback):
         for number in requests:
             signal.signal(number, take_note)
         if ranks_are_child_processes(trainer):
-            # SIGTERM ends the parent at once. By default its ranks would then get SIGINT, and save nothing.
+            # SIGTERM kills the parent at once. By default its ranks would then get SIGINT, and save nothing.
             signal_when_parent_dies(signal.SIGTERM)
         listener = weakref.ref(take_note)
-        if hasattr(os, "register_at_fork"):  # A reward may fork a checker, and terminate it.
+        if hasattr(os, "register_at_fork"):  # A reward may fork a process and later kill it with SIGTERM.
             os.register_at_fork(after_in_child=leave_children_killable)
 
     @override
     def on_validation_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        """Save the step first, because the kill that follows a signal may not wait for a validation."""
+        """If a signal has come, save before validating. The SIGKILL that follows may arrive during the validation."""
         if trainer.state.fn == "fit" and not trainer.sanity_checking and (request := self._agreed_request(trainer)):
             with batch_uncounted(trainer.fit_loop.epoch_loop):
                 _save(trainer, request)
 
     @override
     def on_save_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
-        """Lightning saves no decision to stop, so a run that a signal kept from finishing would train on."""
+        """Record that early stopping has fired.
+
+        Lightning does not save this, so the resumed run would keep training.
+        """
         reasons = {stopper.stopping_reason for stopper in trainer.early_stopping_callbacks}
         if self._request and trainer.should_stop and reasons - {EarlyStoppingReason.NOT_STOPPED}:
             checkpoint[STOPPED_EARLY] = True
@@ -190,24 +200,30 @@ class GracefulExit(L.Callback):
 
 
 def save_last_step(trainer: Any) -> Any:
-    """Every rank must ask. Returns the checkpoint's path, or None if checkpointing is off."""
+    """Save a checkpoint and return its path, or None if checkpointing is off. Every rank must call this."""
     return _save(trainer, Request.EXIT)
 
 
 def what_is_safe(trainer: Any, path: Any = None, command: str = SAME_COMMAND) -> str:
-    """And how to continue from it. `path` is that of a checkpoint of this very step, if there is one."""
+    """A message that names the newest saved step and says how to continue from it.
+
+    `path` is the checkpoint of the current step, if one was just saved.
+    """
     step = trainer.global_step
     if path is None and (path := newest_saved(trainer)) is not None:
         step = progress_of(path).step
     if path is None:
         return "No step is saved yet." if savers_of(trainer) else "Checkpointing is off, so nothing was saved."
-    return f"Step {step} is safe in {path}. To continue, {command}, or give that path to `Trainer.fit` as `ckpt_path`."
+    return (
+        f"Step {step} is safe in {path}. To continue, {command}. In Python, pass that path to `Trainer.fit` as"
+        " `ckpt_path`."
+    )
 
 
 def leave(trainer: Any, number: int, saved: str) -> NoReturn:
-    """End the run for the signal with that `number`."""
+    """Log why the run stops, and exit. `number` is the signal, and `saved` is the message from `what_is_safe`."""
     if (bar := trainer.progress_bar_callback) is not None and not trainer.sanity_checking:
-        # Or it would be printed once more, after the last line.
+        # Close the bar here, or it would be drawn again below the final message.
         bar.on_train_end(trainer, trainer.lightning_module)
     is_interrupt = number == signal.SIGINT
     if trainer.is_global_zero:
@@ -217,12 +233,12 @@ def leave(trainer: Any, number: int, saved: str) -> NoReturn:
         multiprocessing.util.Finalize(None, _end_worker, (trainer,), exitpriority=-100)
     note_sigterm(trainer)
     stop.clear()
-    # Lightning kills every rank as soon as one that it started fails.
+    # Only rank 0 exits with an error status, because Lightning kills all ranks as soon as a child rank fails.
     raise SystemExit(INTERRUPTED_STATUS) if is_interrupt and trainer.is_global_zero else SIGTERMException()
 
 
 def _leave_closed_outputs(terminals: list[int]) -> None:
-    """Printing to a closed terminal or pipe would raise, in whatever code prints next."""
+    """Redirect stdout and stderr if their terminal or pipe has closed. Otherwise the next `print` would raise."""
     closed = [one for one in terminals if not os.isatty(one)]
     with suppress(OSError, AttributeError):  # There is no such output, or this is Windows.
         watcher, pipes = select.poll(), [one for one in (1, 2) if stat.S_ISFIFO(os.fstat(one).st_mode)]
@@ -237,7 +253,7 @@ def _leave_closed_outputs(terminals: list[int]) -> None:
 
 
 def _save(trainer: Any, request: Request) -> Any:
-    """The checkpoint's path, once all of it is written. None if checkpointing is off and SLURM needs none."""
+    """Save, wait until the write is done, and return the path. None if checkpointing is off and SLURM needs no save."""
     if savers := savers_of(trainer):
         path = _claim_path(savers)
     elif Request.REQUEUE in request:
@@ -246,7 +262,7 @@ def _save(trainer: Any, request: Request) -> Any:
         return None
     save_atomically(trainer, path, keep_previous=any(getattr(saver, "keep_previous", False) for saver in savers))
     if isinstance(writer := trainer.strategy.checkpoint_io, AsyncCheckpointIO):
-        Ranks.of(trainer).attempt(writer.teardown)  # Waits for its thread, which the next save starts again.
+        Ranks.of(trainer).attempt(writer.teardown)  # Waits for the writer thread. The next save restarts it.
     if savers and Request.REQUEUE in request:
         Ranks.of(trainer).on_first(lambda: slurm.link_for_resume(trainer, path))
     return path
@@ -257,17 +273,17 @@ def _claim_path(savers: list[ModelCheckpoint]) -> str:
     name = saver.CHECKPOINT_NAME_LAST
     bare = [other for other in savers if other.save_weights_only and other.dirpath == saver.dirpath]
     if any(other.save_last or other.filename == name for other in bare):
-        # The resumed run would write bare weights over `last.ckpt`.
+        # The resumed run would overwrite `last.ckpt` with a weights-only checkpoint.
         return saver.format_checkpoint_name({}, f"{name}-resumable")
-    # Unless it knows the file for its own, `save_last` goes on under another name, and SLURM's link falls behind.
+    # Register the file with the callback. Otherwise `save_last` picks another name, and SLURM's link goes stale.
     saver.last_model_path = saver.last_model_path or saver.format_checkpoint_name({}, name)
     return saver.last_model_path
 
 
 def _end_worker(trainer: L.Trainer) -> None:
-    """After status 0, the launcher of `ddp_notebook` and `ddp_spawn` would wait forever for the run's result."""
+    """End a rank of `ddp_notebook` or `ddp_spawn` by SIGTERM. After exit status 0, its launcher would wait forever."""
     try:
-        for logger in trainer.loggers:  # Lightning does this only in the parent, which has none of the rows.
+        for logger in trainer.loggers:  # Lightning finalizes loggers only in the parent, which has no logged rows.
             logger.finalize("failed")
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -12,11 +12,11 @@ from grpo_lightning.checkpoint_io.reading import read_header
 
 
 class SameWandbRun(L.Callback):
-    """Saves the loggers' runs. If one has already begun another when a checkpoint is loaded, it goes back."""
+    """Saves each W&B run's id in checkpoints. On resume, switches a logger that began a new run back to that id."""
 
     @override
     def on_save_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
-        # Only the first rank has the run, and every rank writes a part of a sharded checkpoint.
+        # Only rank 0 has a W&B run, but every rank writes part of a sharded checkpoint. So `setup` broadcasts the ids.
         checkpoint["wandb_runs"] = list(self._ids)
 
     @override
@@ -33,9 +33,9 @@ class SameWandbRun(L.Callback):
 
 
 def continue_saved_runs(trainer: L.Trainer) -> None:
-    """Before Lightning starts the loggers' runs, which it does before it reads a checkpoint."""
+    """Give the W&B loggers the checkpoint's run ids. Lightning starts the runs before it reads the checkpoint."""
     if trainer.state.fn == "fit" and _loggers(trainer) and (path := checkpoint_to_load(trainer)):
-        with suppress(ValueError, OSError):  # Loading it will say what is wrong with it.
+        with suppress(ValueError, OSError):  # Lightning reports an unreadable checkpoint when it loads it.
             for logger, saved in zip(_loggers(trainer), read_header(path).get("wandb_runs", ()), strict=False):
                 continue_run(logger, saved)
 

@@ -1,4 +1,4 @@
-"""Checkpoints that fall on optimizer steps and survive a kill."""
+"""A checkpoint callback that saves only between optimizer steps, and whose saves survive a killed process."""
 
 import inspect
 from collections.abc import Callable
@@ -27,15 +27,25 @@ Inherited = Callable[..., Any]
 
 @model_checkpoint_steps
 class AlignedCheckpoint(ModelCheckpoint):
-    """A `ModelCheckpoint`, with the same arguments, that never saves inside an accumulation window.
+    """A `ModelCheckpoint` that saves only between optimizer steps, atomically, and also when the run is stopped.
 
-    A save that falls due inside one waits for its end. Saves are atomic, and `ckpt_path="last"` finds the latest step.
+    A save that becomes due during gradient accumulation waits until the optimizer has stepped. A process that is killed
+    during a save leaves the previous checkpoint intact. `ckpt_path="last"` finds the checkpoint with the highest step,
+    whatever its name. The callback works with any LightningModule.
 
     Args:
-        handle_signals: On Ctrl-C, SIGTERM, SIGHUP and SLURM's requeue signal, let the step finish and then save. If
-            False, the signals are left to Lightning and to your own handlers.
-        keep_previous: When a checkpoint replaces one of the same name, such as last.ckpt, keep that as
-            last.previous.ckpt. A run continues from it if the newer one is damaged.
+        *args: The positional arguments of Lightning's `ModelCheckpoint`, starting with `dirpath`.
+        handle_signals: On Ctrl-C, SIGTERM, SIGHUP or SLURM's requeue signal, finish the current step, save it and exit.
+            If False, Lightning and your own handlers deal with these signals.
+        keep_previous: When a checkpoint replaces a file of the same name, such as `last.ckpt`, keep the old file as
+            `last.previous.ckpt`. A run resumes from the old file if the new one is damaged.
+        **kwargs: The keyword arguments of `ModelCheckpoint`, such as `train_time_interval` and `monitor`.
+
+    Example:
+        ```python
+        saver = AlignedCheckpoint("checkpoints", train_time_interval=timedelta(minutes=10))
+        L.Trainer(max_steps=200, callbacks=[saver]).fit(module, datamodule=data, ckpt_path="last")
+        ```
     """
 
     handle_signals = keep_previous = True
@@ -58,20 +68,21 @@ class AlignedCheckpoint(ModelCheckpoint):
     def setup(self, trainer: Any, pl_module: L.LightningModule, stage: str) -> None:
         if not isinstance(trainer, L.Trainer):
             raise TypeError(
-                "A Trainer from `pytorch_lightning` does not know AlignedCheckpoint as a checkpoint callback, and would"
-                " never resume from it. In your project, replace `pytorch_lightning` with `lightning.pytorch`."
+                "A Trainer from `pytorch_lightning` does not recognise AlignedCheckpoint as a checkpoint callback,"
+                " and would never resume from its checkpoints. In your project, replace `pytorch_lightning` with"
+                " `lightning.pytorch`."
             )
         super().setup(trainer, pl_module, stage)
         self._is_due = False
         add_graceful_exit(trainer)
         verified_checkpoint(trainer)
-        # Without it, DeepSpeed's windows are not the ones that Lightning counts.
+        # Without Zero3Cleanup, DeepSpeed may step the optimizer at other batches than Lightning expects.
         if not any(isinstance(callback, Zero3Cleanup) for callback in vars(trainer)["callbacks"]):
             Zero3Cleanup().setup(trainer, pl_module, stage)
 
     @override
     def on_train_batch_end(self, trainer: L.Trainer, *args: Any, **kwargs: Any) -> None:
-        # Skipping the open window defers the timer too: it is still overdue at the window's end.
+        # Skipping during accumulation also delays a timed save: the timer is still overdue after the optimizer step.
         if not window_is_open(trainer):
             super().on_train_batch_end(trainer, *args, **kwargs)
             self._save_if_due(trainer)
@@ -79,18 +90,18 @@ class AlignedCheckpoint(ModelCheckpoint):
     @override
     def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         super().on_train_end(trainer, pl_module)
-        self._save_if_due(trainer)  # The window will never close.
+        self._save_if_due(trainer)  # No further optimizer step will come.
 
     def _save_if_due(self, trainer: L.Trainer) -> None:
         if self._is_due:
             self._is_due = False
             save_as_model_checkpoint_does(self, trainer)
 
-    # Each of these takes the place of one of ModelCheckpoint's steps, which it gets as `inherited`.
+    # Each method below replaces a private method of ModelCheckpoint, and receives the original as `inherited`.
 
     def _is_skipped(self, inherited: Inherited, trainer: Any) -> bool:
         if window_is_open(trainer) and not (trainer.fast_dev_run or trainer.sanity_checking):
-            return False  # This step may have been saved, but the request is for the next.
+            return False  # `global_step` may be saved already, but this save is for the step in progress.
         return inherited(trainer)
 
     def _save_best(self, inherited: Inherited, trainer: L.Trainer, monitor_candidates: object) -> None:
@@ -117,10 +128,10 @@ class AlignedCheckpoint(ModelCheckpoint):
             files.remove(Path(filepath))
 
     def _find_last(self, inherited: Inherited, trainer: L.Trainer) -> set[str]:
-        """Lightning looks only at names that start with "last", and starts afresh if there is none."""
+        """Find the checkpoint with the highest step. Lightning looks only at names that start with "last"."""
         if self.dirpath is None or not is_local(self.dirpath):
             return inherited(trainer)
-        # In all folders at once, or one callback's bare weights could be newer than another's whole run.
+        # Search all callbacks' folders together, so that a newer weights-only checkpoint cannot hide a resumable one.
         aligned = [saver for saver in trainer.checkpoint_callbacks if isinstance(saver, AlignedCheckpoint)]
         folders = [Path(saver.dirpath) for saver in aligned if saver.dirpath]
         return {newest} if (newest := Newest.among(folders)) else set()

@@ -31,17 +31,30 @@ MIXUP_ALPHA, SYNC_STEPS = 0.6, 512
 
 
 class ReferencePolicy(L.Callback):
-    """Remembers the model as it was when training began, at the least cost.
+    """Keeps the model as it was when training began, as the reference for a KL penalty or for DPO.
 
-    A fresh LoRA adapter changes nothing yet, so the reference is the model itself with adapters off. Otherwise it is a
-    snapshot of the trainable weights (a trained adapter, or everything), sharded as they are. The snapshot is saved in
-    checkpoints, so a resume has the same reference however the module was built.
+    With a new LoRA adapter, the reference is the same model with its adapters switched off, which takes no extra
+    memory. Otherwise the callback keeps a snapshot of the trainable weights, sharded like the model. The snapshot is
+    saved in checkpoints, so a resumed run has the same reference.
+
+    The callback works with any LightningModule. `GRPOModule` adds it when `beta` is above 0.
 
     Args:
-        model_attr: Where the LightningModule keeps its model.
-        sync_ref_model: Let the reference follow the policy. It is then a snapshot under LoRA too.
-        ref_model_mixup_alpha: The share of the way to the policy that each of its weights moves.
-        ref_model_sync_steps: The optimizer steps between two moves.
+        model_attr: The attribute of the LightningModule that holds the model. It may be a dotted path.
+        sync_ref_model: Move the reference towards the policy at regular intervals. The callback then keeps a snapshot
+            even for a new LoRA adapter.
+        ref_model_mixup_alpha: Each sync sets the reference to `alpha * policy + (1 - alpha) * reference`.
+        ref_model_sync_steps: The number of optimizer steps between two syncs.
+
+    Example:
+        ```python
+        reference = ReferencePolicy()
+        trainer = L.Trainer(callbacks=[reference])
+
+        # In training_step:
+        with reference.use() as model:
+            reference_logits = model(**batch).logits
+        ```
     """
 
     def __init__(
@@ -63,23 +76,24 @@ class ReferencePolicy(L.Callback):
         self._trainable: set[str] = set()
         self._twin: nn.Module | None = None
         self._deepspeed: Any = None
-        # Until training has begun, the model may still be given other weights to start from.
+        # Until training begins, the user may still load other starting weights into the model.
         self._is_settled = False
         self._restore_hook: RemovableHandle | None = None
 
     @contextmanager
     def use(self) -> Iterator[nn.Module]:
-        """Yield a model that computes the starting policy, in eval mode and without gradients.
+        """A context manager that yields the reference model, in eval mode and with gradients off.
 
-        It may be the policy's own object, changed for the time being. So run the policy outside of the block.
+        The yielded model may be the policy itself, temporarily changed, so run the policy outside of the block. Under
+        ZeRO-3 and FSDP2, every rank must enter the block.
         """
         model = self._model
         if model is None:
             raise RuntimeError("ReferencePolicy has not seen a model. Pass it to `Trainer(callbacks=[...])` first.")
         if unfrozen := _trainable(model).keys() - self._trainable:
             raise RuntimeError(
-                f"`{min(unfrozen)}` was unfrozen after the reference was taken, so the reference would drift with it."
-                " Unfreeze everything that will learn before training starts."
+                f"`{min(unfrozen)}` was unfrozen after the reference was taken, so training it would change the"
+                " reference too. Unfreeze all weights that you want to train before training starts."
             )
         with without_gradients():
             if self._snapshot and not is_sharded(model):
@@ -115,8 +129,9 @@ class ReferencePolicy(L.Callback):
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         if self.sync_ref_model and not self._snapshot:
             raise ValueError(
-                "The checkpoint's reference is the base model, which has no adapter to move. Resume without"
-                " `sync_ref_model`, or start a new run from the exported adapter."
+                "`sync_ref_model` cannot be turned on when resuming: the checkpoint's reference is the base model,"
+                " which has no adapter to move towards the policy. Resume without `sync_ref_model`, or start a new"
+                " run from the exported adapter."
             )
 
     @override
@@ -133,7 +148,7 @@ class ReferencePolicy(L.Callback):
 
     @override
     def on_load_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
-        """Before `load_state_dict`, whose snapshot must not be replaced afterwards."""
+        """Register the model before `load_state_dict` runs. Doing so later would overwrite the restored snapshot."""
         self.on_fit_start(trainer, pl_module)
 
     @override
@@ -146,7 +161,10 @@ class ReferencePolicy(L.Callback):
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        """ZeRO-3 keeps every rank's state. FSDP2 keeps only the first rank's, so that has to be whole."""
+        """The snapshot, for a checkpoint.
+
+        ZeRO-3 saves each rank's shard. FSDP2 saves only rank 0's, so it is gathered.
+        """
         device = "meta" if self._model is not None and ranks_sharing(self._model).rank else "cpu"
         whole = {name: gather(part, device) for name, part in self._snapshot.items() if isinstance(part, DTensor)}
         return {"snapshot": self._snapshot | whole}
@@ -171,10 +189,10 @@ class ReferencePolicy(L.Callback):
 
     @contextmanager
     def _snapshot_swapped_in(self, model: nn.Module) -> Iterator[None]:
-        """A second sharded model would need an engine of its own. This lends it the policy's."""
+        """Temporarily load the snapshot into the policy's shards. A second sharded model would need its own engine."""
 
         def load(weights: dict[str, Tensor]) -> None:
-            zero.release(self._deepspeed)  # Whatever is gathered now is of the other weights.
+            zero.release(self._deepspeed)  # Any parameter that is still gathered holds the outgoing values.
             fsdp.reshard(model)
             _wait_for_device(model)
             for name, weight in weights.items():
@@ -192,7 +210,7 @@ class ReferencePolicy(L.Callback):
             load(trained)
 
     def _release(self) -> None:
-        """Leave the module and the accelerator as they were. The snapshot stays, for a later `fit`."""
+        """Remove the hook from the module and free device memory. The snapshot is kept for a later `fit`."""
         if self._restore_hook is not None:
             self._restore_hook.remove()
         self._restore_hook = self._twin = None
@@ -203,7 +221,7 @@ class ReferencePolicy(L.Callback):
 
 
 def _wait_for_device(model: nn.Module) -> None:
-    """Gathers run on a stream of their own, which would read shards that are half written."""
+    """Wait for the device. Gathers run on a separate stream, and could otherwise read half-written shards."""
     if (device := next(model.parameters()).device).type != "cpu":
         torch.accelerator.synchronize(device)
 
@@ -231,15 +249,18 @@ def _is_fresh_lora(model: nn.Module) -> bool:
 
 
 def _twin(model: nn.Module, snapshot: dict[str, Tensor]) -> nn.Module:
-    """A copy of `model` with the weights in `snapshot`, which it moves to the model's device. The rest is shared."""
+    """A copy of `model` that uses the weights in `snapshot` and shares all other weights with `model`.
+
+    This also moves the tensors in `snapshot` to the model's device.
+    """
     substitutes: dict[int, Any] = {}
     for name, parameter in model.named_parameters():
         substitutes[id(parameter)] = parameter
         if name in snapshot:
             snapshot[name] = snapshot[name].to(parameter)
             substitutes[id(parameter)] = nn.Parameter(snapshot[name], requires_grad=False)
-    # bitsandbytes keeps a layer's scales here too.
+    # Share the quantization scales, which bitsandbytes also stores on the layer.
     substitutes |= {id(scales): scales for module in model.modules() if (scales := vars(module).get("quant_state"))}
-    # PEFT keeps views of tied factors among a layer's options, and a view cannot be copied.
+    # Share each layer's options too: PEFT stores views of tied weights there, and a view cannot be deep-copied.
     substitutes |= {id(options): options for module in model.modules() if (options := vars(module).get("kwargs"))}
     return copy.deepcopy(model, substitutes).eval()

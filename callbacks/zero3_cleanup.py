@@ -1,4 +1,4 @@
-"""Keeps DeepSpeed in a state in which it can be gathered from, saved and validated."""
+"""A callback that prevents common DeepSpeed crashes when weights are gathered, saved or validated."""
 
 from typing import Any
 
@@ -13,10 +13,16 @@ from grpo_lightning.distributed import zero
 
 
 class Zero3Cleanup(L.Callback):
-    """Leaves no ZeRO-3 parameter active or in flight between batches, or when a step method starts.
+    """Prevents DeepSpeed errors such as "Cannot free a ZeRO-3 parameter" and "Cannot partition a param in flight".
 
-    Under every ZeRO stage it also makes DeepSpeed step exactly when Lightning counts a step, which is when DDP would.
-    Without DeepSpeed it does nothing.
+    Under ZeRO-3, it releases parameters that are left in use between batches, and waits for DeepSpeed's prefetch before
+    each step method runs. Under every ZeRO stage, it makes DeepSpeed step the optimizer at the same batches as DDP
+    would. Without DeepSpeed it does nothing. It takes no arguments, and `GRPOModule` adds it when it is needed.
+
+    Example:
+        ```python
+        trainer = L.Trainer(strategy="deepspeed_stage_3", callbacks=[Zero3Cleanup()])
+        ```
     """
 
     def __init__(self) -> None:
@@ -26,7 +32,7 @@ class Zero3Cleanup(L.Callback):
     def setup(self, trainer: Any, pl_module: L.LightningModule, stage: str) -> None:
         if not zero.is_deepspeed(trainer):
             return
-        # It puts itself first, so that the other callbacks find things clean. A new list: Lightning is using this one.
+        # Run first, so that other callbacks see a clean state. Build a new list: Lightning is iterating over this one.
         trainer.callbacks = [self, *(callback for callback in trainer.callbacks if callback is not self)]
         forbid_inference_mode(trainer)
         self._remove_hook()
@@ -40,7 +46,7 @@ class Zero3Cleanup(L.Callback):
     def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         if zero.is_stage_3(trainer) and self._prefetch_hook is None:
             zero.place(pl_module, trainer.strategy.root_device)
-            # DeepSpeed starts to prefetch in a hook of its own, just before `training_step` or its like.
+            # DeepSpeed starts a prefetch in its own hook, just before `training_step` and the other step methods.
             self._prefetch_hook = pl_module.register_forward_pre_hook(zero.finish_prefetch)
         self._clean(trainer, pl_module)
 
@@ -50,7 +56,8 @@ class Zero3Cleanup(L.Callback):
     def on_train_batch_start(self, trainer: L.Trainer, pl_module: L.LightningModule, *_: Any) -> None:
         engine = zero.engine_of(trainer)
         if engine is not None and pl_module.automatic_optimization:
-            # DeepSpeed counts batches across epochs and Lightning within each, so a short last window parts them.
+            # DeepSpeed counts batches across epochs, and Lightning within each epoch. They would disagree after an
+            # epoch that ends during accumulation.
             engine.set_gradient_accumulation_boundary(not window_is_open(trainer))
         self._clean(trainer, pl_module)
 

@@ -1,4 +1,4 @@
-"""DeepSpeed on CPUs as well as GPUs, and what each of Lightning's strategies needs in order to train GRPO exactly."""
+"""A DeepSpeed strategy that also runs on CPUs, and the setup that Lightning's strategies need for exact GRPO."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -23,7 +23,17 @@ __all__ = ["DeepSpeedStrategy"]
 
 
 class DeepSpeedStrategy(strategies.DeepSpeedStrategy):
-    """Lightning's strategy, with the same arguments, which also runs on CPU ranks and validates ZeRO-3 checkpoints."""
+    """Lightning's `DeepSpeedStrategy`, extended to run on CPUs and to evaluate ZeRO-3 checkpoints.
+
+    It takes the same arguments as Lightning's class, such as `stage`, `offload_optimizer` and `offload_parameters`.
+    Unlike Lightning's class, it runs on CPU ranks, and it loads a ZeRO-3 checkpoint for `validate`, `test` and
+    `predict`. `GRPOModule` converts Lightning's class to this one, so names such as `"deepspeed_stage_3"` work too.
+
+    Example:
+        ```python
+        trainer = L.Trainer(strategy=DeepSpeedStrategy(stage=3), devices=8, precision="bf16-mixed")
+        ```
+    """
 
     @override
     def setup_environment(self) -> None:
@@ -44,7 +54,8 @@ class DeepSpeedStrategy(strategies.DeepSpeedStrategy):
         assert module is not None
         if self.zero_stage_3 and module.trainer.state.fn != "fit":
             checkpoint = read_checkpoint(checkpoint_path, self.global_rank)
-            load_whole_weights(module.trainer, checkpoint["state_dict"])  # An engine with no optimizer loads nothing.
+            # DeepSpeed cannot load a ZeRO-3 checkpoint into an engine that has no optimizer.
+            load_whole_weights(module.trainer, checkpoint["state_dict"])
             return checkpoint
         if not self.load_full_weights:
             check_can_continue(module.trainer, files.kind_of(Path(checkpoint_path)))
@@ -55,27 +66,31 @@ class DeepSpeedStrategy(strategies.DeepSpeedStrategy):
         ranks, is_stage_3 = files.zero_layout(folder)
         if ranks and (is_stage_3 != self.zero_stage_3 or (is_fitting and ranks != self.world_size)):
             raise ValueError(
-                f"The checkpoint is of ZeRO-{3 if is_stage_3 else '1 or 2'} on {ranks} ranks, and DeepSpeed"
-                " continues only the same. Use that, or `grpo-lightning export` it and start a new run from that model."
+                f"The checkpoint was written by ZeRO-{3 if is_stage_3 else '1 or 2'} on {ranks} ranks, and DeepSpeed"
+                " needs the same stage and number of ranks to load it. Use those settings, or run `grpo-lightning"
+                " export` and start a new run from the exported model."
             )
 
 
 @torch.no_grad()
 def load_whole_weights(trainer: L.Trainer, weights: Mapping[str, Tensor]) -> None:
-    """Give each rank of a sharded module its part of them."""
+    """Load unsharded `weights` into a sharded module. Each rank copies its own shard."""
     module = trainer.lightning_module
     zero.release(zero.engine_of(trainer))
     for name, parameter in module.named_parameters():
         if name in weights and weights[name].shape == whole_shape(parameter):
             shard_of(parameter).copy_(shard_like(weights[name].detach(), parameter))
         elif parameter.requires_grad:
-            raise ValueError(f"The checkpoint does not fit this model: it has no `{name}` of this shape.")
+            raise ValueError(
+                f"The checkpoint does not fit this model: its `{name}` is missing or has another shape. Pass the"
+                " `model` and `peft_config` that it was trained with."
+            )
     for name, buffer in module.named_buffers():
         buffer.copy_(weights.get(name, buffer))
 
 
 def prepare_strategy(trainer: L.Trainer) -> None:
-    """Settle the strategy's open choices and refuse what would train wrongly, before its processes connect."""
+    """Set the strategy's defaults, and refuse settings that would train wrongly. Runs before the ranks connect."""
     strategy = trainer.strategy
     if isinstance(strategy, strategies.DeepSpeedStrategy):
         _prepare_deepspeed(strategy)
@@ -87,17 +102,17 @@ def prepare_strategy(trainer: L.Trainer) -> None:
 
 def _prepare_deepspeed(strategy: Any) -> None:
     if type(strategy) is strategies.DeepSpeedStrategy:
-        strategy.__class__ = DeepSpeedStrategy  # Which differs only where Lightning's fails.
+        strategy.__class__ = DeepSpeedStrategy  # Our subclass differs only in cases where Lightning's class fails.
     if not strategy.config.get("zero_optimization", {}).get("stage"):
         raise ValueError('DeepSpeed needs ZeRO `stage` 1, 2 or 3. For no sharding, use `strategy="ddp"`.')
     if sections := sorted(strategy.config.keys() & {"optimizer", "scheduler"}):
         raise ValueError(
             f"Remove {sections} from the DeepSpeed config: it would silently replace GRPOModule's `optimizer`,"
-            " `learning_rate` and schedule. Set those instead."
+            " `learning_rate` and schedule. Set those options on GRPOModule instead."
         )
     # Otherwise offloading refuses every optimizer but DeepSpeed's own, which needs a compiler.
     strategy.config.setdefault("zero_force_ds_cpu_optimizer", False)
-    # Frozen weights are in the model's source.
+    # Frozen weights need no saving: they can be loaded from the original model.
     strategy.exclude_frozen_parameters = True
 
 
@@ -107,8 +122,9 @@ def _prepare_fsdp(strategy: Any) -> None:
         raise ValueError("Tensor parallelism is not supported. Leave `tensor_parallel_size` out, to shard with FSDP2.")
     if not saves_shards:
         raise ValueError(
-            "Leave `save_distributed_checkpoint` on: Lightning's single file can attach optimizer state to the wrong"
-            " weights. `grpo-lightning export` turns a sharded checkpoint into a model."
+            "Leave `save_distributed_checkpoint` on. Without it, Lightning writes a single file that can assign"
+            " optimizer state to the wrong weights. To turn a sharded checkpoint into a model, run `grpo-lightning"
+            " export`."
         )
     all_ranks = strategy.num_nodes * strategy.num_processes
     use_only_data_parallelism(strategy, all_ranks if data_parallel == "auto" else data_parallel)
@@ -124,7 +140,10 @@ def _shards_weights(trainer: L.Trainer) -> bool:
 
 
 def prepare_models(trainer: L.Trainer, models: Iterable[nn.Module]) -> None:
-    """Shard `models` and the rest of the module for FSDP2, or give them DeepSpeed's one dtype. It may be done twice."""
+    """Under FSDP2, shard `models` and the rest of the module. Under DeepSpeed, cast them to its dtype.
+
+    Calling this twice is safe.
+    """
     strategy: Any = trainer.strategy
     module = trainer.lightning_module
     if is_sharded(module) and not _shards_weights(trainer):
@@ -150,9 +169,10 @@ def _deepspeed_dtype(config: dict[str, Any]) -> torch.dtype:
 
 
 def loss_scale(trainer: L.Trainer) -> int:
-    """What undoes the averaging of a loss that already has its whole step's denominator.
+    """The factor that cancels the averaging done by Lightning and the strategy.
 
-    Lightning divides by the accumulation, every strategy by the number of ranks, and DeepSpeed by the first again.
+    Our loss is already normalised over the whole step. But Lightning divides it by `accumulate_grad_batches`, every
+    strategy divides by the number of ranks, and DeepSpeed divides by `accumulate_grad_batches` a second time.
     """
     divisions = 2 if isinstance(trainer.strategy, strategies.DeepSpeedStrategy) else 1
     return trainer.accumulate_grad_batches**divisions * trainer.world_size
@@ -167,6 +187,6 @@ def checkpoint_kind(trainer: L.Trainer) -> str:
 def check_can_continue(trainer: L.Trainer, saved_kind: str | None) -> None:
     if saved_kind is not None and saved_kind != (kind := checkpoint_kind(trainer)):
         raise ValueError(
-            f"The checkpoint is of a run with {saved_kind}, which one with {kind} cannot continue. Use the strategy"
-            " that wrote it, or `grpo-lightning export` it and start a new run from that model."
+            f"The checkpoint was written with {saved_kind}, and this run uses {kind}, so it cannot be resumed. Use the"
+            " strategy that wrote it, or run `grpo-lightning export` and start a new run from the exported model."
         )

@@ -191,7 +191,7 @@ def test_a_rank_that_runs_out_alone_inside_a_sharded_pass_leaves_and_says_what_i
         return failure(lambda: train("zero3", lambda one: limit(one, training_on_more_than(0), ranks=[1])))
 
     *_, last_line = on_ranks(lambda: leaving(run()))[1]
-    assert "It could not be saved, because the other ranks did not answer. No step is saved yet." in last_line
+    assert "That step could not be saved, because the other ranks did not answer. No step is saved yet." in last_line
 
 
 def leaving(result):

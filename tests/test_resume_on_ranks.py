@@ -125,5 +125,5 @@ def test_a_new_learning_rate_wins_over_a_sharded_checkpoint(strategy):
 
 def test_deepspeed_explains_that_it_cannot_change_its_stage():
     on_ranks(lambda: fit(build()[0], max_steps=1, **spread("zero2")).save_checkpoint("stopped.ckpt"))
-    with pytest.raises(RankFailure, match="of ZeRO-1 or 2 on 2 ranks, and DeepSpeed continues only the same"):
+    with pytest.raises(RankFailure, match="by ZeRO-1 or 2 on 2 ranks, and DeepSpeed needs the same stage"):
         on_ranks(lambda: train("zero3", ckpt_path="stopped.ckpt"))

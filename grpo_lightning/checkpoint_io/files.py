@@ -1,4 +1,4 @@
-"""Checkpoints on disk. At every instant of a save, the last good one is whole and can be found."""
+"""Saves, finds and deletes checkpoints on disk. The last good checkpoint stays intact during a save."""
 
 import math
 import os
@@ -20,25 +20,25 @@ from grpo_lightning.distributed.ranks import Ranks
 
 # The kinds of checkpoint.
 UNSHARDED, DEEPSPEED, FSDP = "no sharding", "DeepSpeed", "FSDP2"
-# A sharded one is a folder, in which its writer creates this file last.
+# A sharded checkpoint is a folder. Its writer creates this file last, so the file marks a finished save.
 SEALS = {DEEPSPEED: "latest", FSDP: "meta.pt"}
 # How long a network file system may take to show one node's new file to another.
 NETWORK_DELAY_SECONDS = 65
 
 
 class CheckpointWriteError(OSError):
-    """The disk did not take a checkpoint."""
+    """A checkpoint could not be written, for example because the disk is full."""
 
 
 def save_atomically(
     trainer: L.Trainer, path: str | os.PathLike[str], weights_only: bool = False, keep_previous: bool = False
 ) -> None:
-    """Write under a hidden name, and rename once all of it is on disk. Every rank must call this.
+    """Write a checkpoint under a hidden name, and rename it once it is fully on disk. Every rank must call this.
 
-    With `keep_previous`, the checkpoint that it replaces stays as "<its name>.previous.ckpt".
+    With `keep_previous`, the checkpoint that is replaced is kept as "<name>.previous.ckpt".
     """
     if not is_local(path) or isinstance(trainer.strategy.checkpoint_io, AsyncCheckpointIO):
-        # Neither can be renamed here: an object store has no such thing, and the other is not written yet.
+        # Renaming is impossible here: object stores have no rename, and an async save has not finished yet.
         trainer.save_checkpoint(os.fspath(path), weights_only)
         return
     final, ranks = Path(path), Ranks.of(trainer)
@@ -64,18 +64,18 @@ def _check_written(final: Path, errors: list[Exception]) -> None:
 
 
 def is_unwritten(error: BaseException) -> bool:
-    """Whether a checkpoint could not be written, on this rank or on the first."""
+    """Whether `error` reports a failed checkpoint write, on this rank or on another."""
     return isinstance(error, CheckpointWriteError) or f"with {CheckpointWriteError.__name__}:" in str(error)
 
 
 def set_aside(damaged: Path) -> None:
-    """Under a name that is no checkpoint's."""
+    """Rename a damaged checkpoint to "<name>.damaged", so that no run tries to resume from it."""
     remove(target := damaged.with_name(f"{damaged.name}.damaged"))
     damaged.rename(target)
 
 
 def remove(path: Path) -> None:
-    """Rename first: a half-deleted folder would look like the newest checkpoint."""
+    """Delete a checkpoint. It is renamed first, because a half-deleted folder would look like a checkpoint."""
     if os.path.lexists(path):
         trash = _hidden(path, "deleted")
         _delete(trash)
@@ -84,22 +84,23 @@ def remove(path: Path) -> None:
 
 
 def kind_of(path: Path) -> str | None:
-    """None for anything but a file or a finished sharded checkpoint."""
+    """The kind of the checkpoint at `path`. None if `path` is neither a file nor a finished sharded checkpoint."""
     if path.is_file():
         return UNSHARDED
     return next((kind for kind, seal in SEALS.items() if (path / seal).is_file()), None)
 
 
 def zero_layout(path: Path) -> tuple[int, bool]:
-    """How many ranks wrote a checkpoint of DeepSpeed's, or 0 for any other, and whether under stage 3."""
+    """The number of ranks that wrote a DeepSpeed checkpoint (0 for other kinds), and whether they used ZeRO-3."""
     return len(list(path.glob("*/*optim_states.pt"))), any(path.glob("*/zero_pp*model_states.pt"))
 
 
 def checkpoints_in(*folders: Path) -> list[Path]:
-    """Those that a run can continue from or, if there are none, those that hold only weights. The latest step is first.
+    """The checkpoints in `folders`, newest first.
 
-    Steps that a later run has gone back on come last. One whose step cannot be read comes before all, so that its
-    damage is reported.
+    Weights-only checkpoints are listed only if there are no others. If a run went back to an earlier step, the
+    checkpoints that it abandoned come last. A checkpoint whose step cannot be read comes first, so that its damage is
+    reported.
     """
     paths = {path.resolve(): path for folder in folders for path in sorted(folder.glob("[!.]*.ckpt")) if kind_of(path)}
     found = {path: progress_of(path) for path in paths.values()}
@@ -117,7 +118,7 @@ def newest(folders: Iterable[Path]) -> Path | None:
 
 
 def check_shared(folder: Path, ranks: Ranks) -> None:
-    """Every rank writes its own part of a sharded checkpoint, so all must see one folder."""
+    """Raise unless all ranks see the same `folder`. Each rank writes its part of a sharded checkpoint there."""
 
     def leave_mark() -> Path:
         folder.mkdir(parents=True, exist_ok=True)
@@ -133,7 +134,10 @@ def check_shared(folder: Path, ranks: Ranks) -> None:
     if not ranks.rank:
         mark.unlink()
     if not all(seen):
-        raise ValueError(f"Rank {seen.index(False)} does not share {folder}. Put checkpoints on a shared file system.")
+        raise ValueError(
+            f"Rank {seen.index(False)} does not share {folder} with rank 0. Put checkpoints on a file system that all"
+            " nodes share."
+        )
 
 
 def _unwritten(final: Path, error: BaseException) -> CheckpointWriteError:
@@ -142,7 +146,10 @@ def _unwritten(final: Path, error: BaseException) -> CheckpointWriteError:
 
 
 def _make_room(draft: Path, final: Path, step: int) -> bool:
-    """So that there are never more than two on the disk. Returns whether `final` is of an earlier step than `step`."""
+    """Delete any leftover draft and the previous checkpoint, so that the disk never holds more than two.
+
+    Returns whether `final` holds an earlier step than `step`, and so is worth keeping as the previous checkpoint.
+    """
     _delete(draft)
     if not kind_of(final) or (saved := progress_of(final).step) == step:
         return False
@@ -154,7 +161,7 @@ def _commit(draft: Path, final: Path, keeps_previous: bool) -> None:
     if not draft.exists():  # Lightning swallows a PermissionError.
         raise PermissionError(f"The checkpoint {final} could not be written. Check its folder's permissions.")
     _flush(draft)
-    # A folder cannot be replaced in one step, so the old one waits under a name that is still found.
+    # A folder cannot be replaced atomically. So the old folder first gets a name under which a resume still finds it.
     replaced = _beside(final, "replaced")
     if keeps_previous or final.is_dir() or (draft.is_dir() and os.path.lexists(final)):
         remove(old := _beside(final, "previous") if keeps_previous else replaced)
@@ -169,7 +176,7 @@ def _beside(path: Path, state: str) -> Path:
 
 
 def _flush(path: Path) -> None:
-    """Without this, a power cut can keep the rename and lose the data."""
+    """Flush `path` to disk. Otherwise a power cut could keep the rename but lose the data."""
     for entry in (*path.rglob("*"), path):
         _sync(entry)
 

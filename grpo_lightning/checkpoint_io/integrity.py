@@ -1,4 +1,4 @@
-"""What a checkpoint's bytes say without being loaded: its step, and whether all of it is as it was written."""
+"""Reads a checkpoint's step and verifies its checksums, without loading it."""
 
 import io
 import pickletools
@@ -15,12 +15,12 @@ DAMAGE = (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile, zlib.erro
 
 
 class Progress(NamedTuple):
-    """How far a checkpoint's run had come.
+    """How far a run had come when it wrote a checkpoint.
 
     Attributes:
-        branch: How often a run in its folder had gone back to an earlier checkpoint, or begun again.
-        step: Its `global_step`, or None if that cannot be read.
-        has_state: Whether it has more than weights.
+        branch: How many times a run in the same folder had gone back to an earlier checkpoint, or started over.
+        step: The checkpoint's `global_step`, or None if it cannot be read.
+        has_state: Whether the checkpoint holds training state as well as weights.
     """
 
     branch: int
@@ -29,7 +29,7 @@ class Progress(NamedTuple):
 
 
 def progress_of(path: Path) -> Progress:
-    """Nothing is unpickled."""
+    """Read a checkpoint's progress by scanning its pickle's opcodes. Nothing is unpickled, so no code runs."""
     index = path if path.is_file() else min([*path.glob("meta.pt"), *path.glob("*/*model_states.pt")], default=path)
 
     def number_after(key: str) -> int | None:
@@ -46,13 +46,16 @@ def progress_of(path: Path) -> Progress:
 
 
 def damage_in(path: Path, part: int = 0, parts: int = 1) -> str | None:
-    """What is wrong with it, by the checksums that torch writes. Of a folder, it reads one of `parts` shares."""
+    """Describe the damage that torch's checksums reveal in a checkpoint, or return None if it is intact.
+
+    Ranks can share the work on a sharded checkpoint: each checks the share numbered `part` out of `parts`.
+    """
     try:
         for file, start, length in list(_archives(path))[part::parts]:
             with file.open("rb") as stream:
                 stream.seek(start)
                 with zipfile.ZipFile(stream if length is None else io.BytesIO(stream.read(length))) as archive:
-                    # `torch.serialization.set_crc32_options(False)` writes none.
+                    # After `torch.serialization.set_crc32_options(False)`, torch writes no checksums.
                     if any(entry.CRC for entry in archive.infolist()) and archive.testzip():
                         return f"a part of {file.name} fails its checksum"
     except Exception as error:  # Damaged bytes can fail in any way.
@@ -61,7 +64,7 @@ def damage_in(path: Path, part: int = 0, parts: int = 1) -> str | None:
 
 
 def _archives(path: Path) -> Iterator[tuple[Path, int, int | None]]:
-    """Each as a file, an offset and a length. FSDP2's files hold one for each shard of each tensor."""
+    """Yield each zip archive as (file, offset, length). FSDP2 writes one archive for each shard of each tensor."""
     if path.is_file():
         yield path, 0, None
         return
@@ -71,7 +74,7 @@ def _archives(path: Path) -> Iterator[tuple[Path, int, int | None]]:
         for place in dcp.FileSystemReader(path).read_metadata().storage_data.values():
             yield path / place.relative_path, place.offset, place.length
         return
-    # DeepSpeed numbers its ranks' files from 0. Stage 3 has two for each rank, and the others one and a shared one.
+    # ZeRO-3 writes an optimizer file and a model file for each rank. ZeRO-1 and ZeRO-2 write one shared model file.
     optimizers = sum(file.name.endswith("optim_states.pt") for file in files)
     is_stage_3 = any(path.glob("*/zero_pp*model_states.pt"))
     if not optimizers or len(files) - optimizers != (optimizers if is_stage_3 else 1):

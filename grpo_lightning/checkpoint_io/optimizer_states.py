@@ -1,4 +1,4 @@
-"""Reads the optimizer's state out of any kind of checkpoint, whole and by the names of the parameters."""
+"""Reads the optimizer's state from any kind of checkpoint, unsharded and keyed by parameter name."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -14,14 +14,20 @@ from grpo_lightning.checkpoint_io import files
 
 
 class OptimizerState(NamedTuple):
-    """`of` gives one parameter's, such as its moments. It reads them only then, because all may not fit in memory."""
+    """A checkpoint's optimizer state.
+
+    Attributes:
+        rates: The learning rate of each parameter group.
+        of: Takes a parameter's name and returns its state, such as Adam's moments. It reads on demand, because the
+            state of all parameters may not fit in memory.
+    """
 
     rates: list[float | None]
     of: Callable[[str], dict[str, Any]]
 
 
 def read_optimizer_state(path: Path, checkpoint: dict[str, Any], names: Sequence[str]) -> OptimizerState:
-    """`names` are the parameters' in the optimizer's order, by which an unsharded checkpoint numbers them."""
+    """`names` lists the parameters in the optimizer's order. An unsharded checkpoint stores only their positions."""
     if (kind := files.kind_of(path)) != files.UNSHARDED:
         return _of_zero3(path) if kind == files.DEEPSPEED else _of_fsdp(path)
     saved, numbers = checkpoint["optimizer_states"][0], {name: number for number, name in enumerate(names)}
@@ -33,7 +39,7 @@ def _rates(saved: dict[str, Any]) -> list[float | None]:
 
 
 def _of_zero3(folder: Path) -> OptimizerState:
-    """Each rank has a few flat tensors of each moment, laid out as its weights are. So DeepSpeed merges them alike."""
+    """ZeRO-3 stores the moments in the same flat layout as the weights, so DeepSpeed's weight merging works on them."""
     from deepspeed.utils import zero_to_fp32
 
     tag = str(folder / (folder / files.SEALS[files.DEEPSPEED]).read_text().strip())

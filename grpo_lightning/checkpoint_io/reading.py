@@ -15,7 +15,10 @@ from grpo_lightning.checkpoint_io import files
 
 
 def read_checkpoint(path: str | os.PathLike[str], rank: int = 0) -> dict[str, Any]:
-    """The checkpoint, on the CPU, with whole weights in its `state_dict`. ZeRO-3 has callback states per `rank`."""
+    """Load a checkpoint onto the CPU, with unsharded weights in its `state_dict`.
+
+    ZeRO-3 saves the callbacks' states once for each rank. `rank` chooses which of them to read.
+    """
     if not is_local(path):
         return load_remote(os.fspath(path))
     path = Path(path).expanduser()
@@ -26,7 +29,7 @@ def read_checkpoint(path: str | os.PathLike[str], rank: int = 0) -> dict[str, An
 
 
 def read_header(path: str | os.PathLike[str], rank: int = 0) -> dict[str, Any]:
-    """All but the weights of a sharded checkpoint. It is quick, because no tensor is read until it is used."""
+    """Read a checkpoint, but not its sharded weights. This is fast, because tensors are memory-mapped."""
     if not is_local(path):
         return load_remote(os.fspath(path))
     file = path = Path(path).expanduser()
@@ -41,7 +44,7 @@ def read_header(path: str | os.PathLike[str], rank: int = 0) -> dict[str, Any]:
     try:
         return torch.load(file, map_location="cpu", weights_only=kind != files.DEEPSPEED, mmap=True)
     except (RuntimeError, pickle.UnpicklingError, EOFError, OSError) as error:
-        raise ValueError(f"{path} is damaged, or is no checkpoint of GRPOModule. Use another one.") from error
+        raise ValueError(f"{path} is damaged, or is not a checkpoint of GRPOModule. Use another checkpoint.") from error
 
 
 def _deepspeed_weights(folder: Path) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Checks the checkpoint that a Trainer is about to load, and takes an earlier one if the newest is damaged."""
+"""Verifies the checkpoint that a Trainer is about to load, and falls back to an earlier one if it is damaged."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,7 +14,7 @@ from grpo_lightning.distributed.ranks import Ranks
 
 
 class Newest(str):
-    """The path of a run's newest checkpoint. It passes through Lightning as any path does, and knows the `earlier`."""
+    """The path of a run's newest checkpoint. Lightning treats it as a plain string. `earlier` lists the fallbacks."""
 
     earlier: list[Path]
     __slots__ = ("earlier",)
@@ -29,13 +29,16 @@ class Newest(str):
 
 
 def verify(path: str | Path) -> None:
-    """Without a Trainer."""
+    """Raise if a local checkpoint is damaged. This needs no Trainer."""
     if is_local(path) and files.kind_of(path := Path(path).expanduser()) and (fault := damage_in(path)):
         raise _damaged(path, fault)
 
 
 def verified_checkpoint(trainer: Any) -> Path | None:
-    """The one that the running Trainer will load, if it is a local one. Every rank must ask, and each reads a part."""
+    """Verify the checkpoint that `trainer` is about to load, and return the path of the one that it will use.
+
+    Returns None if there is no local checkpoint. Every rank must call this, because each verifies a part.
+    """
     asked = checkpoint_to_load(trainer)
     if not asked or not is_local(asked) or not files.kind_of(Path(asked)):
         return None
@@ -51,7 +54,7 @@ def verified_checkpoint(trainer: Any) -> Path | None:
 def _first_whole(trainer: Any, asked: Path, earlier: list[Path]) -> Path:
     writer, ranks = trainer.strategy.checkpoint_io, Ranks.of(trainer)
     if not isinstance(getattr(writer, "checkpoint_io", writer), TorchCheckpointIO):
-        return asked  # It has a format of its own.
+        return asked  # A custom CheckpointIO plugin has its own format, which cannot be verified here.
     faults: dict[Path, str] = {}
     for path in (asked, *earlier):
         if not (fault := next(filter(None, ranks.gather(damage_in(path, ranks.rank, ranks.size))), None)):
@@ -61,13 +64,15 @@ def _first_whole(trainer: Any, asked: Path, earlier: list[Path]) -> Path:
         raise _damaged(asked, faults[asked])
     for damaged, fault in faults.items():
         rank_zero_warn(f"{damaged} is damaged: {fault}. The earlier {path} is used instead.")
-        if trainer.state.fn == "fit":  # Or the next save would keep it as the previous one.
+        if trainer.state.fn == "fit":  # Otherwise the next save would keep the damaged file as its fallback.
             ranks.on_first(lambda: files.set_aside(damaged))  # noqa: B023 (it is called at once)
     return path
 
 
 def _damaged(path: str | Path, fault: str) -> ValueError:
-    return ValueError(f"{path} is damaged: {fault}. Copy it again, give another one, or delete it.")
+    return ValueError(
+        f"{path} is damaged: {fault}. Copy it again from its source, use another checkpoint, or delete it."
+    )
 
 
 def _stamp(path: Path) -> object:

@@ -1,7 +1,7 @@
 """The format of GRPOModule's part of a checkpoint, and the migrations from earlier formats.
 
-These keys are written to disk, so they never follow a rename in the code. To change one, add a function to
-`MIGRATIONS`, which raises the format's version.
+These keys are written to disk, so do not rename them along with the code. To change a key, add a function to
+`MIGRATIONS`. Doing so increases the format's version.
 """
 
 from collections.abc import Callable, Mapping
@@ -13,9 +13,13 @@ KEY = "grpo_lightning"
 
 
 class SavedSample(TypedDict):
-    """`token_ids` follow the prompt numbered `group`.
+    """One completion of a saved rollout.
 
-    `given` are the places of those that the model did not write, and `sequence_starts` of those that follow nothing.
+    Attributes:
+        group: The index of its prompt.
+        token_ids: The tokens that follow the prompt.
+        given: The positions of the tokens that the model did not write, such as a tool's output.
+        sequence_starts: The positions at which a new sequence starts, without the earlier tokens as context.
     """
 
     group: int
@@ -31,7 +35,11 @@ class SavedSample(TypedDict):
 
 
 class SavedRollout(TypedDict):
-    """`rows` have only the columns that are plain data. The others are read again, from `indices` in the data."""
+    """A rollout that later steps reuse.
+
+    `rows` hold only the columns that are plain data. On resume, the other columns are read from the data set again, at
+    `indices`.
+    """
 
     prompts: list[list[int]]
     rows: list[dict[str, Any]]
@@ -52,11 +60,11 @@ class SavedTally(TypedDict):
 
 
 class TextSettings(TypedDict):
-    """What an export needs to behave as in training.
+    """The settings that an exported model needs in order to behave as it did in training.
 
     Attributes:
-        chat_template: None if it was the tokenizer's own.
-        long_rope: Whether every sequence had LongRoPE's long frequencies.
+        chat_template: The template used in training, or None if it was the tokenizer's own.
+        long_rope: Whether every sequence used LongRoPE's long-context frequencies.
     """
 
     chat_template: str | None
@@ -65,23 +73,23 @@ class TextSettings(TypedDict):
 
 
 class Saved(TypedDict):
-    """Only plain data and tensors, so that reading a checkpoint runs no code.
+    """GRPOModule's part of a checkpoint. It holds only plain data and tensors, so loading it runs no code.
 
     Attributes:
         kind: How the weights are sharded.
-        model: What changes the model's answers without changing the shape of any saved weight.
-        model_class: The name of the transformers class, on which the weights' names depend.
-        trains_tower: The `train_vision_tower` that the model was loaded with. None if it was left as it came.
-        base_fingerprint: A sum over the base under an adapter, whose weights are not saved.
-        frozen: The saved weights that are not trained.
-        fixed_arguments: Those of GRPOModule that a subclass's constructor gave it, and so takes from nobody.
+        model: Settings that change the model's output but not the shape of any saved weight, such as `lora_alpha`.
+        model_class: The name of the transformers class. The names of the weights depend on it.
+        trains_tower: The `train_vision_tower` that the model was loaded with. None if the tower was left unchanged.
+        base_fingerprint: A checksum of an adapter's base weights, which are not saved.
+        frozen: The names of the saved weights that are not trained.
+        fixed_arguments: The arguments of GRPOModule that a subclass's constructor sets itself and does not accept.
         optimizer_settings: What the optimizer and the scheduler were configured with.
-        optimizer_order: The names of the parameters, as an unsharded optimizer numbers them.
-        plateau_readings: The metrics that a plateau scheduler was about to get.
-        settings: Everything else that an exact continuation depends on.
+        optimizer_order: The names of the parameters, in the order in which an unsharded optimizer numbers them.
+        plateau_readings: The metric values that a plateau scheduler had not yet received at the time of the save.
+        settings: All other settings that an exact resume depends on.
         data_fingerprint: A checksum of the training prompts.
         held_out_rule: How `val_fraction` chose its rows: see data/held_out.py.
-        rollout: The rollout, if the next step trains on it again.
+        rollout: The current rollout, if the next step trains on it again.
     """
 
     format_version: int
@@ -104,7 +112,7 @@ class Saved(TypedDict):
 
 
 def _from_format_1(saved: dict[str, Any]) -> dict[str, Any]:
-    """It had nothing of subclasses, the data's rows, the model's class or its template."""
+    """Format 1 did not record a subclass's arguments, the data's rows, the model's class or the chat template."""
     if rollout := saved["rollout"]:
         rollout = rollout | {"rows": [{} for _ in rollout["prompts"]], "indices": None}
     added: dict[str, Any] = dict.fromkeys(("model_class", "text", "optimizer_order", "data_fingerprint"))
@@ -113,21 +121,24 @@ def _from_format_1(saved: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_format_2(saved: dict[str, Any]) -> dict[str, Any]:
-    """Each of its samples was one sequence."""
+    """In format 2, every sample was a single sequence."""
     if rollout := saved["rollout"]:
         rollout = rollout | {"samples": [sample | {"sequence_starts": []} for sample in rollout["samples"]]}
     return saved | {"rollout": rollout}
 
 
-# Each turns one format into the next, starting from format 1.
+# Each function converts one format into the next, starting from format 1.
 MIGRATIONS: list[Callable[[Any], Any]] = [_from_format_1, _from_format_2]
 FORMAT_VERSION = 1 + len(MIGRATIONS)
 
 
 def read(checkpoint: Mapping[str, Any]) -> Saved:
-    """GRPOModule's part of `checkpoint`, in today's format."""
+    """GRPOModule's part of `checkpoint`, converted to the current format."""
     if KEY not in checkpoint:
-        raise ValueError("GRPOModule did not write this checkpoint. To start from other weights, pass them as `model`.")
+        raise ValueError(
+            "GRPOModule did not write this checkpoint. To start from its weights, save them as a Hugging Face model"
+            " and pass that as `model`."
+        )
     saved = checkpoint[KEY]
     if (version := saved["format_version"]) > FORMAT_VERSION:
         raise ValueError(
@@ -140,7 +151,7 @@ def read(checkpoint: Mapping[str, Any]) -> Saved:
 
 
 def is_plain(value: object) -> bool:
-    """Whether a checkpoint can hold it."""
+    """Whether `value` is plain data, which a checkpoint can hold."""
     if isinstance(value, list | tuple | dict):
         members = [*value, *value.values()] if isinstance(value, dict) else value
         return type(value) in (list, tuple, dict) and all(map(is_plain, members))

@@ -1,4 +1,4 @@
-"""Hands a run to the job that SLURM starts after a requeue."""
+"""Requeues a SLURM job, and lets the restarted job find the checkpoint."""
 
 import logging
 import os
@@ -24,12 +24,17 @@ def remove_links(trainer: Any) -> None:
 
 
 def requeue(checkpoint: str) -> bool:
-    """Whether SLURM will run this job again."""
+    """Ask SLURM to run this job again, and return whether it agreed."""
     array = [os.environ.get(name, "") for name in ("SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID")]
     job = "_".join(array) if all(array) else os.environ["SLURM_JOB_ID"]
     try:
         subprocess.run(["scontrol", "requeue", job], check=True)
     except (OSError, subprocess.CalledProcessError) as error:
-        log.warning("Job %s could not be requeued (%s). It has saved %s.", job, error, checkpoint)
+        log.warning(
+            "Job %s could not be requeued (%s). The run is saved in %s. If the job ends, submit it again to continue.",
+            job,
+            error,
+            checkpoint,
+        )
         return False
     return True

@@ -1,4 +1,4 @@
-"""Which of the module's weights a checkpoint holds, and whether those of a checkpoint fit."""
+"""Decides which weights a checkpoint holds, and checks that a checkpoint's weights fit the module."""
 
 from collections.abc import Collection
 from typing import Any
@@ -11,20 +11,21 @@ from grpo_lightning.checkpoint_io.schema import Saved
 from grpo_lightning.distributed import fsdp
 from grpo_lightning.distributed.weights import held_values, ranks_sharing
 
-# A sum in int64 first copies its input, at 8 bytes an element.
+# Weights are summed in chunks of this size, because a sum in int64 copies its input at 8 bytes an element.
 SUMMED_AT_ONCE = 2**21
-# The module's attributes that hold them.
+# The attributes of the LightningModule that hold frozen models.
 FROZEN_MODELS = ("reward_models", "teacher_models")
 OTHER_BASE = (
-    "The checkpoint's adapter was trained on other base weights than this model has. If the run's base was merged or"
-    " changed in memory, give that same model as `model`."
+    "The checkpoint's adapter was trained on other base weights than this model has. If you merged or changed the"
+    " base model in memory before training, pass that same model as `model`."
 )
 
 
 def leave_out_unchanging(module: nn.Module) -> None:
-    """Keep the frozen models and the base under an adapter out of its `state_dict`. Their sources still have them.
+    """Leave frozen models and an adapter's base weights out of `module.state_dict()`.
 
-    Hooks do this, so that it also holds where the module is a part of another, as under `WeightAveraging`.
+    They can be loaded again from their source. This uses hooks, so that it also works when the module is nested in
+    another module, as under `WeightAveraging`.
     """
     module.register_state_dict_post_hook(_drop_unchanging)
     module.register_load_state_dict_post_hook(_excuse_unchanging)
@@ -34,7 +35,7 @@ def _drop_unchanging(module: nn.Module, tensors: dict[str, Any], prefix: str, _:
     base = base_weights(model) if (model := dict(module.named_children()).get("model")) else set()
     for key in list(tensors):
         name = key.removeprefix(prefix)
-        # A quantized weight brings its scales, as "<its name>.absmax" and the like.
+        # A quantized weight has extra entries for its scales, such as "<name>.absmax".
         if name in base or f"{name.partition('.weight.')[0]}.weight" in base or _is_of_a_frozen_model(name):
             del tensors[key]
 
@@ -51,7 +52,7 @@ def _is_of_a_frozen_model(key: str) -> bool:
 
 
 def frozen_weights(model: nn.Module) -> set[str]:
-    """By their names in the module."""
+    """The names of the model's frozen weights, with the prefix "model." that they have in the LightningModule."""
     named = model.named_parameters(prefix="model", remove_duplicate=False)
     return {name for name, parameter in named if not parameter.requires_grad}
 
@@ -62,11 +63,14 @@ def base_weights(model: nn.Module) -> set[str]:
 
 
 def base_fingerprint(model: nn.Module) -> int | None:
-    """The same number for the same base under an adapter, in fp32 or bf16, however it is sharded. None if unknown."""
+    """A checksum of an adapter's base weights, or None if none can be computed.
+
+    It is the same in fp32 and bf16, and under any sharding.
+    """
     if not isinstance(model, PeftModel):
         return None
     if isinstance(getattr(model.active_peft_config, "init_lora_weights", True), str):
-        return None  # PiSSA and its like change the base, and not to the last bit alike on every machine.
+        return None  # PiSSA and similar methods change the base, and the last bits differ between machines.
     fsdp.reshard(model)
     frozen = [parameter for parameter in model.parameters() if not parameter.requires_grad]
     if any(p.dtype not in (torch.float32, torch.bfloat16) or getattr(p, "nvme_swapper", None) for p in frozen):
@@ -84,7 +88,7 @@ def is_other_base(saved: int | None, model: nn.Module) -> bool:
 
 
 def match_saved_model(model: nn.Module, saved: Saved, strict: bool) -> None:
-    """For a model that was built from a checkpoint's arguments: freeze what was frozen, and refuse another base."""
+    """Freeze the weights that were frozen in the saved run. If `strict`, raise if the base weights differ."""
     if strict and is_other_base(saved["base_fingerprint"], model):
         raise ValueError(OTHER_BASE)
     for name, parameter in model.named_parameters(prefix="model"):
@@ -92,7 +96,7 @@ def match_saved_model(model: nn.Module, saved: Saved, strict: bool) -> None:
 
 
 def missing_weights(saved: Collection[str], module: nn.Module) -> list[str]:
-    """The trainable weights that `saved` lacks. One name is enough for tied weights."""
+    """The trainable weights that `saved` lacks. A tied weight counts as present under any of its names."""
     named = dict(module.named_parameters(remove_duplicate=False))
     found = {id(parameter) for name, parameter in named.items() if name in saved}
     return [name for name, parameter in named.items() if parameter.requires_grad and id(parameter) not in found]
@@ -104,10 +108,10 @@ def leftover_weights(saved: Collection[str], module: nn.Module) -> list[str]:
 
 
 def check_fits(saved: Collection[str], module: nn.Module, leftover: list[str]) -> None:
-    for names, fault in ((missing_weights(saved, module), "lacks"), (leftover, "has no place here for")):
+    for names, fault in ((missing_weights(saved, module), "lacks"), (leftover, "has an extra")):
         if names:
             raise ValueError(
-                f"The checkpoint does not fit this model: it {fault} {len(names)} weights, such as `{names[0]}`. Give"
+                f"The checkpoint does not fit this model: it {fault} {len(names)} weights, such as `{names[0]}`. Pass"
                 " the `model` and `peft_config` that it was trained with. A subclass has to make its own layers in"
                 " `configure_model` or `__init__`."
             )

@@ -16,7 +16,10 @@ from grpo_lightning._compat.lightning import is_local
 
 
 class BesideTarget(TorchCheckpointIO):
-    """Lightning's own holds a second copy in memory, and writes through the system's temporary folder."""
+    """Writes a checkpoint straight into its folder.
+
+    Lightning's default writer holds a second copy in memory, and writes through the system's temporary folder.
+    """
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
@@ -35,7 +38,7 @@ class BesideTarget(TorchCheckpointIO):
 
 
 def write_beside_target(strategy: Any) -> None:
-    """Unless the user has a writer of their own."""
+    """Install `BesideTarget` as the strategy's writer, unless the user has set a custom CheckpointIO plugin."""
     owner = strategy.checkpoint_io if hasattr(strategy.checkpoint_io, "checkpoint_io") else strategy
     if type(owner.checkpoint_io) is TorchCheckpointIO:
         owner.checkpoint_io = BesideTarget()
@@ -43,7 +46,7 @@ def write_beside_target(strategy: Any) -> None:
 
 @contextmanager
 def deferring_errors(strategy: Any) -> Iterator[list[Exception]]:
-    """Failed writes go into this list. Raised at once, they would leave the other ranks waiting inside the save."""
+    """Collect write errors in the yielded list. Raising at once would leave the other ranks waiting in the save."""
     errors: list[Exception] = []
 
     def attempt(write: Callable[..., None], *args: Any, **kwargs: Any) -> None:

@@ -1,1 +1,1 @@
-"""Working across ranks and with sharded weights. The callbacks and the engines both build on this."""
+"""Communication between ranks, and access to sharded weights. The callbacks and the engines both use this."""

@@ -15,14 +15,15 @@ from grpo_lightning._compat.torch import parameter_table
 
 T = TypeVar("T")
 
-# They have no `forward`, around which FSDP2 could gather their parameters.
+# These have no `forward`, so FSDP2 has no call around which to gather their parameters.
 CONTAINERS = nn.ModuleList | nn.ModuleDict | nn.ParameterList | nn.ParameterDict
 
 
 def shard(model: nn.Module, layers: Iterable[nn.Module], mesh: DeviceMesh) -> None:
-    """Each layer is gathered only while it runs. The rest, embeddings and head, is gathered for a whole pass."""
+    """Shard `model`. A layer is gathered only while it runs, and the embeddings and the head for a whole pass."""
     if not isinstance(model, FSDPModule):
-        for parameter in model.parameters():  # FSDP2 takes no others, and a tied or PiSSA adapter has some.
+        # FSDP2 needs contiguous parameters, and those of a tied or PiSSA adapter may not be.
+        for parameter in model.parameters():
             parameter.data = parameter.data.contiguous()
         for module in (*layers, model):
             fully_shard(module, mesh=mesh)
@@ -42,7 +43,7 @@ def shard_the_rest(root: nn.Module, mesh: DeviceMesh) -> None:
 
 @contextmanager
 def replicas_as_tensors(root: nn.Module) -> Iterator[None]:
-    """Lets code use the parameters that `shard_the_rest` replicated. The ranks' gradients for them are averaged."""
+    """Expose the parameters that `shard_the_rest` replicated as plain tensors. Gradients are averaged over ranks."""
     with ExitStack() as stack:
         for name, parameter in list((table := parameter_table(root)).items()):
             if isinstance(parameter, DTensor):
@@ -55,7 +56,7 @@ def replicas_as_tensors(root: nn.Module) -> Iterator[None]:
 
 
 def reshard(model: nn.Module) -> None:
-    """A root stays gathered after a pass with no backward, and its `parameters()` are then temporary copies."""
+    """Shard `model` again. After a pass with no backward it stays gathered, and `parameters()` yields copies."""
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
@@ -81,9 +82,10 @@ def as_one_pass(model: Any, work: Callable[[], T]) -> T:
 
 
 def blank_optimizer_state(strategy: Any, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    """What to save for an optimizer that has not stepped. Loading needs every key, and whoever resumes must clear them.
+    """The state to save for an optimizer that has not stepped yet.
 
-    torch makes them with a step of size 0, but only if there are no gradients, and leaves that step's count behind.
+    Loading needs every key to exist, so this returns placeholders, which the resumed run must clear. torch creates the
+    placeholders by taking a step of size 0. It does so only if there are no gradients, and that step stays counted.
     """
     gradients = {parameter: parameter.grad for group in optimizer.param_groups for parameter in group["params"]}
     optimizer.zero_grad()

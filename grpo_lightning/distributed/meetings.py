@@ -1,7 +1,8 @@
-"""Where the ranks wait for each other outside of any collective, so that they can hear of a failure or a signal.
+"""Barriers at which the ranks can learn that another rank has failed or received a signal.
 
-A rank inside a collective can be told nothing. So they meet through the process group's store, before each of our own
-exchanges and around each batch. A rank that has failed answers the next meeting with its error.
+A rank that waits inside a collective cannot be notified of anything. So the ranks first wait at a "meeting": a barrier
+built on the process group's key-value store. They meet before each of this package's own collectives, and around each
+batch. A rank that has failed posts its error as the outcome of the next meeting.
 """
 
 import json
@@ -19,9 +20,9 @@ from grpo_lightning._compat.torch import collectives_begun, default_store
 
 log = logging.getLogger(__name__)
 
-# How long a rank may keep the others waiting before it is named.
+# How long a rank may keep the others waiting before a warning names it.
 PATIENCE_SECONDS = 120.0
-# How long a failed rank waits for the others to come to a meeting, so that they can save together.
+# How long a failed rank waits for the others to reach a meeting, so that they can save together.
 AGREEMENT_SECONDS = 60.0
 TICK_SECONDS = 1.0
 
@@ -31,7 +32,7 @@ class OtherRankError(RuntimeError):
 
 
 class Meetings:
-    """Those of one `fit`. Every rank makes one, under a new `name`, because torchrun's store outlives a restart."""
+    """The meetings of one `fit`. Each `fit` needs a new `name`, because torchrun's store survives a restart."""
 
     current: "Meetings | None" = None
 
@@ -62,21 +63,23 @@ class Meetings:
             for old in ("arrived", "outcome"):
                 self._store.delete_key(f"{old}/{self._number - 1}")
         if not self._wait(lambda: self._store.check([key]), self._timeout.total_seconds()):
-            raise TimeoutError(f"Another rank has not come within {self._timeout}. The log above names it.")
+            raise TimeoutError(
+                f"Another rank did not respond within {self._timeout}. A warning earlier in the log names that rank."
+            )
         if failure := self._store.get(key).decode():
             raise OtherRankError(failure)
 
     def agree_on(self, error: BaseException) -> bool:
-        """Tell the others of a failure. Returns whether all of them have now left their work too."""
+        """Report a failure to the other ranks. Returns whether all of them stopped their work in time."""
         self._store.set(f"outcome/{self._number + 1}", f"Rank {self._rank} failed with {type(error).__name__}: {error}")
         self._store.add("failed", 1)
         self._wait(lambda: self._store.add("failed", 0) == self._size, AGREEMENT_SECONDS)
-        # The first to get here decides, because a late rank must not wait for one that has given up.
+        # The first rank to get here decides for all, so that a late rank does not wait for a rank that has given up.
         verdict = "all" if self._store.add("failed", 0) == self._size else "some"
         return self._store.compare_set("verdict", "", verdict) == b"all"
 
     def _wait(self, is_over: Callable[[], bool], seconds: float) -> bool:
-        """By asking again and again, because Python handles no signal while the store itself waits."""
+        """Poll `is_over` for up to `seconds`. A blocking wait in the store would keep Python from handling signals."""
         start = time.monotonic()
         while not is_over():
             if (waited := time.monotonic() - start) > seconds:
@@ -85,7 +88,7 @@ class Meetings:
         return True
 
     def _watch(self, done: threading.Event) -> None:
-        """Passes a request to stop on to all ranks, and names a rank that keeps the others waiting."""
+        """In a background thread: forward stop requests to all ranks, and warn about a rank that is stuck."""
         place, since, stage = -1, 0.0, 0
         try:
             while not done.wait(TICK_SECONDS):
@@ -102,11 +105,11 @@ class Meetings:
                 elif stage == 1 and waited > PATIENCE_SECONDS:
                     self._name_those_behind(place)
                     stage = 2
-        except dist.DistError:  # The first rank has gone, and its store with it.
+        except dist.DistError:  # Rank 0 has exited, and it hosted the store.
             return
 
     def _name_those_behind(self, own: int) -> None:
-        """Only the first of the ranks that wait does. One that stands still somewhere else has left its stack."""
+        """Warn about each rank that lags behind, with its stack if it posted one. Only one waiting rank warns."""
         keys = [f"place/{rank}" for rank in range(self._size)]
         places: list[Any] = [json.loads(self._store.get(key)) if self._store.check([key]) else [-1, ""] for key in keys]
         if max(range(self._size), key=lambda rank: places[rank][0]) != self._rank:
@@ -118,6 +121,6 @@ class Meetings:
 
 
 def meet() -> None:
-    """Does nothing outside of a `fit` on several ranks."""
+    """Wait for all ranks, and raise if one has failed. Does nothing outside of a `fit` on several ranks."""
     if Meetings.current is not None:
         Meetings.current.meet()

@@ -1,4 +1,4 @@
-"""The processes of a run, and what they tell each other."""
+"""Exchanges Python values between the processes of a run."""
 
 import atexit
 import time
@@ -18,10 +18,11 @@ PAUSE_AT_EXIT_SECONDS = 0.5
 
 @dataclass(frozen=True)
 class Ranks:
-    """Every method but `share` must be called by all ranks, in the same order.
+    """This process's place among the ranks. All ranks must call every method except `share`, in the same order.
 
     Attributes:
-        meets: Whether they meet before each exchange, and so hear of a failure. That is too slow for every token.
+        meets: Whether the ranks wait at a meeting (see meetings.py) before each exchange, and so notice a failed rank.
+            That is too slow for exchanges that happen at every token.
     """
 
     rank: int = 0
@@ -30,7 +31,7 @@ class Ranks:
 
     @classmethod
     def of(cls, trainer: L.Trainer) -> "Ranks":
-        """Not read from the process group, which can outlive its Trainer and meet a single-process one."""
+        """The ranks of `trainer`. The process group is not asked, because it may belong to an earlier Trainer."""
         if trainer.world_size > 1:
             _pause_at_exit()
         return cls(trainer.global_rank, trainer.world_size, meets=True)
@@ -62,7 +63,10 @@ class Ranks:
         return max(self.gather(value))
 
     def attempt(self, work: Callable[[], T]) -> list[T]:
-        """Every rank's result of `work`, which must not communicate. If it raises on one rank, all of them raise."""
+        """Run `work` on every rank, and return all results. If it raises on any rank, all ranks raise.
+
+        `work` must not communicate with other ranks.
+        """
         result: Any = None
         error: Exception | None = None
         try:
@@ -97,8 +101,9 @@ def mark_raised_on_every_rank(error: BaseException) -> None:
 
 @cache
 def _pause_at_exit() -> None:
-    """Gloo's threads free a collective's tensors after it has returned, and abort the process if Python is exiting.
+    """Sleep briefly at exit, so that Gloo's threads can finish.
 
-    Nothing can wait for them: destroying the group does not end them while FSDP2 or DDP still refers to it.
+    They free a collective's tensors after it has returned, and abort the process if Python is exiting by then. There is
+    no way to join them: destroying the group does not end them while FSDP2 or DDP still refers to it.
     """
     atexit.register(time.sleep, PAUSE_AT_EXIT_SECONDS)

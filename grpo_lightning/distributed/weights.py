@@ -1,4 +1,4 @@
-"""A parameter's shard and its whole, the same way under ZeRO-3, FSDP2 and no sharding at all."""
+"""Access to a parameter's shard or its full value, with one interface for ZeRO-3, FSDP2 and unsharded models."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -30,18 +30,18 @@ def ranks_sharing(model: nn.Module) -> Ranks:
 
 
 def whole_shape(parameter: Tensor) -> torch.Size:
-    """Under ZeRO-3 a parameter's own shape is [0]."""
+    """The unsharded shape. Under ZeRO-3, `parameter.shape` is [0]."""
     return getattr(parameter, "ds_shape", parameter.shape)
 
 
 def shard_of(parameter: Any) -> Tensor:
-    """The storage of this rank's part. Under FSDP2 it is a DTensor."""
+    """The tensor that stores this rank's shard of `parameter`. Under FSDP2 it is a DTensor."""
     if not zero.is_partitioned(parameter):
         return parameter.detach()
     if parameter.nvme_swapper is not None or parameter.ds_zero_param_process_group is not None:
         raise ValueError(
-            "A reference policy cannot be kept with parameters on NVMe or with `zero_hpz_partition_size`. Offload"
-            " parameters to the CPU, use plain ZeRO-3, or train with no reference (`beta=0`)."
+            "A reference policy does not work with parameters on NVMe or with `zero_hpz_partition_size`. Offload"
+            " parameters to the CPU, use plain ZeRO-3, or train without a reference (`beta=0`)."
         )
     return parameter.ds_tensor
 
@@ -51,12 +51,12 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def held_values(parameter: Tensor) -> Tensor:
-    """This rank's part as a plain tensor, for reading. Unlike `shard_of`, it refuses no layout."""
+    """This rank's shard as a plain tensor, for reading. Unlike `shard_of`, this accepts NVMe and ZeRO++ too."""
     return local(getattr(parameter, "ds_tensor", parameter).detach())
 
 
 def shard_like(weight: Tensor, parameter: Any) -> Tensor:
-    """This rank's part of `weight`, cut as `parameter` is. A `weight` that is already such a part stays as it is."""
+    """This rank's shard of `weight`, sharded like `parameter`. If `weight` is already a shard, it is not cut again."""
     shard = shard_of(parameter)
     if isinstance(shard, DTensor) and not isinstance(weight, DTensor):
         weight = weight.to(shard.device, shard.dtype)
@@ -68,7 +68,7 @@ def shard_like(weight: Tensor, parameter: Any) -> Tensor:
 
 
 def gather(parameter: Any, device: torch.device | str | None = None) -> Tensor:
-    """A new tensor with the whole weight. Every rank must ask; one that has no use for it asks for "meta"."""
+    """A copy of the full weight. Every rank must call this. A rank that does not need the values passes "meta"."""
     with without_gradients():
         if zero.is_partitioned(parameter):
             from deepspeed.runtime.zero import GatheredParameters
@@ -85,13 +85,13 @@ def unsharded_copy(
     needs: Callable[[nn.Parameter], bool] = lambda parameter: True,
     keep: Callable[[Tensor], Tensor] = lambda weight: weight,
 ) -> ModuleT:
-    """A plain model with copies of the weights, which runs without the other ranks. Every rank must ask for it.
+    """An unsharded copy of `model`, which runs without the other ranks. Every rank must call this.
 
     Args:
-        model: Any module, sharded or not. Nothing done to the copy changes it.
-        device: Where the copy lives. By default, where the model computes.
-        needs: Which weights to gather. The others are left empty.
-        keep: Puts each weight where it is to stay.
+        model: Any module, sharded or not. Changes to the copy do not affect it.
+        device: Where to put the copy. By default, the device on which the model computes.
+        needs: Returns whether to gather a parameter. The other parameters are left empty, on the meta device.
+        keep: Called on each gathered weight. It returns the tensor that the copy stores.
     """
     fsdp.reshard(model)
     copies: dict[int, Any] = {}

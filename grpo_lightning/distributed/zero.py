@@ -1,4 +1,4 @@
-"""What needs knowledge of DeepSpeed's internals. Importing this does not import DeepSpeed."""
+"""Helpers that depend on DeepSpeed's internals. Importing this module does not import DeepSpeed."""
 
 import sys
 from collections.abc import Iterator
@@ -26,53 +26,54 @@ def is_stage_3(trainer: Any) -> bool:
 
 
 def engine_of(trainer: L.Trainer) -> Any:
-    """The DeepSpeed engine, or None if there is none or none yet."""
+    """The DeepSpeed engine. None under another strategy, or before the engine is built."""
     model = trainer.strategy.model
     return model if is_deepspeed(trainer) and model is not trainer.lightning_module else None
 
 
 def release(engine: Any) -> None:
-    """Partition every parameter, however it was left. The engine's own method adds a slow garbage collection."""
+    """Partition every parameter again, whatever its state. The engine's own method adds a slow garbage collection."""
     if engine is not None and engine.zero_optimization_partition_weights():
         engine.optimizer.empty_partition_cache()
 
 
 def is_busy(parameter: Any) -> bool:
-    """Whether gathering it now would fail: a module has not let go of it, or a prefetch has not arrived."""
+    """Whether gathering `parameter` would fail, because a module is still using it or its prefetch is unfinished."""
     return is_partitioned(parameter) and (
         bool(parameter.ds_active_sub_modules) or parameter.ds_status.name == "INFLIGHT"
     )
 
 
 def finish_prefetch(root: Any, *_: Any) -> None:
-    """Wait for the parameters on their way to `root`. They stay gathered, so the prefetch is not wasted."""
+    """Wait for the prefetches of `root` to finish. The parameters stay gathered, so the prefetch is not wasted."""
     in_flight = root.ds_inflight_param_registry
     for parameter in list(in_flight):
         in_flight.pop(parameter).wait()
 
 
 def forget_aborted_forward(model: nn.Module) -> None:
-    """A forward pass that raised never told its parameters that it had ended."""
+    """Clear the "in use" marks that a forward pass leaves on ZeRO-3 parameters when it raises."""
     for parameter in filter(is_partitioned, model.parameters()):
         vars(parameter)["ds_active_sub_modules"].clear()
 
 
 def place(root: nn.Module, device: torch.device) -> None:
-    """DeepSpeed never moves a module that has partitioned parameters, and Lightning leaves that to DeepSpeed.
+    """Move the partitioned parameters, buffers and metrics of `root` to `device`.
 
-    So its buffers and metrics would stay on the CPU, and so would all of it after an earlier Trainer's teardown.
+    DeepSpeed never moves a module that has partitioned parameters, and Lightning leaves moving to DeepSpeed. So the
+    buffers and metrics would stay on the CPU. After an earlier Trainer's teardown, the parameters would stay there too.
     """
     for tensor in (*filter(is_partitioned, root.parameters()), *root.buffers()):
         if tensor.device.type != device.type:
             tensor.data = tensor.data.to(device)
     for module in root.modules():
         if isinstance(module, Metric) and module.device.type != device.type:
-            module.to(device)  # The ranks exchange its states, and NCCL takes no tensor on the CPU.
+            module.to(device)  # The ranks exchange a metric's states, and NCCL rejects CPU tensors.
 
 
 @contextmanager
 def loading_partitioned(trainer: L.Trainer | None) -> Iterator[None]:
-    """Under ZeRO-3, `from_pretrained` in this context gives each rank only its shard. Models loaded later are whole."""
+    """Under ZeRO-3, make `from_pretrained` load only this rank's shard. Models loaded after the block are unsharded."""
     if trainer is None or not is_stage_3(trainer) or not _is_partitioning():
         yield
         return
@@ -88,7 +89,10 @@ def loading_partitioned(trainer: L.Trainer | None) -> Iterator[None]:
 
 @contextmanager
 def partitioning_paused() -> Iterator[None]:
-    """For adding adapters: PEFT initialises them after `zero.Init` has emptied them, which leaves `lora_B` random."""
+    """Pause `zero.Init` while adapters are added.
+
+    Otherwise their weights are partitioned before PEFT initialises them, which leaves `lora_B` random instead of zero.
+    """
     if not _is_partitioning():
         yield
         return

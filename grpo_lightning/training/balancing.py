@@ -1,4 +1,4 @@
-"""Shares a step's completions out among micro-batches of about equal tokens, with shared text kept together."""
+"""Splits a step's completions into micro-batches of similar token count, keeping shared prefixes together."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -8,12 +8,18 @@ from typing import NamedTuple
 from grpo_lightning.policy.prefix_tree import common_length
 from grpo_lightning.policy.types import Group
 
-# Splitting a group computes its prompt again, which is worth it only if the largest micro-batch shrinks to this share.
+# A group that is split has its prompt computed twice. So groups are split only if that shrinks the largest micro-batch
+# below this fraction of its size.
 WORTHWHILE_SHRINKAGE = 0.9
 
 
 class _Piece(NamedTuple):
-    """Completions of one prompt, with the tokens that they take at the start of a part and after the piece before."""
+    """Some completions of one prompt, which stay in the same micro-batch.
+
+    Attributes:
+        as_first: Their cost in tokens at the start of a micro-batch.
+        as_next: Their cost after the previous piece, with which they may share a prefix.
+    """
 
     indices: list[int]
     as_first: int
@@ -21,13 +27,13 @@ class _Piece(NamedTuple):
 
 
 class Completions:
-    """Those of `groups`, numbered through, for which `is_wanted` holds.
+    """The completions to split. They are numbered across all `groups`, and `is_wanted` selects among them.
 
-    They stand in the sorted order of their prompts, so prompts with a common beginning are neighbours. A part is a
-    stretch of that order, and pays once for what its prompts share.
+    They are sorted by prompt, so prompts with a common prefix are neighbours. Each part is a consecutive range of that
+    order, and counts the prefix that its prompts share only once.
 
     Attributes:
-        tokens: What all of them would take as one part.
+        tokens: The token count of all selected completions in a single part.
     """
 
     def __init__(self, groups: Sequence[Group], is_wanted: Sequence[bool]) -> None:
@@ -47,20 +53,24 @@ class Completions:
         self.tokens = sum(piece.as_next for piece in self._by_group)
 
     def cut(self, parts: int) -> list[list[int]]:
-        """Each part's sorted indices. Groups stay whole unless a part would be empty or needlessly large."""
+        """The sorted indices of each part. Groups stay whole unless a part would be empty or needlessly large."""
         (whole_size, whole), (split_size, split) = (_cut(own, parts) for own in (self._by_group, self._singly))
         return split if not all(whole) or split_size < WORTHWHILE_SHRINKAGE * whole_size else whole
 
 
 def _cut(pieces: list[_Piece], parts: int) -> tuple[int, list[list[int]]]:
-    """Into the stretches whose largest is the smallest, and that one's tokens."""
+    """Split `pieces` into consecutive parts, making the largest as small as possible.
+
+    Returns its size and the parts.
+    """
 
     def starts_within(limit: int) -> list[int]:
         starts: list[int] = []
         tokens = limit
         for place, piece in enumerate(pieces):
             tokens += piece.as_next
-            if tokens > limit or len(pieces) - place <= parts - len(starts):  # Or a later part would stay empty.
+            # The second condition keeps a later part from being empty.
+            if tokens > limit or len(pieces) - place <= parts - len(starts):
                 starts.append(place)
                 tokens = piece.as_first
         return starts

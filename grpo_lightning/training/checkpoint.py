@@ -1,4 +1,4 @@
-"""Between a run's state and the schema in which a checkpoint holds it."""
+"""Converts a run's state to and from the checkpoint format in checkpoint_io/schema.py."""
 
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -27,7 +27,7 @@ from grpo_lightning.training.parts import Parts
 
 
 class RunState:
-    """Saves and restores what a run has beside the weights and what Lightning saves."""
+    """Saves and restores the state that Lightning does not know of: settings, counters and a reused rollout."""
 
     def __init__(self, parts: Parts, queue: RolloutQueue, optimization: Optimization) -> None:
         self._parts, self._queue, self._optimization = parts, queue, optimization
@@ -76,8 +76,8 @@ class RunState:
         if saved["data_fingerprint"] not in (None, run.data.fingerprint):
             has_changed = True
             rank_zero_warn(
-                f"The prompts of {name_of(run.data.train, 'train')} differ from those that the checkpoint's run was"
-                " trained on, so this is not an exact continuation. If that is not meant, restore the data."
+                f"The prompts of {name_of(run.data.train, 'train')} differ from those that the checkpoint was trained"
+                " on, so this is not an exact continuation. If you did not mean to change the data, restore it."
             )
         if (rollout := saved["rollout"]) and not has_changed:
             scheduled = None if rollout["replaced"] else queue.prompt_indices(run, checkpoint["global_step"])
@@ -85,7 +85,7 @@ class RunState:
         rewind_to_step(checkpoint, steps_per_epoch(trainer), trainer.accumulate_grad_batches)
 
     def _settings(self, run: Run) -> dict[str, Any]:
-        """The options of `Objective` and `Sampling` have public names, which never change. A function is its name."""
+        """The settings to compare on resume. The keys are public option names. A function is stored as its name."""
         options, schedule = vars(run.objective) | asdict(run.sampling), run.data.schedule
         return {
             **self._parts.names(),
@@ -109,7 +109,7 @@ def _model_settings(run: Run, model: nn.Module) -> dict[str, Any]:
 
 
 def _warn_of_changes(saved: Mapping[str, Any], current: Mapping[str, Any], lost: str) -> bool:
-    """Say which settings differ from the checkpoint's, and return whether any does."""
+    """Warn about the settings that differ from the checkpoint's, and return whether any does."""
     changes = [
         f"{name} {saved[name]!r} -> {value!r}" for name, value in current.items() if saved.get(name, value) != value
     ]
@@ -151,7 +151,7 @@ def _saved_rollout(rollout: Rollout) -> schema.SavedRollout:
 
 
 def _image_cells(row: Mapping[str, Any]) -> dict[str, Any]:
-    """A checkpoint holds no images, so these come from the data whatever it has under their name."""
+    """The row's image columns. A checkpoint holds no images, so the data's values override the saved ones."""
     return {name: row[name] for name in IMAGE_COLUMNS if images_of({name: row.get(name)})}
 
 
@@ -171,7 +171,7 @@ def _restored_rollout(saved: schema.SavedRollout, run: Run, indices: list[int] |
         )
         for sample in saved["samples"]
     ]
-    # In order, because a stream can only be read on.
+    # Read in ascending order, because a stream can only move forward.
     from_data = {index: opened(run.data.train_prompts[index]) for index in sorted(indices or ())}
     texts = [{"prompt": sample.prompt} for sample in samples[:: len(samples) // len(saved["rows"])]]
     rows = [from_data[index] for index in indices] if indices else texts

@@ -1,4 +1,4 @@
-"""The figures of a validation or a test, over all held-out prompts and for each named set of them."""
+"""The metrics of a validation or a test, over all held-out prompts and for each named set."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -23,9 +23,22 @@ from grpo_lightning.training.micro_batches import ONE_TOKEN
 
 
 class PassAtK(Metric):
-    """The chance that at least one of `k` completions of a prompt is right, estimated without bias from `k` or more.
+    """pass@k as a torchmetrics metric: the probability that at least one of `k` completions of a prompt is correct.
 
-    It is the share of all ways to choose `k` of a prompt's completions that include a right one.
+    With c correct completions out of n, a prompt's estimate is 1 - C(n - c, k) / C(n, k), which is unbiased. The metric
+    is the mean over prompts. `GRPOModule` logs it in validation by itself, so you need this class only in your own
+    modules.
+
+    Args:
+        k: The number of attempts. Each prompt needs at least `k` completions.
+        sync_on_compute: Whether `compute` combines the results of all ranks.
+
+    Example:
+        ```python
+        metric = PassAtK(2)
+        metric.update(torch.tensor([[True, False, False, False]]))
+        metric.compute()  # 0.5
+        ```
     """
 
     full_state_update = False
@@ -42,10 +55,11 @@ class PassAtK(Metric):
 
     @override
     def update(self, is_right: Tensor) -> None:
-        """`is_right` is [prompts, completions]."""
+        """Add a batch of prompts. `is_right` is a boolean tensor of shape [prompts, completions]."""
         if is_right.ndim != 2 or is_right.shape[1] < self.k:
             raise ValueError(
-                f"pass@{self.k} needs [prompts, at least {self.k} completions], not {list(is_right.shape)}."
+                f"pass@{self.k} needs a tensor of shape [prompts, at least {self.k} completions], not"
+                f" {list(is_right.shape)}."
             )
         chosen = torch.arange(self.k, device=is_right.device, dtype=torch.float64)
         wrong = is_right.logical_not().sum(1, keepdim=True)
@@ -58,7 +72,11 @@ class PassAtK(Metric):
 
 
 class Evaluation(L.Callback):
-    """Logs before the module's own hooks run, which can then read the figures. Every rank has every rollout."""
+    """Collects and logs the metrics of a validation or a test.
+
+    It is a callback so that it logs before the module's own hooks run, which can then read the metrics. Every rank
+    holds every rollout.
+    """
 
     @override
     def on_validation_epoch_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
@@ -66,13 +84,13 @@ class Evaluation(L.Callback):
         self._scores: dict[str, list[Tensor]] = defaultdict(list)
 
     def update(self, rollout: Rollout, run: Run, split: str, batch_idx: int) -> list[Row]:
-        """Count the rollout of that batch, and return its completions as a table."""
+        """Add one batch's rollout to the metrics, and return its completions as table rows."""
         name = run.data.held_out[split][batch_idx].name
         for prefix in [split, f"{split}/{name}"] if name else [split]:
             self._tables[prefix].update(rollout)
             for reward, scores in rollout.scores.items():
                 self._scores[f"{prefix}/rewards/{reward}"].append(scores)
-        # Only for show. A user's estimator need not expect the group size of a validation.
+        # These advantages are only displayed. A user's `advantage_fn` may not handle validation's group size.
         rollout.advantages = advantages(rollout.outcome, replace(run.objective, advantage_fn=None))
         return [row | ({"set": name} if name else {}) for row in rollout.table()]
 
@@ -88,7 +106,10 @@ class Evaluation(L.Callback):
 
 
 def note_teacher_gap(rollout: Rollout, run: Run, policy: Policy, teacher: Teacher | VLLMTeacher) -> None:
-    """For each token of a held-out rollout, in as many passes as a training step has."""
+    """Record the policy's log-prob minus the teacher's for each token of a held-out rollout.
+
+    The work is split into as many forward passes as a training step has, to need no more memory than training.
+    """
     ranks, samples, gaps = run.ranks, [sample for sample in rollout.samples if sample.length], []
     parts = ranks.size * run.trainer.accumulate_grad_batches
     for part in range(ranks.rank, parts, ranks.size):
@@ -102,7 +123,7 @@ def note_teacher_gap(rollout: Rollout, run: Run, policy: Policy, teacher: Teache
 
 
 def predictions(rollout: Rollout, run: Run, batch_idx: int) -> list[Row]:
-    """The rollout's table with the data's columns. One whose name is taken becomes "data/<its name>"."""
+    """The rollout's table rows, with the data's columns added. A column whose name is taken becomes "data/<name>"."""
     name, size = run.data.held_out["test"][batch_idx].name, len(rollout.groups[0])
     table = [row | ({"set": name} if name else {}) for row in rollout.table()]
     for column, values in columns_of(rollout.rows).items():
@@ -114,7 +135,7 @@ def predictions(rollout: Rollout, run: Run, batch_idx: int) -> list[Row]:
 
 
 def _passes(scores: Tensor) -> dict[int, float]:
-    """For a reward of 0 or 1, at each power of 2 and at all of the completions."""
+    """pass@k for k = each power of 2 and k = the group size. Empty unless every score is 0 or 1."""
     scores, size = scores[~scores.isnan().all(1)].nan_to_num(0.0), scores.shape[1]
     if not len(scores) or not ((scores == 0) | (scores == 1)).all():
         return {}

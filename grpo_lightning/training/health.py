@@ -19,13 +19,13 @@ from grpo_lightning.training.metrics import LOGPROB_GAP, TEACHER_GAP
 
 # A few tied rollouts happen by chance.
 TIED_ROLLOUTS_BEFORE_WARNING = 5
-# A trend is judged on the mean of so many steps.
+# Trends are judged by the mean over this many steps.
 WATCHED_STEPS = 10
 MOST = 0.75
-# Entropy has collapsed once it is this share of what it was at first.
+# Entropy counts as collapsed below this fraction of its first value.
 COLLAPSED_SHARE = 0.1
 NON_FINITE_STEPS_BEFORE_STOPPING = 5
-# A loss scale overflows on purpose until it has shrunk enough. By this many steps it has shrunk to nothing.
+# fp16 loss scaling overflows by design until the scale is small enough. After this many steps, the scale is near 0.
 OVERFLOWS_BEFORE_STOPPING = 40
 
 
@@ -37,15 +37,16 @@ def check_logprob_gap(metrics: Mapping[str, float], limit: float | None) -> None
     gap = metrics.get(f"{LOGPROB_GAP}/mean", 0.0)
     if limit is not None and not gap <= limit:
         raise SamplerMismatchError(
-            f"The sampler's log-probs differ from the trainer's by {gap:.3g} a token, and `max_logprob_gap` is {limit}."
-            " This step was not applied. The likely cause is an engine with stale or other weights, another"
-            " temperature, or a precision too coarse for this model. With TorchEngine, try fp32 or `fast_path=False`."
-            " With vLLM, check that it serves this model; with `overlap`, lower the learning rate or raise the limit."
+            f"The sampler's log-probs differ from the trainer's by {gap:.3g} per token, which is above"
+            f" `max_logprob_gap` ({limit}). This step was not applied. Likely causes: the engine has stale or other"
+            " weights, it uses another temperature, or the precision is too low for this model. With TorchEngine, try"
+            " fp32 or `fast_path=False`. With vLLM, check that it serves this model. With `overlap`, lower the"
+            " learning rate or raise `max_logprob_gap`."
         )
 
 
 class Health:
-    """Watches the rollouts, and warns once of each thing."""
+    """Watches rollouts and metrics for signs of a wasted run. Each warning is shown once."""
 
     def __init__(self) -> None:
         self._rollouts = 0
@@ -61,7 +62,10 @@ class Health:
         if self._rollouts == TIED_ROLLOUTS_BEFORE_WARNING:
             self.warn_of_constant_rewards()
         if rollout.rewards.isnan().any():
-            self._warn_once("Every reward returned None for some completion. Such completions get an advantage of 0.")
+            self._warn_once(
+                "At least one completion has no score, because every reward returned None for it. Such completions"
+                " get an advantage of 0."
+            )
         if mask_truncated and all(sample.truncated for sample in rollout.samples):
             self._warn_once(
                 "Every completion of a step was cut off, and `mask_truncated_completions` left nothing to learn from."
@@ -76,23 +80,26 @@ class Health:
             return
         if self._mean("frac_reward_zero_std") > MOST and any(self._has_varied.values()) and TEACHER_GAP not in metrics:
             self._warn_once(
-                "For most prompts, all completions get the same reward, and those teach nothing. The task is too easy"
-                " or too hard by now: change the prompts, give partial credit, or raise `num_generations`."
+                "For most prompts, all completions get the same reward, so the model learns nothing from them. The"
+                " task is too easy or too hard for the model: change the prompts, give partial credit, or raise"
+                " `num_generations`."
             )
         if self._mean("completions/clipped_ratio") > MOST:
             self._warn_once(
-                "Most completions are cut off, so the rewards see unfinished answers. Unless that is meant, raise"
-                " `max_completion_length`, or ask for shorter answers."
+                "Most completions are cut off, so the rewards see unfinished answers. If you do not want that, raise"
+                " `max_completion_length` or ask for shorter answers."
             )
         if self._mean("tools/raised_frequency") + self._mean("tools/timeout_frequency") > MOST:
             self._warn_once(
-                "Most tool calls raise or take too long, so the model learns not to make them. The logged completions"
-                " show the errors. If calls wait for each other, lower `tool_concurrency` or raise `tool_timeout`."
+                "Most tool calls raise an error or time out, so the model learns to avoid the tools. The logged"
+                " completions show the errors. If calls wait for each other, lower `tool_concurrency` or raise"
+                " `tool_timeout`."
             )
         if self._mean("entropy") < COLLAPSED_SHARE * (self._first_entropy or 0):
             self._warn_once(
-                "Entropy has fallen to a tenth of where it started: the model writes nearly the same every time, and"
-                " has stopped exploring. If the reward is not yet high, lower the learning rate or raise `beta`."
+                "Entropy has fallen below a tenth of its first value: the model writes nearly the same text every"
+                " time, and has stopped exploring. If the reward is not yet high, lower the learning rate or raise"
+                " `beta`."
             )
 
     def warn_of_constant_rewards(self) -> None:
@@ -113,7 +120,7 @@ class Health:
 
 
 class GradientGuard:
-    """Reports steps that were skipped because their gradient was not finite, and ends a run of them."""
+    """Warns when a step is skipped because its gradient is not finite, and raises after too many in a row."""
 
     def __init__(self) -> None:
         self._skipped_in_a_row = 0
@@ -124,8 +131,8 @@ class GradientGuard:
             OVERFLOWS_BEFORE_STOPPING if loss_is_scaled else NON_FINITE_STEPS_BEFORE_STOPPING
         ):
             raise FloatingPointError(
-                f"The gradient was not finite for {self._skipped_in_a_row} steps in a row. None was applied. Lower"
-                " the learning rate or the size of the rewards, or train in a wider precision."
+                f"The gradient was not finite for {self._skipped_in_a_row} steps in a row. None of those steps was"
+                " applied. Lower the learning rate, scale the rewards down, or train in a higher precision."
             )
         if self._skipped_in_a_row and not loss_is_scaled:
             rank_zero_warn(f"The gradient of step {step} is not finite, so the step is skipped.")
@@ -140,18 +147,18 @@ def warn_of_coarse_weights(parameters: Iterable[nn.Parameter]) -> None:
     dtypes = {parameter.dtype for parameter in parameters if parameter.requires_grad}
     if coarse := dtypes & {torch.bfloat16, torch.float16}:
         rank_zero_warn(
-            f"Trainable weights are {coarse.pop()} with no fp32 master copy, so small updates round away: at a"
-            ' learning rate of 1e-6, most never move. Use `precision="bf16-mixed"` with fp32 weights, or with LoRA,'
-            " whose adapters then stay in fp32.",
+            f"Trainable weights are {coarse.pop()} with no fp32 master copy, so small updates are lost to rounding: at"
+            ' a learning rate of 1e-6, most weights never change. Use `precision="bf16-mixed"`, with either fp32'
+            " weights or LoRA, whose adapters then stay in fp32.",
         )
 
 
 def warn_of_untied_adapter(model: Any) -> None:
-    """PEFT ties a head's adapter to that of the embeddings by nothing but shared memory."""
+    """Warn if tied adapters have come apart. PEFT ties them only by sharing memory, which a move or sharding ends."""
     if isinstance(model, PeftModel) and getattr(model.active_peft_config, "target_modules_to_tie", None):
         places = [held_values(weight).data_ptr() for weight in model.parameters() if weight.requires_grad]
         if len(set(places)) == len(places):
             rank_zero_warn(
                 "`ensure_weight_tying` does not survive sharding or a move to a GPU, so the adapters of the head and"
-                " the embeddings start equal and are trained apart. Checkpoints and exports hold both."
+                " the embeddings start equal but are trained separately. Checkpoints and exports hold both adapters."
             )

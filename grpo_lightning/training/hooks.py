@@ -1,4 +1,4 @@
-"""Lets a subclass override Lightning's hooks as in any other LightningModule, where `super()` would do nothing."""
+"""Lets a subclass override Lightning's hooks without calling `super()`, as it can in any other LightningModule."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -6,12 +6,13 @@ from typing import Any, TypeVar, cast
 
 HookT = TypeVar("HookT", bound=Callable[..., None])
 
-# It may run twice, and it has to see the layers that an override adds after calling it.
+# This hook runs after an override even if the override called it: it must see the layers that were added after that
+# call. Running it twice is safe.
 RUNS_LAST = "configure_model"
 
 
 def always_runs(hook: HookT) -> HookT:
-    """Marks a hook that runs after any override that has not called it."""
+    """Mark a hook that must always run. If an override does not call it, it runs after the override."""
 
     @wraps(hook)
     def noting(self: Any, *args: Any, **kwargs: Any) -> None:
@@ -23,16 +24,16 @@ def always_runs(hook: HookT) -> HookT:
 
 
 def complete_overrides(subclass: type, base: type) -> None:
-    """Make each override of such a hook end by calling it, if it has not."""
+    """Wrap each override of an `always_runs` hook, so that the base hook runs afterwards if it was not called."""
     for name, hook in vars(base).items():
         owner = next(kind for kind in subclass.__mro__ if name in vars(kind))
-        # An override in an earlier subclass of `base` is complete already.
+        # An override that is inherited from another subclass of `base` is already wrapped.
         if getattr(hook, "always_runs", False) and (owner is subclass or not issubclass(owner, base)):
             setattr(subclass, name, _completed(vars(subclass).get(name) or _inherited(subclass, name), hook))
 
 
 def _inherited(subclass: Any, name: str) -> Callable[..., Any]:
-    """Looked up at each call, because a later subclass may put other classes in between."""
+    """The inherited method. It is looked up at each call, because a later subclass can change the MRO."""
     return lambda self, *args, **kwargs: getattr(super(subclass, self), name)(*args, **kwargs)
 
 

@@ -1,4 +1,4 @@
-"""Cuts one optimizer step into micro-batches. The cut changes time and memory, never the update."""
+"""Splits one optimizer step into micro-batches. The split changes time and memory use, never the update."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -22,9 +22,9 @@ ONE_TOKEN = Sample("", [0, 0], "", [0], [0.0])
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """Some samples, with the row of each and the advantage and loss weight of each token.
+    """The samples of one forward pass, with each sample's data row and each token's advantage and loss weight.
 
-    `groups` hold the samples' sequences, in order. Only an episode can have more than one.
+    `groups` hold the samples' token sequences, in order. Only a multi-turn episode can have more than one sequence.
     """
 
     groups: list[Group]
@@ -36,9 +36,9 @@ class MicroBatch:
 
     @classmethod
     def filler(cls, sample: Sample, row: Row, advantages: Tensor, groups: list[Group]) -> "MicroBatch":
-        """A pass of weight zero, so that a micro-batch with nothing to train still runs forward and backward.
+        """A micro-batch with loss weight 0, so that a rank with nothing to train still runs forward and backward.
 
-        `groups` hold that sample alone.
+        `groups` must hold only `sample`.
         """
         logprobs = torch.tensor(sample.sampler_logprobs, dtype=torch.float32)
         zeros = torch.zeros_like(logprobs)
@@ -52,7 +52,7 @@ class MicroBatch:
         return [sample.length for sample in self.samples]
 
     def piece(self, members: range) -> tuple["MicroBatch", slice]:
-        """Some consecutive samples, and where their tokens are in this one. With none, a filler."""
+        """The samples in `members` as a micro-batch, and the slice of their tokens. An empty range gives a filler."""
         tokens = slice(*(sum(self.lengths[:at]) for at in (members.start, members.stop)))
         if not members:
             first = self.samples[0], self.rows[0], self.advantages[: self.lengths[0]], self._groups_of(range(1))
@@ -66,7 +66,7 @@ class MicroBatch:
         return part_of(self.groups, range(sum(counts[: members.start]), sum(counts[: members.stop])))
 
     def record(self, **values: Tensor) -> None:
-        """Keep per-token values with the samples, for every step on them."""
+        """Store per-token values on the samples, so that every step that trains on them can read the values."""
         for name, per_token in values.items():
             for sample, own in zip(self.samples, per_token.detach().split(self.lengths), strict=True):
                 sample.recorded[name] = own
@@ -79,10 +79,11 @@ class Plan(NamedTuple):
     """One rank's part of a step.
 
     Attributes:
-        micro_batches: Their losses, over all ranks, add up to the step's. Any fillers come last.
-        skipped: Samples that count in the step but need no pass.
-        tokens: All ranks' tokens in the loss.
-        written: The same with those of masked completions.
+        micro_batches: This rank's micro-batches, with any fillers last. The losses of all ranks' micro-batches add up
+            to the step's loss.
+        skipped: Samples that count in the step's denominators but need no forward pass.
+        tokens: The number of tokens in the loss, over all ranks.
+        written: `tokens` plus the tokens of masked completions.
     """
 
     micro_batches: list[MicroBatch]
@@ -92,10 +93,10 @@ class Plan(NamedTuple):
 
 
 def plan_steps(rollout: Rollout, run: Run, has_own_loss: bool) -> list[Plan]:
-    """A plan for each `prompts_per_step` prompts of `rollout`, which gives every rank equally many micro-batches."""
+    """One plan for each optimizer step that `rollout` covers. Every rank gets the same number of micro-batches."""
     objective, ranks, passes = run.objective, run.ranks, run.trainer.accumulate_grad_batches
     samples, size, layout = rollout.samples, len(rollout.groups[0]), _Layout(rollout, run)
-    # One for each completion or one for each token, and then always one for each token.
+    # Advantages are given per completion or per token. Expand them to per token.
     padded = rollout.advantages.float().reshape(len(samples), -1).expand(-1, int(rollout.lengths.max()))
     advantages = [own[: sample.length] for own, sample in zip(padded, samples, strict=True)]
     lengths = [0 if objective.mask_truncated_completions and one.truncated else one.length for one in samples]
@@ -117,7 +118,8 @@ def plan_steps(rollout: Rollout, run: Run, has_own_loss: bool) -> list[Plan]:
         shares = _shares(list(map(layout.outline, own[::size])), in_loss, trained, passes, ranks.size)
         by_index = dict(zip(own, weights.float(), strict=True))
         batches = [micro_batch([own[at] for at in share], by_index) for share in shares if share]
-        # A subclass's loss may read the text and the columns, so it gets a real sample. One made-up token is cheaper.
+        # A filler is normally one dummy token, which is cheap. A subclass's loss may read the text and the columns, so
+        # it gets the shortest real sample.
         filling: Any = ONE_TOKEN, {}, torch.zeros(1, dtype=torch.float32), sequences_of(ONE_TOKEN)
         if has_own_loss and (written := [index for index in own if samples[index].length]):
             real = min(written, key=lambda index: len(samples[index].prompt_ids) + len(samples[index].token_ids))
@@ -132,7 +134,7 @@ def plan_steps(rollout: Rollout, run: Run, has_own_loss: bool) -> list[Plan]:
 
 
 class _Layout:
-    """A rollout's samples as the groups of tokens that the policy takes."""
+    """Arranges a rollout's samples into the token groups that the policy takes as input."""
 
     def __init__(self, rollout: Rollout, run: Run) -> None:
         self._samples, self._size = rollout.samples, len(rollout.groups[0])
@@ -149,7 +151,7 @@ class _Layout:
         return groups
 
     def outline(self, start: int) -> Group:
-        """All samples of the prompt that has that one first. It only tells what they cost, and what they share."""
+        """One prompt's samples, from index `start`, as a single group. Used only to estimate their cost in tokens."""
         group = token_group(members := self._samples[start : start + self._size])
         images = self._images(start // self._size, max((sample.prompt_ids for sample in members), key=len))
         return replace(group, images=[image for image in images if image.places[-1] < len(group.prompt)])
@@ -159,9 +161,10 @@ class _Layout:
 
 
 def without_zero_advantages(lengths: list[int], advantages: list[Tensor]) -> list[int]:
-    """`lengths`, with 0 for the completions whose gradient is 0 when there is no KL term.
+    """`lengths`, with 0 for each completion whose advantage is 0. Without a KL term, those have no gradient.
 
-    One always stays. An engine with the wrong weights tends to tie every group, and only a pass can expose it.
+    At least one completion is kept. An engine with the wrong weights tends to give every completion the same reward,
+    and only a forward pass can reveal that its log-probs are wrong.
     """
     kept = [length if own.any() else 0 for length, own in zip(lengths, advantages, strict=True)]
     if not any(kept):
@@ -171,6 +174,10 @@ def without_zero_advantages(lengths: list[int], advantages: list[Tensor]) -> lis
 
 
 def _shares(groups: list[Group], in_loss: list[int], trained: list[int], passes: int, ranks: int) -> list[list[int]]:
-    """What skipping leaves takes fewer passes of the usual size. Smaller ones would compute their prompts again."""
+    """Split the trained completions into micro-batches.
+
+    If some completions are skipped, this makes fewer micro-batches of the usual size. Smaller micro-batches would
+    compute the same prompts more often.
+    """
     left, whole = (Completions(groups, list(map(bool, lengths))) for lengths in (trained, in_loss))
     return left.cut(ranks * max(1, math.ceil(passes * left.tokens / max(whole.tokens, 1))))

@@ -24,7 +24,7 @@ from grpo_lightning.training.parts import Parts
 
 
 class Models:
-    """`policy_options` are those of `Policy`."""
+    """Holds the policy's source, and loads the policy on demand. `policy_options` are passed to `Policy`."""
 
     def __init__(
         self, source: ModelSource, peft_config: PeftConfig | None, trains_tower: bool | None, **policy_options: bool
@@ -41,33 +41,36 @@ class Models:
         source.is_language_model_alone = bool(re.search(r"(?<!language_)model\\?\.layers", targets))
 
     def continue_from(self, saved: Saved) -> None:
-        """Before the model is loaded."""
+        """Adopt the model settings of a checkpoint. Call this before the model is loaded."""
         self.source.continue_from(saved["model_class"])
         if self._trains_tower is None:
             self.source.trains_tower = saved["trains_tower"] if self.source.built is None else None
         elif saved["trains_tower"] not in (None, self._trains_tower):
             raise ValueError(
-                f"The checkpoint's run had `train_vision_tower={saved['trains_tower']}`, and that cannot change. Set it"
-                " back, or `grpo-lightning export` the checkpoint and start a new run from that model."
+                f"The checkpoint's run had `train_vision_tower={saved['trains_tower']}`, and that cannot change on"
+                " resume. Set it back, or run `grpo-lightning export` and start a new run from the exported model."
             )
         self.source.has_long_rope |= bool(saved["text"] and saved["text"]["long_rope"])
 
     def expect(self, longest_sequence: int, is_fitting: bool) -> None:
         if is_fitting and self._trains_tower and self.source.vision is None:
             raise ValueError(
-                "`train_vision_tower` is on, but no prompt has an image. Add some, among the first rows if it is a"
-                " stream, or leave it out."
+                "`train_vision_tower` is on, but no prompt has an image. Remove the option, or add prompts with"
+                " images. In a stream, an image must appear among the first rows."
             )
         if (limit := short_limit(self.source.config)) and longest_sequence > limit:
             self.source.has_long_rope = True
             rank_zero_warn(
-                f"A prompt and its completion may take {longest_sequence} tokens, so all of them get LongRoPE's long"
-                f" frequencies, as in vLLM. For the short ones, keep `max_prompt_length` and `max_completion_length`"
-                f" within {limit} together."
+                f"A prompt and its completion may take {longest_sequence} tokens, so every sequence uses LongRoPE's"
+                " long-context frequencies, as in vLLM. To use the short-context frequencies, keep the sum of"
+                f" `max_prompt_length` and `max_completion_length` within {limit}."
             )
 
     def policy_of(self, module: Any) -> Policy:
-        """Loads the module's `model` if it has none yet. A user may assign another at any time."""
+        """The `Policy` around `module.model`, which is loaded first if needed.
+
+        A user may replace `model` at any time.
+        """
         if "model" not in dict(module.named_children()):
             with zero.loading_partitioned(trainer_of(module)):
                 model = load_policy(self.source, self.peft_config, derive_seed(module.seed, Stream.ADAPTER))
@@ -81,7 +84,7 @@ class Models:
 
 
 def add_frozen_models(module: L.LightningModule, parts: Parts) -> list[nn.Module]:
-    """As the module's `reward_models` and `teacher_models`, so that every strategy places and shards them."""
+    """Load the reward models and the teacher as submodules, so that every strategy moves and shards them."""
     teachers = [parts.teacher] if isinstance(parts.teacher, Teacher) and module.trainer.state.fn != "predict" else []
     with zero.loading_partitioned(module.trainer):
         models = [[one.load() for one in kind] for kind in (parts.rewards.models, teachers)]

@@ -19,7 +19,7 @@ from grpo_lightning.training.optimizer import default_order
 
 
 class Move:
-    """Reads the checkpoint whole, as any one process can, and gives each rank its part."""
+    """Loads a checkpoint that was sharded differently. Each rank reads all of it and keeps its own shard."""
 
     def __init__(self, trainer: Any, path: Path) -> None:
         self._trainer, self._path = trainer, path
@@ -37,8 +37,9 @@ class Move:
             zero.is_deepspeed(trainer) and not zero.is_stage_3(trainer)
         ):
             raise ValueError(
-                f"The checkpoint is of a run with {kind}, and ZeRO-1 and ZeRO-2 continue only their own, on as many"
-                " ranks. Use the strategy that wrote it, or `grpo-lightning export` it and start from that model."
+                f"The checkpoint was written with {kind}, in a layout that this run cannot load: ZeRO-1 and ZeRO-2"
+                " continue only their own checkpoints, on the same number of ranks. Use the strategy that wrote it,"
+                " or run `grpo-lightning export` and start a new run from the exported model."
             )
         return cls(trainer, path)
 
@@ -47,12 +48,15 @@ class Move:
         module, saved = trainer.lightning_module, schema.read(checkpoint)
         fsdp.reshard(module)
         self._parameters = {name: one for name, one in module.named_parameters() if one.requires_grad}
-        if strategies.checkpoint_kind(trainer) != files.UNSHARDED:  # Lightning loads those itself.
+        if strategies.checkpoint_kind(trainer) != files.UNSHARDED:  # Lightning loads an unsharded module itself.
             strategies.load_whole_weights(trainer, checkpoint["state_dict"])
         if trainer.state.fn != "fit":
             return checkpoint
         if "lr_schedulers" not in checkpoint:
-            raise ValueError(f"{self._path} holds only weights. Export it, and start a new run from that model.")
+            raise ValueError(
+                f"{self._path} holds only weights, so training cannot resume from it. Run `grpo-lightning export` and"
+                " start a new run from the exported model."
+            )
         self._join_references(checkpoint)
         names = saved["optimizer_order"] or default_order(module, len(saved["optimizer_settings"]["groups"]))  # type: ignore[index]
         self._optimizer_state = read_optimizer_state(self._path, checkpoint, names)
@@ -62,7 +66,10 @@ class Move:
         return checkpoint | {"optimizer_states": []}
 
     def restore_optimizer(self) -> None:
-        """Once training starts, when every strategy has built its optimizer."""
+        """Load the optimizer's state.
+
+        Call this when training starts: by then every strategy has built its optimizer.
+        """
         if (saved := self._optimizer_state) is None:
             return
         self._optimizer_state, engine = None, zero.engine_of(self._trainer)
@@ -89,13 +96,13 @@ class Move:
     def _checked(self, name: str, value: Tensor) -> Tensor:
         if value.shape != whole_shape(self._parameters[name]):
             raise ValueError(
-                f"The optimizer's state for `{name}` does not have that weight's shape, so it cannot be cut another"
-                " way. Continue with the strategy and the number of ranks that wrote the checkpoint."
+                f"The optimizer's state for `{name}` does not have that weight's shape, so it cannot be sharded"
+                " differently. Continue with the strategy and the number of ranks that wrote the checkpoint."
             )
         return value
 
     def _flat_state(self, group: list[Any], saved: OptimizerState) -> dict[str, Any]:
-        """ZeRO-3 keeps one state for many parameters. One that has had no gradient yet gets zeros."""
+        """The flat state that ZeRO-3 keeps for a group of parameters. A parameter with no saved state gets zeros."""
         first = next(filter(None, (saved.of(name) for name in self._names(group))), {})
 
         def moment(key: str) -> Tensor:
@@ -108,7 +115,7 @@ class Move:
         return {key: moment(key) if _is_by_weight(value) else value for key, value in first.items()}
 
     def _flattened(self, group: list[Any], whole: Any) -> Tensor:
-        """This rank's part of each parameter's tensor, end to end and in fp32."""
+        """This rank's shard of each parameter's tensor, concatenated, in fp32."""
         parts = []
         for name, parameter in zip(self._names(group), group, strict=True):
             size = parameter.ds_tensor.ds_numel
@@ -121,7 +128,7 @@ class Move:
         return [names[id(parameter)] for parameter in group]
 
     def _join_references(self, checkpoint: dict[str, Any]) -> None:
-        """Under ZeRO-3, each rank saved only its own part of the reference."""
+        """Reassemble the reference's weights. Under ZeRO-3, each rank saved only its own shard of them."""
         ranks, _ = files.zero_layout(self._path)
         by_rank = [read_header(self._path, rank)["callbacks"] for rank in range(ranks)]
         for key, state in checkpoint["callbacks"].items() if by_rank else ():
@@ -137,5 +144,5 @@ def _is_by_weight(value: object) -> bool:
 
 
 def _flat_groups(engine: Any) -> list[tuple[Tensor, list[Any]]]:
-    """ZeRO-3's fp32 copies, which are what its optimizer updates, each with the parameters that it is made of."""
+    """Each flat fp32 tensor that ZeRO-3's optimizer updates, with the parameters that it holds."""
     return list(zip(engine.optimizer.fp32_partitioned_groups_flat, engine.optimizer.fp16_groups, strict=True))

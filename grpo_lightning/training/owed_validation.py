@@ -1,4 +1,4 @@
-"""Makes up the validation, and the epoch's end, that a checkpoint came just before."""
+"""After a resume, runs the validation and the end-of-epoch checks that were still pending at the save."""
 
 from typing import Any
 
@@ -12,9 +12,10 @@ KEY = "owed_validation"
 
 
 class OwedValidation(L.Callback):
-    """Lightning saves a step before it validates it, and a resumed run would go straight on to the next.
+    """Runs the pending validation when a run resumes.
 
-    Whatever follows a `val/` metric, such as a scheduler or the best checkpoint, would then miss a reading.
+    Lightning saves a step before it validates that step, and a resumed run would go straight to the next step. Anything
+    that monitors a `val/` metric, such as a scheduler or a checkpoint callback, would then miss one value.
     """
 
     def __init__(self) -> None:
@@ -35,7 +36,7 @@ class OwedValidation(L.Callback):
 
     @override
     def on_train_epoch_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        """Before early stopping and the checkpoint callbacks."""
+        """This runs before early stopping and the checkpoint callbacks, so their saves record nothing as pending."""
         self._owed = None
 
     @override
@@ -51,7 +52,7 @@ class OwedValidation(L.Callback):
 
     @override
     def on_train_epoch_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        """The first hook after everything has been restored."""
+        """Run what is pending. This is the first hook that Lightning calls after it has restored everything."""
         owed = self._owed
         if owed is not None and "metrics" in owed:
             trainer.callback_metrics.update({name: torch.tensor(value) for name, value in owed.pop("metrics").items()})
@@ -60,14 +61,14 @@ class OwedValidation(L.Callback):
 
     def _make_up(self, trainer: L.Trainer, validates: bool, ends_epoch: bool) -> None:
         epochs = trainer.fit_loop.epoch_progress.current
-        epochs.completed -= ends_epoch  # For file names and `every_n_epochs`.
+        epochs.completed -= ends_epoch  # File names and `every_n_epochs` must see the epoch that was saved.
         try:
             if validates and trainer.enable_validation:
                 trainer.validating = True
                 trainer.fit_loop.epoch_loop.val_loop.run()
                 trainer.training = True
             self._owed = None
-            if ends_epoch:  # Where the best checkpoint and early stopping act, if validation is by the epoch.
+            if ends_epoch:  # With validation once per epoch, checkpoint callbacks and early stopping act at this point.
                 end_epoch_for_monitors(trainer)
         finally:
             epochs.completed += ends_epoch

@@ -1,4 +1,4 @@
-"""What a user brings to a run beside the model and the data: rewards, tools, an agent and a teacher."""
+"""The parts of a run that a user supplies besides the model and the data: rewards, tools, an agent and a teacher."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,13 +12,13 @@ from grpo_lightning.teachers import Teacher, VLLMTeacher
 
 
 class Parts:
-    """It refuses those that do not go together."""
+    """Holds the rewards, tools, agent and teacher, and refuses combinations that cannot work."""
 
     def __init__(self, rewards: Sequence[Any], toolbox: Toolbox, agent: Agent, teacher: Any) -> None:
         if agent and toolbox:
             raise ValueError(
-                "An `agent` calls its tools itself, so `tools` and `environment_factory` would have no effect. Leave"
-                " them out, and pass the tools to `policy.generate`."
+                "An `agent` calls its tools itself, so `tools` and `environment_factory` would have no effect. Remove"
+                " both options, and pass the tools to `policy.generate` inside the agent."
             )
         self.toolbox, self.agent, self.teacher = toolbox, agent, _as_teacher(teacher)
         self.rewards = RewardSet(rewards, toolbox.rewards(), may_be_empty=bool(agent or self.teacher))
@@ -37,7 +37,7 @@ class Parts:
             self.agent.check_columns(prompts.columns)
 
     def names(self) -> dict[str, Any]:
-        """What a checkpoint keeps of them, to tell when a run is continued with others."""
+        """The names that a checkpoint stores, so that a resume can warn if the parts have changed."""
         return {
             "rewards": dict(self.rewards.weights),
             "tools": [tool["function"]["name"] for tool in self.toolbox.all_schemas],

@@ -1,4 +1,4 @@
-"""Cuts a step's micro-batches finer when memory runs out, and does the step again."""
+"""Repeats a step with smaller micro-batches when memory runs out."""
 
 import logging
 from contextlib import AbstractContextManager
@@ -19,12 +19,13 @@ LESS_MEMORY = "Raise `accumulate_grad_batches`, which does not change the update
 
 
 class Passes:
-    """Each of Lightning's batches is `pieces` calls of `training_step` with their backward passes. At first it is one.
+    """Runs each Lightning batch as `pieces` calls of `training_step`, each with its backward pass.
 
     Attributes:
-        step: The step, once it is planned.
-        is_updating: Whether the optimizer may have changed some weights and not others.
-        may_repeat: False if a subclass has a `training_step` of its own, which may add to the loss.
+        pieces: Starts at 1, and doubles each time memory runs out.
+        step: The current step, once it is planned.
+        is_updating: True while the optimizer may have changed some weights but not others.
+        may_repeat: False if a subclass overrides `training_step`, which may not be safe to run twice.
     """
 
     def __init__(self) -> None:
@@ -33,7 +34,7 @@ class Passes:
         self.is_updating, self.may_repeat = False, True
 
     def __getstate__(self) -> dict[str, Any]:
-        """A step refers to the Trainer, which must not follow the module into a copy."""
+        """Leave out the step. It refers to the Trainer, which must not be copied with the module."""
         return vars(self) | {"step": None}
 
     def running(self, trainer: Any) -> AbstractContextManager[None]:
@@ -41,7 +42,7 @@ class Passes:
         return around_batches(trainer, partial(self._run_batch, trainer))
 
     def place(self, batch_in_step: int) -> int:
-        """That of the current pass among all of the step's."""
+        """The index of the current pass among all passes of the step."""
         return batch_in_step if self.pieces == 1 else self._number
 
     def begins_step(self, place: int) -> bool:
@@ -72,8 +73,9 @@ class Passes:
             if isinstance(ddp := trainer.strategy.model, DistributedDataParallel):
                 ddp.require_forward_param_sync = False  # The other ranks have already sent the buffers for this step.
             log.warning(
-                "A training pass ran out of memory, so step %d is done again, and each micro-batch now takes %d passes."
-                " The update is the same. To avoid this, raise `accumulate_grad_batches`.",
+                "A training pass ran out of memory, so step %d is done again. From here on, each micro-batch is split"
+                " into %d passes, which does not change the update. To avoid the retry, raise"
+                " `accumulate_grad_batches`.",
                 trainer.global_step,
                 self.pieces,
             )
@@ -89,7 +91,7 @@ class Passes:
                 " `gradient_checkpointing`, or shard the model."
             )
         if zero.is_deepspeed(trainer) or is_sharded(trainer.lightning_module):
-            return f"the ranks of a sharded model cannot repeat it alone. {LESS_MEMORY}"
+            return f"one rank of a sharded model cannot repeat the pass without the others. {LESS_MEMORY}"
         if trainer.world_size > 1 and self.step.completions is not None:
-            return f"the ranks had begun to exchange its gradients. {LESS_MEMORY}"
+            return f"it cannot be repeated, because the ranks had begun to exchange gradients. {LESS_MEMORY}"
         return None if self.may_repeat else f"your own `training_step` may not be safe to repeat. {LESS_MEMORY}"

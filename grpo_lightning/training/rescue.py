@@ -33,10 +33,12 @@ LESS_MEMORY = (
 
 
 class Rescue(L.Callback):
-    """It wraps the loop, because the ranks of `ddp_notebook` get no `on_exception`.
+    """Saves the last finished step when the fit loop raises.
+
+    It wraps the fit loop, because Lightning does not call `on_exception` in the ranks of `ddp_notebook`.
 
     Attributes:
-        passes: What tries a step again if memory runs out.
+        passes: Repeats a step when memory runs out.
     """
 
     def __init__(self) -> None:
@@ -55,7 +57,7 @@ class Rescue(L.Callback):
 
     @override
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
-        """Before the user's callbacks, and after those of ours that finish a step."""
+        """Mark the update as finished. This runs after our callbacks that complete a step, and before the user's."""
         self.passes.is_updating = False
 
     @override
@@ -75,7 +77,7 @@ class Rescue(L.Callback):
             if isinstance(error, SystemExit) and trainer.received_sigterm:  # `leave` has saved the run.
                 raise
             secrets.scrub(error)
-            if isinstance(error, KeyboardInterrupt) and stop.number:  # It will not wait for the step.
+            if isinstance(error, KeyboardInterrupt) and stop.number:  # A second Ctrl-C: exit without saving.
                 if trainer.is_global_zero:
                     log.warning("Ctrl-C stopped the run at once. %s", what_is_safe(trainer))
                 raise
@@ -91,7 +93,10 @@ class Rescue(L.Callback):
             stop.clear()
 
     def _save(self, trainer: Any, error: BaseException, meetings: Meetings | None) -> str:
-        """Returns what is safe, and why nothing more is."""
+        """Save the last finished step if possible.
+
+        Returns a message that names the saved step, or why saving failed.
+        """
         safe = partial(what_is_safe, trainer, command=OTHER_COMMAND if is_out_of_memory(error) else SAME_COMMAND)
         try:
             are_together = meetings is None or meetings.agree_on(error)
@@ -105,13 +110,13 @@ class Rescue(L.Callback):
             return safe()
         if not is_whole:
             why = "the weights were in the middle of an update" if are_together else "the other ranks did not answer"
-            return f"It could not be saved, because {why}. {safe()}"
+            return f"That step could not be saved, because {why}. {safe()}"
         try:
             module = trainer.lightning_module
-            module.zero_grad()  # After memory has run out, the save needs some.
+            module.zero_grad()  # Free some memory for the save, in case the error was running out of it.
             zero.forget_aborted_forward(module)
             zero.release(zero.engine_of(trainer))
             fsdp.reshard(module)
             return safe(save_last_step(trainer))
         except Exception as failure:
-            return f"Saving it failed with {type(failure).__name__}: {failure}. {safe()}"
+            return f"Saving that step failed with {type(failure).__name__}: {failure}. {safe()}"

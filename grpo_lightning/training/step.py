@@ -24,10 +24,13 @@ from grpo_lightning.training.step_terms import StepTerms
 
 
 class Step:
-    """`plans` are those of all steps on `rollout`. Each micro-batch takes `pieces` passes, which `place` numbers.
+    """One rank's part of one optimizer step.
+
+    `plans` has one plan for each step that trains on `rollout`. Each micro-batch is split into `pieces` passes. The
+    argument `place` of the methods is the index of a pass within the step.
 
     Attributes:
-        completions: What the step shows, once its last forward pass is over and it has been logged.
+        completions: The rows for the completion log. None until the last forward pass is over and the step is logged.
     """
 
     def __init__(
@@ -43,7 +46,8 @@ class Step:
         self._run, self._policy, self._metrics = run, policy, metrics
         self.rollout, self.plan = rollout, plans[run.data.schedule.place(run.step).part]
         if rollout.is_new:
-            # Later steps compare with the policy as it is now. This step's own passes will give its old log-probs.
+            # Later steps on this rollout need old log-probs from the current weights. This step gets its own old
+            # log-probs from its training passes.
             with without_gradients():
                 for batch in [batch for plan in plans if plan is not self.plan for batch in plan.micro_batches]:
                     self._forward(batch, as_old=True)
@@ -64,7 +68,7 @@ class Step:
         return place + 1 == len(self._passes)
 
     def _cut(self, pieces: int) -> None:
-        """Into passes, each with its part of the entropy mask."""
+        """Split each micro-batch into `pieces` passes, each with its part of the entropy mask."""
         self._passes: list[tuple[MicroBatch, Tensor | None]] = []
         for batch, mask in zip(self.plan.micro_batches, self._terms.entropy_masks, strict=True):
             for piece in range(pieces):
@@ -72,7 +76,7 @@ class Step:
                 self._passes.append((part, mask[tokens] if mask is not None and members else None))
 
     def loss_inputs(self, place: int) -> LossInputs:
-        """Runs the forward pass."""
+        """Run one forward pass, and return what the loss needs."""
         (batch, mask), objective = self._passes[place], self._run.objective
         result = self._forward(batch, as_old=self.rollout.is_new)
         self._own_terms, device = self._terms.loss(batch, mask, result), result.logprobs.device
@@ -114,13 +118,13 @@ class Step:
         sampler_gap = batch.recorded("mismatch", device).abs() if self.rollout.is_new else None
         self._metrics.losses.update(batch, loss, inputs.metrics, inputs.entropy, sampler_gap)
         if batch.is_filler and batch.samples[0].prompt_ids is ONE_TOKEN.prompt_ids:
-            # Its weight is 0, but a user's loss of a made-up token may be NaN.
+            # The filler's weight is 0, but a user's loss may be NaN on a dummy token, and 0 * NaN is NaN.
             loss = 0 * inputs.logprobs.sum()
         total, self._own_terms = loss + self._own_terms, 0.0
         return total * strategies.loss_scale(self._run.trainer)
 
     def metrics(self) -> dict[str, float]:
-        """After the last micro-batch. Every rank must ask."""
+        """The step's metrics. Every rank must call this after its last micro-batch."""
         metrics = self._metrics.drain(self.rollout, self.plan.skipped, across_ranks=self._run.ranks.size > 1)
         if isinstance(mix := self._run.data.train_prompts, Mix):
             metrics |= metrics_by_set(self.rollout, mix)
@@ -128,7 +132,7 @@ class Step:
 
     def _forward(self, batch: MicroBatch, as_old: bool = False) -> TokenLogprobs:
         sampling = self._run.sampling_for("train")
-        # vLLM's log-probs are over the tokens that top-k and the like left, so ours are compared over those too.
+        # vLLM renormalises its log-probs after filters such as top-k, so ours are renormalised too for the comparison.
         log_mass = candidates_log_mass(sampling) if as_old and self._run.engine.renormalises else None
         result = self._policy.logprobs(batch.groups, sampling.temperature, log_mass, self._run.balance_coefficient > 0)
         if as_old:

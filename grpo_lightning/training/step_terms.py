@@ -1,7 +1,7 @@
-"""What the loss takes from a whole step's tokens at once: the entropy mask and bonus, and the experts' balance.
+"""The parts of the loss that depend on a whole step: entropy mask, entropy bonus and expert load balancing.
 
-The mask and the balance need a look at all micro-batches first. That costs a forward pass, and keeps them independent
-of the cut.
+The mask and the load-balancing loss need statistics from all micro-batches first. That costs an extra forward pass, and
+makes both independent of how the step is split.
 """
 
 from collections.abc import Callable
@@ -17,15 +17,15 @@ from grpo_lightning.policy.types import TokenLogprobs
 from grpo_lightning.rollout.run import Run
 from grpo_lightning.training.micro_batches import MicroBatch, Plan
 
-# Completions that begin alike have equal entropies there. Rounding must not decide which of them pass a threshold.
+# Completions with a common prefix have equal entropies there. Rounding must not decide which pass the threshold.
 ENTROPY_ROUNDING = 1e-5
 
 
 class StepTerms:
-    """For one step.
+    """The step-wide loss terms of one optimizer step.
 
     Attributes:
-        entropy_masks: For each of this rank's micro-batches, the tokens that the mask leaves, or None for all.
+        entropy_masks: For each of this rank's micro-batches, the tokens that stay in the loss. None means all.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class StepTerms:
         self._parts = []
 
     def loss(self, batch: MicroBatch, mask: Tensor | None, result: TokenLogprobs) -> Tensor | float:
-        """The share of one pass, with its part of the entropy `mask`."""
+        """One pass's share of the entropy bonus and the load-balancing loss. `mask` is that pass's entropy mask."""
         if not self._is_on:
             return 0.0
         entropy = balance = result.logprobs.new_zeros(())
@@ -59,7 +59,7 @@ class StepTerms:
         return (parts * to_device(self._coefficients, parts.device, parts.dtype)).sum()
 
     def finish(self, policy_loss: float | None) -> dict[str, float]:
-        """The step's metrics. `policy_loss` is None if it had no tokens."""
+        """The step's metrics. `policy_loss` is None if the step had no tokens in its loss."""
         if not self._is_on or policy_loss is None:
             return {}
         entropy, balance = np.sum(self._ranks.join(torch.stack(self._parts).tolist()), axis=0).tolist()
