@@ -1,4 +1,4 @@
-"""The callbacks in projects that do not use GRPOModule."""
+"""The scripts in examples/, and the rewards that the agents in the manual return."""
 
 import math
 import re
@@ -54,7 +54,7 @@ def test_dpo_from_the_command_line(model_folder):
 @pytest.mark.parametrize("strategy", ["ddp", "zero3"])
 @pytest.mark.parametrize("first", ["alone", "on ranks"])
 def test_dpo_after_validate_and_test(model_folder, lora, strategy, first):
-    """Lightning would run both in inference mode."""
+    """By default Lightning runs `validate` and `test` in inference mode, which must not break a later `fit`."""
 
     def train(layout, earlier_layout):
         module = SeededDPO(model_folder, lora)

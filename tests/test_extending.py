@@ -1,16 +1,17 @@
-"""Every subclass in docs/extending.md trains, and ends somewhere else than GRPOModule does."""
+"""Every subclass in docs/extending.md trains, and ends with other weights than GRPOModule does."""
 
-import re
-from pathlib import Path
+import ast
 
 import pytest
 
 from grpo_lightning import Objective
 from tests import tiny
+from tests.manual.pages import ROOT, blocks
 from tests.runs import fit, grpo, prompts, update_error, weights
 
-PAGE = (Path(__file__).parents[1] / "docs/extending.md").read_text()
-CODE = "\n".join(re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL))
+CODE = "\n".join(block.code for block in blocks(ROOT / "docs/extending.md") if block.language == "python")
+# The page's own training run is left out. tests/manual/test_examples.py runs that.
+DEFINITIONS = [node for node in ast.parse(CODE).body if isinstance(node, ast.Import | ast.ImportFrom | ast.ClassDef)]
 
 
 def trained(**options):
@@ -19,7 +20,7 @@ def trained(**options):
     return weights(module.model)
 
 
-@pytest.mark.parametrize("name", re.findall(r"class (\w+)", CODE))
+@pytest.mark.parametrize("name", [node.name for node in DEFINITIONS if isinstance(node, ast.ClassDef)])
 def test_it_changes_the_update(name):
-    exec(CODE, names := {})
+    exec(ast.unparse(ast.Module(DEFINITIONS, [])), names := {})
     assert update_error(weights(tiny.shallow()), trained(kind=names[name]), trained()) > 1e-3
