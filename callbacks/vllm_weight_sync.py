@@ -1,4 +1,4 @@
-"""Keeps vLLM's weights those of the model that is being trained."""
+"""Keeps vLLM's weights equal to those of the model that is being trained."""
 
 from functools import partial
 from typing import Any
@@ -27,17 +27,24 @@ AUTOCAST_DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 
 class VLLMWeightSync(L.Callback):
-    """Pushes the model's weights to `engine` just before it generates, if they have changed since the last push.
+    """Pushes the model's weights to a vLLM engine just before it generates, if they have changed since the last push.
 
-    The start of a Trainer's run, a restored checkpoint and an applied optimizer step count as changes.
+    `GRPOModule` adds this callback itself. Add it to generate with vLLM in any other LightningModule. The weights count
+    as changed at the start of a run, after a checkpoint is restored, after an optimizer step is applied, and when
+    `WeightAveraging` swaps them.
+
+    ```python
+    engine = VLLMEngine(max_model_len=1024)
+    trainer = L.Trainer(callbacks=[VLLMWeightSync(engine)])
+    ```
 
     Args:
         engine: A `VLLMEngine` or `VLLMServerEngine`.
-        model_attr: Where the LightningModule keeps its model.
-        bucket_megabytes: Whole weights travel in buckets of this size, which bounds the memory that a push takes.
+        model_attr: The name of the LightningModule's attribute that holds the transformers or PEFT model.
+        bucket_megabytes: Whole weights are sent in buckets of this size, which limits the extra memory of a push.
 
     Attributes:
-        pushes: How many have been made.
+        pushes: The number of pushes so far.
     """
 
     def __init__(self, engine: WeightReceiver, model_attr: str = "model", bucket_megabytes: float = 256) -> None:
@@ -107,7 +114,7 @@ class VLLMWeightSync(L.Callback):
 
     def _push_if_stale(self) -> None:
         if self._deepspeed is not None:
-            # Lightning's optimizer hooks fire after every batch here, and ZeRO skips steps by itself.
+            # Under DeepSpeed, optimizer hooks fire after every batch and ZeRO may skip a step, so count its steps.
             steps = self._deepspeed.global_steps - self._deepspeed.skipped_steps
             self.engine.is_stale |= steps != self._deepspeed_steps
             self._deepspeed_steps = steps

@@ -134,7 +134,7 @@ def test_a_reference_that_could_not_follow_is_refused():
 
 
 def test_a_dense_model_has_no_experts_to_balance():
-    with pytest.raises(ValueError, match="llama is none"):
+    with pytest.raises(ValueError, match="this llama model does not report any"):
         fit(grpo(objective=Objective(router_aux_loss_coef=0.1)))
 
 

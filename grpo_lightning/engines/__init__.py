@@ -1,4 +1,4 @@
-"""Who generates the completions."""
+"""The engines that generate completions, and the options for sampling."""
 
 from grpo_lightning.engines.protocol import Completion, Engine, Request
 from grpo_lightning.engines.sampling import Sampling

@@ -1,4 +1,4 @@
-"""What every engine does: token ids in, token ids out."""
+"""The interface of an engine: token ids in, token ids out."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -14,11 +14,13 @@ from grpo_lightning.policy.vision import Vision
 
 @dataclass(frozen=True)
 class Request:
-    """A prompt, and the seed of each completion that is wanted of it.
+    """A prompt for an engine, with one seed for each completion to generate.
 
     Attributes:
-        limit: The most tokens in each, if that is less than `max_completion_length`.
-        images: Those that the prompt holds, in order. Its ids already have all of each one's tokens.
+        prompt: The prompt's token ids.
+        seeds: One random seed for each completion.
+        limit: The most tokens in each completion. `Sampling.max_completion_length` applies as well.
+        images: The prompt's images, in order. `prompt` already contains all tokens of each image.
     """
 
     prompt: list[int]
@@ -27,17 +29,19 @@ class Request:
     images: Sequence[PromptImage] = ()
 
     def max_tokens(self, sampling: Sampling) -> int:
+        """The most tokens in a completion: the lower of `limit` and `sampling.max_completion_length`."""
         return min(self.limit or sampling.max_completion_length, sampling.max_completion_length)
 
 
 @dataclass(frozen=True)
 class Completion:
-    """The sampled tokens, with the one that stopped them, if any.
+    """One completion that an engine has sampled.
 
     Attributes:
-        logprobs: Each token's log-prob at the sampling temperature, over the whole vocabulary or, if the engine
-            `renormalises`, over the tokens that top-k, top-p and min-p left.
-        truncated: Whether the length limit ended it.
+        token_ids: The sampled tokens, including the stop token if there is one.
+        logprobs: Each token's log-prob at the sampling temperature. It is normalised over the whole vocabulary, unless
+            the engine's `renormalises` is true.
+        truncated: Whether the completion was cut off at the length limit.
     """
 
     token_ids: list[int]
@@ -46,15 +50,20 @@ class Completion:
 
 
 class Engine(ABC):
-    """Generates completions from the policy's current weights.
+    """The base class of engines, which generate completions from the policy's current weights.
+
+    To write an engine, subclass this and implement `generate`. The other methods are optional.
 
     Attributes:
-        is_the_policy: Whether it runs the trainer's own model. If not, the loss corrects for the difference.
-        renormalises: See `Completion.logprobs`.
-        overlap: Whether the next rollout should be submitted before this one is trained on.
-        tokenizer: What reads the tokens, for `stop_strings`. Set it before the engine starts.
-        takes_images: Whether it reads a request's `images`, and never samples the `suppress_tokens`.
-        vision: In a run with images, the processor and what it makes of them. It is set before the engine starts.
+        is_the_policy: Whether the engine runs the trainer's own model. If it does not, the loss corrects for the
+            difference between the engine's log-probs and the trainer's.
+        renormalises: Whether the engine's log-probs are normalised over only the tokens that `top_k`, `top_p`, `min_p`
+            and `suppress_tokens` leave.
+        overlap: Whether the module should `submit` the next rollout before it trains on the current rollout.
+        tokenizer: The tokenizer that detects `stop_strings`. It must be set before the engine starts.
+        takes_images: Whether the engine supports images. It must then read each request's `images`, and never sample
+            the `suppress_tokens`.
+        vision: The model's image processing, in a run with images. It is set before the engine starts.
     """
 
     is_the_policy = True
@@ -65,28 +74,62 @@ class Engine(ABC):
     vision: Vision | None = None
 
     def connect(self, policy: Policy) -> None:  # noqa: B027 (optional)
-        """Learn which policy to run. Called before the first `generate`."""
+        """Receive the policy to generate from. This is called before the first `generate`.
+
+        Args:
+            policy: The policy. `policy.model` is the model that is being trained.
+        """
 
     def expect(self, sampling: Sampling, longest_sequence: int) -> None:  # noqa: B027 (optional)
-        """Learn what the run will ask for, in order to size itself or to refuse early."""
+        """Receive the run's settings in advance, to reserve memory or to refuse them early.
+
+        Args:
+            sampling: The run's sampling options.
+            longest_sequence: The most tokens that a prompt and its completion will have together.
+        """
 
     def locate_base(self, options: Mapping[str, Any]) -> None:  # noqa: B027 (optional)
-        """Learn the options of `from_pretrained` that say which files hold the base, in order to load it itself."""
+        """Receive the location of the base model's files, for an engine that loads them itself.
+
+        Args:
+            options: The arguments of `from_pretrained` that select the files, such as `revision` and `cache_dir`.
+        """
 
     @abstractmethod
     def generate(self, requests: Sequence[Request], sampling: Sampling, stop_ids: frozenset[int]) -> list[Completion]:
-        """One completion per seed, in the order of the requests. Every rank calls this, each with its own or none."""
+        """Generate one completion for each seed of each request.
+
+        Every rank must call this, each with its own requests. A rank with nothing to generate passes an empty list.
+
+        Args:
+            requests: The prompts, with their seeds.
+            sampling: The sampling options. The seeds set the number of completions, so `num_generations` is not read.
+            stop_ids: The token ids that end a completion.
+
+        Returns:
+            The completions, in the order of the requests and their seeds.
+        """
 
     def multi_turn(self) -> AbstractContextManager[None]:
-        """A context around the generations of one rollout of several turns. Every rank enters it.
+        """Return a context manager that every rank enters around all turns of a multi-turn rollout.
 
-        The weights do not change inside, and many prompts begin with an earlier prompt and its completion.
+        Inside it the weights do not change, and many prompts begin with an earlier prompt and its completion. An engine
+        can use that to keep its cache.
         """
         return nullcontext()
 
     def submit(
         self, requests: Sequence[Request], sampling: Sampling, stop_ids: frozenset[int]
     ) -> Callable[[], list[Completion]]:
-        """Start `generate` with the weights as they are now, and return what waits for its result."""
+        """Start generating with the current weights. By default this calls `generate`, and so blocks.
+
+        Args:
+            requests: As for `generate`.
+            sampling: As for `generate`.
+            stop_ids: As for `generate`.
+
+        Returns:
+            A function that waits for the completions and returns them.
+        """
         completions = self.generate(requests, sampling, stop_ids)
         return lambda: completions

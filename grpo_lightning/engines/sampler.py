@@ -1,4 +1,4 @@
-"""Samples tokens, each completion from a random stream of its own."""
+"""Samples tokens, with a separate random stream for each completion."""
 
 from collections.abc import Callable, Sequence
 
@@ -13,13 +13,13 @@ from grpo_lightning.engines.protocol import Completion, Request
 from grpo_lightning.engines.sampling import Sampling
 from grpo_lightning.policy.head import tempered_logprobs
 
-# A token is found in two searches: for its block of so many, and within that block.
+# Sampling takes two searches: first for a block of this many tokens, and then for the token within that block.
 BLOCK = 256
 NO_TOKEN = -1
 
 
 class Sampler:
-    """A `Chooser` that samples. A row's tokens depend on its seed and logits alone, never on its neighbours."""
+    """A `Chooser` that samples. A row's tokens depend only on its seed and logits, never on the rest of the batch."""
 
     def __init__(self, requests: Sequence[Request], sampling: Sampling, ending: Ending, device: torch.device) -> None:
         self.max_tokens = sampling.max_completion_length
@@ -30,7 +30,7 @@ class Sampler:
         self._limits = to_device([request.max_tokens(sampling) for request in self._requests], device)
         self._lengths_read = [0] * len(seeds)
         self._have_strings: set[int] = set()
-        # In (0, 1], so that the first token whose running sum reaches one of them has some probability.
+        # The random numbers are in (0, 1]. A 0 could select a token that has no probability.
         shares = 1 - np.stack([np.random.default_rng(seed).random(self.max_tokens) for seed in seeds])
         # A running sum in fp32 cannot resolve the rare tokens of a large vocabulary. Apple's GPUs have no fp64.
         self._shares = to_device(shares, device, torch.float32 if device.type == "mps" else torch.float64)
@@ -77,15 +77,15 @@ class Sampler:
 
 
 def _quantiles(probabilities: Tensor, shares: Tensor) -> Tensor:
-    """In each row, the first token at which the running sum reaches that share [rows, 1] of the total.
+    """In each row, the first token at which the cumulative probability reaches `shares` [rows, 1] of the total.
 
-    One running sum over a whole vocabulary, in fp64, would take a GPU a large part of a small model's step.
+    It searches in blocks, because an fp64 cumsum over the whole vocabulary is a large part of a small model's GPU step.
     """
     rows, size = probabilities.shape
     blocks = (F.pad(probabilities, (0, -size % BLOCK)) if size % BLOCK else probabilities).view(rows, -1, BLOCK)
     starts = F.pad(blocks.sum(-1), (1, 0)).cumsum(-1, dtype=shares.dtype)
     target = shares * starts[:, -1:]
-    # NaN sorts anywhere. It is reported once the rows are back on the host.
+    # A NaN can give any index, hence the clamp. `completions` reports the NaN later, on the host.
     block = torch.searchsorted(starts, target).sub_(1).clamp_(0, blocks.shape[1] - 1)
     inner = blocks.gather(1, block[..., None].expand(-1, -1, BLOCK))[:, 0].cumsum(-1, dtype=shares.dtype)
     rest = torch.minimum(target - starts.gather(1, block), inner[:, -1:])
@@ -93,7 +93,7 @@ def _quantiles(probabilities: Tensor, shares: Tensor) -> Tensor:
 
 
 def candidates(probabilities: Tensor, sampling: Sampling) -> Tensor:
-    """`probabilities` with zeros for what min-p, top-k and top-p exclude, in vLLM's order. Ties at a boundary stay."""
+    """`probabilities`, zeroed where min-p, top-k and top-p exclude a token, in vLLM's order. Ties are kept."""
     if sampling.min_p:
         probabilities = probabilities * (probabilities >= sampling.min_p * probabilities.amax(-1, keepdim=True))
     if 0 < sampling.top_k < probabilities.shape[-1]:
@@ -107,7 +107,10 @@ def candidates(probabilities: Tensor, sampling: Sampling) -> Tensor:
 
 
 def candidates_log_mass(sampling: Sampling) -> Callable[[Tensor], Tensor] | None:
-    """What takes log-probs to the log of the probability that `sampling` leaves, or None if it leaves all."""
+    """A function from log-probs to the log of the total probability of the tokens that `sampling` allows.
+
+    Returns None if `sampling` allows every token.
+    """
     if sampling.top_p == 1 and not sampling.top_k and not sampling.min_p and not sampling.suppress_tokens:
         return None
 
@@ -119,7 +122,7 @@ def candidates_log_mass(sampling: Sampling) -> Callable[[Tensor], Tensor] | None
 
 
 def _unsuppressed(logprobs: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor | float]:
-    """Probabilities that add up to 1 again, however little was left, and the log of what was."""
+    """The probabilities, renormalised without `suppress_tokens`, and the log of the probability that remained."""
     if not sampling.suppress_tokens:
         return logprobs.exp(), 0.0
     logprobs = logprobs.index_fill(-1, to_device(sampling.suppress_tokens, logprobs.device), -torch.inf)

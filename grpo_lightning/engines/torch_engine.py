@@ -1,4 +1,4 @@
-"""Generation with the policy's own weights."""
+"""The default engine, which generates with the policy's own weights."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -29,18 +29,27 @@ from grpo_lightning.policy.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
-# Keeps a rank with fewer prompts than the others running its part of a sharded model.
+# A dummy request for a rank that has fewer prompts than the others, because all ranks must run a sharded model.
 IDLE = Request(prompt=[0, 0], seeds=[0])
 
 
 class TorchEngine(Engine):
-    """Generates in the trainer's process with the model that is being trained, so it cannot be stale.
+    """The default engine. It generates in the trainer's process, with the model that is being trained.
+
+    It needs no other package and runs on any device. Its weights are never out of date.
+
+    ```python
+    engine = TorchEngine(decoding_gigabytes=20)
+    module = GRPOModule("Qwen/Qwen2.5-0.5B-Instruct", rewards=[my_reward], engine=engine)
+    ```
 
     Args:
-        ds3_gather_for_generation: Under ZeRO-3 or FSDP2, generate from an unsharded copy on each rank. Without it the
-            model need not fit on one device, but is gathered layer by layer for every token, which is far slower.
-        decoding_gigabytes: A bound on the keys, values and logits of decoding. Completions beyond it wait for others to
-            finish. By default a quarter of the GPU, or 4 on a CPU. Episodes' earlier turns may take as much again.
+        ds3_gather_for_generation: Under ZeRO-3 or FSDP2, gather a whole copy of the model on each rank to generate. Set
+            it to False if the model does not fit on one device. Each layer is then gathered again for every token,
+            which is far slower.
+        decoding_gigabytes: The memory limit for generation's keys, values, logits and copies of weights. Completions
+            that do not fit wait for others to finish. The default is a quarter of the GPU's memory, or 4 on a CPU. In
+            multi-turn episodes, the cache of earlier turns may take the same amount again.
         cuda_graphs: On a GPU, replay each token's kernels as one CUDA graph. Hooks on the model's layers then run only
             when a graph is captured or checked.
     """
@@ -74,9 +83,9 @@ class TorchEngine(Engine):
     @override
     @contextmanager
     def multi_turn(self) -> Iterator[None]:
-        """A sharded model is gathered once, and the keys and values of finished turns are kept."""
+        """Gather a sharded model once for all turns, and keep the keys and values of finished turns."""
         with self._ready() as policy:
-            # Under a sharded model, a rank cannot choose by itself how many passes its recurrent layers take.
+            # No history for a sharded recurrent model: the ranks would need different numbers of prefill passes.
             is_in_lockstep = policy.state_bytes > 0 and is_sharded(policy.model)
             if self._most_rows is None and not is_in_lockstep and self._policy.can_continue:
                 token = bytes_per_token(policy.model)
@@ -89,9 +98,9 @@ class TorchEngine(Engine):
 
     @contextmanager
     def _ready(self) -> Iterator[Policy]:
-        """The policy, or its unsharded copy."""
+        """Yield the policy to generate with: a gathered copy, if the model is sharded and gathering is on."""
         policy = self._policy
-        if self.vision is not None:  # A stream's first image may have come only just now.
+        if self.vision is not None:  # With streamed prompts, the first image can arrive at any step.
             policy.expect_images(self.vision)
         device, gathers = causal_lm(policy.model).device, self.ds3_gather_for_generation and is_sharded(policy.model)
         with ExitStack() as stack:
@@ -117,7 +126,7 @@ class TorchEngine(Engine):
         sizes = [(len(one.seeds), len(one.prompt), self._new_length(one), one.max_tokens(sampling)) for one in requests]
         group_size, prompt_length, new_length, longest = map(max, zip(*ranks.join(sizes), strict=True))
         replays = self._replays(policy) and not is_sharded(policy.model)
-        # A turn is often far shorter than a whole episode may be, and memory is set aside for the longest.
+        # Memory is reserved for the longest completion, and a turn's limit is often far below the episode's.
         longest = min(rounded_tokens(longest) if replays else longest, sampling.max_completion_length)
         sampling = replace(sampling, max_completion_length=longest)
         capacity = capacity_within(
@@ -160,12 +169,12 @@ class TorchEngine(Engine):
         return Capacity(rows, min(capacity.prompts, rows), 1, copies_weights=False, slot_length=capacity.slot_length)
 
     def _halve(self, rows: int, error: BaseException) -> bool:
-        """A completion's tokens follow from its seed, so they do not depend on how many are decoded at once."""
+        """Halve the batch after running out of memory. The samples stay the same, because the seeds fix them."""
         if self._most_rows == 1:
             error.add_note("Even one completion does not fit in memory. Lower `max_completion_length`.")
             return False
         self._most_rows = max(1, min(rows, self._most_rows or rows) // 2)
-        self._graphs, self._history = Graphs(), None  # The old graphs would ask for as much memory as before.
+        self._graphs, self._history = Graphs(), None  # The old graphs would need as much memory as before.
         log.warning(
             "Generation ran out of memory, so it is done again with %d completions at once. To avoid this, lower"
             " TorchEngine's `decoding_gigabytes`.",
@@ -175,17 +184,25 @@ class TorchEngine(Engine):
 
 
 def _cannot_gather(error: BaseException) -> bool:
-    error.add_note("The whole model does not fit on one rank. Set TorchEngine's `ds3_gather_for_generation=False`.")
+    error.add_note(
+        "The whole model does not fit on one rank for generation. Set TorchEngine's `ds3_gather_for_generation=False`."
+    )
     return False
 
 
 def _cannot_repeat(error: BaseException) -> bool:
-    error.add_note("The ranks of a sharded model cannot repeat a generation. Lower TorchEngine's `decoding_gigabytes`.")
+    error.add_note(
+        "The ranks of a sharded model cannot repeat a generation with a smaller batch. Lower TorchEngine's"
+        " `decoding_gigabytes`."
+    )
     return False
 
 
 def _waves(requests: Sequence[Request], capacity: Capacity, group_size: int, ranks: Ranks) -> list[list[Request]]:
-    """Parts that each fit at once, equally many on every rank: ranks in lockstep cannot refill at their own pace."""
+    """Split the requests into batches that fit, with the same number of batches on every rank.
+
+    The ranks of a sharded model run in lockstep, so a rank cannot refill its batch at its own pace.
+    """
     size = min(group_size, capacity.rows)
     pieces = [
         replace(one, seeds=one.seeds[at : at + size]) for one in requests for at in range(0, len(one.seeds), size)
@@ -215,7 +232,7 @@ def _complete(
 
 
 class _InLockstep:
-    """A chooser that keeps its first row running until every rank has finished its `wanted` rows."""
+    """A `Chooser` that keeps its first row running until every rank has finished its `wanted` rows."""
 
     def __init__(self, sampler: Sampler, wanted: int, ranks: Ranks) -> None:
         self._sampler, self._wanted, self._ranks = sampler, wanted, ranks

@@ -31,25 +31,34 @@ from grpo_lightning.weight_sync.buckets import Buckets, keeps_head_tied
 from grpo_lightning.weight_sync.receiver import WeightReceiver
 from grpo_lightning.weight_sync.towers import towers
 
-# Only with these does vLLM sample from the policy, so they are not the user's to set.
+# Users may not set these options, because with other values vLLM would not sample from the policy.
 FIXED_OPTIONS = ("logprobs_mode", "generation_config", "distributed_executor_backend", "pipeline_parallel_size")
-# A process can run only one vLLM, so a new engine ends that of any of these.
+# A process can run only one vLLM, so starting an engine shuts down the vLLM of every engine in this set.
 _RUNNING: "WeakSet[VLLMEngine]" = WeakSet()
 
 
 class VLLMEngine(Engine, WeightReceiver):
-    """Generates with vLLM on the GPUs that train: one engine per rank, or per tensor-parallel group of ranks.
+    """Generates with vLLM inside the trainer's process, on the GPUs that train ("colocated").
+
+    Each rank, or each tensor-parallel group of ranks, runs one vLLM. `GRPOModule` keeps vLLM's weights up to date. In
+    another LightningModule, add the `VLLMWeightSync` callback for that.
+
+    ```python
+    engine = VLLMEngine(gpu_memory_utilization=0.4)
+    module = GRPOModule("Qwen/Qwen2.5-7B-Instruct", rewards=[my_reward], engine=engine)
+    ```
 
     Args:
-        model: A hub id or folder for vLLM to start from. By default it is built from the policy's config and weights.
-        gpu_memory_utilization: The share of each GPU that vLLM takes.
-        tensor_parallel_size: How many consecutive ranks share one engine.
-        max_model_len: The most tokens in a prompt and its completion. By default, what the run needs.
-        enable_sleep_mode: Give the GPU memory back between generations. The weights wait in CPU memory.
-        llm_options: Passed to `vllm.LLM`. In YAML they go under `dict_kwargs`.
+        model: A hub id or folder for vLLM to load at the start. By default vLLM is built from the policy's config. In
+            both cases it gets the policy's weights before it generates.
+        gpu_memory_utilization: The fraction of each GPU's memory that vLLM takes.
+        tensor_parallel_size: How many consecutive ranks share one vLLM. It must divide the number of ranks.
+        max_model_len: The most tokens in a prompt and its completion together. The default is what the run needs.
+        enable_sleep_mode: Free vLLM's GPU memory between generations, and keep its weights in CPU memory meanwhile.
+        llm_options: Other keyword arguments, which are passed to `vllm.LLM`. In YAML they go under `dict_kwargs`.
 
     Attributes:
-        llm: The `vllm.LLM`, once a Trainer has started.
+        llm: The `vllm.LLM`. It is None until a Trainer has started.
     """
 
     is_the_policy = False
@@ -68,7 +77,9 @@ class VLLMEngine(Engine, WeightReceiver):
         require_number("gpu_memory_utilization", gpu_memory_utilization, above=0, maximum=1)
         require_integer("tensor_parallel_size", tensor_parallel_size, minimum=1)
         if fixed := [name for name in FIXED_OPTIONS if name in llm_options]:
-            raise ValueError(f"VLLMEngine sets {fixed} itself, so that it samples from the policy. Leave them out.")
+            raise ValueError(
+                f"VLLMEngine sets the options {fixed} itself, so that vLLM samples from the policy. Leave them out."
+            )
         self._name, self._group_size, self._sleeps = model, tensor_parallel_size, enable_sleep_mode
         self._max_model_len, self._memory_share = max_model_len, gpu_memory_utilization
         self._llm_options = dict(llm_options)
@@ -106,7 +117,7 @@ class VLLMEngine(Engine, WeightReceiver):
     @override
     @contextmanager
     def multi_turn(self) -> Iterator[None]:
-        """Sleeping would also empty the prefix cache, which holds the earlier turns."""
+        """Keep vLLM awake between turns, because sleeping empties the prefix cache that holds the earlier turns."""
         self._stays_awake = True
         try:
             yield
@@ -152,8 +163,12 @@ class VLLMEngine(Engine, WeightReceiver):
     def start(self, model: nn.Module, dtype: torch.dtype, ranks: Ranks) -> None:
         if self.llm is not None:
             if model is not self._model or ranks != self._ranks:
-                raise ValueError("This VLLMEngine was started for another model or other ranks. Make a new one.")
-            if self.reads_images == (self.vision is not None):  # Otherwise it was started without the tower.
+                raise ValueError(
+                    "This VLLMEngine was started for another model or other ranks. Create a new VLLMEngine for this"
+                    " run."
+                )
+            # If this has changed, vLLM must restart, because it builds a vision tower only for a run with images.
+            if self.reads_images == (self.vision is not None):
                 return
         if ranks.size % self._group_size:
             raise ValueError(f"`tensor_parallel_size` {self._group_size} must divide the {ranks.size} ranks.")
@@ -168,8 +183,12 @@ class VLLMEngine(Engine, WeightReceiver):
             os.environ.update(RANK=str(ranks.rank), WORLD_SIZE=str(ranks.size))
             os.environ.setdefault("LOCAL_RANK", str(self._device.index or 0))
         if self._device.type == "cuda" and self._device.index != int(os.environ["LOCAL_RANK"] if ranks.size > 1 else 0):
-            raise ValueError("vLLM takes the first visible GPUs. Choose them with CUDA_VISIBLE_DEVICES, not `devices`.")
-        for other in _RUNNING:  # As when a notebook's cell runs again. The other starts anew if it is used.
+            raise ValueError(
+                "Colocated vLLM always takes the first visible GPUs. Choose GPUs with CUDA_VISIBLE_DEVICES, not with"
+                " a list in the Trainer's `devices`."
+            )
+        # For example after a notebook's cell is run again. The other engine restarts if it is used again.
+        for other in _RUNNING:
             other.llm, other._adapter, other._asleep = None, None, set()
         self.llm = launch(options, self._device)
         _RUNNING.add(self)
@@ -195,10 +214,11 @@ class VLLMEngine(Engine, WeightReceiver):
             "gpu_memory_utilization": self._memory_share,
             "tensor_parallel_size": self._group_size,
             "max_model_len": self._max_model_len or self._needed_length,
-            "enable_sleep_mode": self._sleeps and self._device.type != "cpu",  # There, vLLM only logs each sleep.
+            # On a CPU, sleeping only writes a log line.
+            "enable_sleep_mode": self._sleeps and self._device.type != "cpu",
             "enable_lora": with_lora,
             "max_lora_rank": rank_limit or 16,
-            "enable_extensible_kv_cache": False,  # It caps torch's allocator for the trainer too.
+            "enable_extensible_kv_cache": False,  # That option would cap torch's allocator for the trainer too.
             "skip_tokenizer_init": True,
             "logprobs_mode": "processed_logprobs",
             "generation_config": "vllm",
@@ -214,7 +234,7 @@ class VLLMEngine(Engine, WeightReceiver):
         if method := quantization_of(model).get("quant_method"):
             options["quantization"] = method
         elif self._name is None and not _needs_its_files(base, has_processor=self.vision is not None):
-            # The first push fills it, so it is the policy even if that was built or changed in memory.
+            # Start with dummy weights. The first push replaces them, so a model that exists only in memory works too.
             config = copy.deepcopy(base.config)
             config.architectures = [class_name(base)]
             config.tie_word_embeddings = keeps_head_tied(model)
@@ -237,7 +257,7 @@ class VLLMEngine(Engine, WeightReceiver):
     def load_weights(self, stream: Buckets) -> None:
         with self._awake("weights"):
             self._loader.load(self.llm, stream, partial(self._probe, self._copy_probe))
-            # A reload drops the old tower's features, but leaves vLLM's scheduler counting on them.
+            # A reload drops the cached image features, but vLLM's scheduler would still expect them.
             self.llm.llm_engine.reset_encoder_cache()
 
     def _probe(self, request: Request = rules.PROBE) -> list[Completion]:
@@ -252,7 +272,7 @@ class VLLMEngine(Engine, WeightReceiver):
         self._swap_adapter(adapter)
 
     def _swap_adapter(self, adapter: Adapter) -> None:
-        """Under a new id: given one that it knows, vLLM keeps the old weights."""
+        """Load the adapter under a new id, because vLLM keeps the old weights for an id that it has seen."""
         from vllm.lora.request import LoRARequest
 
         previous = self._adapter
@@ -277,7 +297,7 @@ class VLLMEngine(Engine, WeightReceiver):
 
     @contextmanager
     def _awake(self, *parts: str) -> Iterator[None]:
-        """Also out of the trainer's autocast, which would change vLLM's own dtypes."""
+        """Wake the given parts of vLLM, and turn off the trainer's autocast, which would change vLLM's dtypes."""
         if tags := sorted(self._asleep.intersection(parts)):
             torch.cuda.empty_cache()
             self.llm.wake_up(tags=tags)
@@ -287,6 +307,6 @@ class VLLMEngine(Engine, WeightReceiver):
 
 
 def _needs_its_files(model: Any, has_processor: bool) -> bool:
-    """vLLM reads a model's own code, and the processor of a vision tower, from where the model came from."""
+    """Whether vLLM must load from the model's original files, to find remote code or a vision processor."""
     lacks_processor = hasattr(model.config, "vision_config") and not has_processor
     return hasattr(model.config, "auto_map") or (lacks_processor and bool(model.name_or_path))

@@ -13,17 +13,17 @@ from lightning.pytorch.utilities.seed import isolate_rng
 
 from grpo_lightning._compat.vllm import forget_model, keep_process_groups
 
-# Warnings that are normal when only token ids go in, and neither rotary tables nor a tied head are sent.
+# vLLM's warnings to hide. They are expected, because it gets only token ids, and no rotary tables or tied head.
 HARMLESS = {
     "vllm.renderers.base": "Chat template warmup failed",
     "vllm.model_executor.model_loader.reload.layerwise": "(RotaryEmbedding|ParallelLMHead): Failed to load weights",
 }
-# Garbage collection does not free an `LLM`'s memory, which vLLM's globals hold. So it is kept here until it is ended.
+# vLLM's globals keep an `LLM`'s memory from being garbage collected, so the `LLM` is kept here to be shut down later.
 _running: list[Any] = []
 
 
 def launch(options: dict[str, Any], device: torch.device) -> Any:
-    """A `vllm.LLM`, in place of any earlier one: vLLM keeps its process groups in globals, so only one can run."""
+    """Shut down any earlier `vllm.LLM`, and start a new one. vLLM's global process groups allow only one at a time."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # The engine must be in this process to be handed tensors.
     try:
         from vllm import LLM
@@ -35,8 +35,8 @@ def launch(options: dict[str, Any], device: torch.device) -> Any:
         _end(_running.pop())
     _free_unused_memory()
     if device.type == "cuda":
-        # Until a stream has been set, vLLM makes one of its own, and from then on waits only for that. On the
-        # trainer's stream, the work of both runs in the order in which it was asked for.
+        # Unless a stream has been set, vLLM creates its own and waits only for that stream. Sharing the trainer's
+        # stream keeps the work of both in order.
         torch.cuda.set_stream(torch.cuda.current_stream(device))
     with _keeping_global_state():
         _running.append(llm := LLM(**options))
@@ -49,7 +49,7 @@ def _end(llm: Any) -> None:
     if executor.is_sleeping:  # vLLM would release a sleeping engine's memory twice, which breaks its allocator.
         _free_unused_memory()
         llm.wake_up()
-    # vLLM's own shutdown forgets its adapters, which hold the model.
+    # vLLM's shutdown does not release its LoRA manager, which holds the model.
     llm.collective_rpc(lambda worker: vars(worker.model_runner).update(lora_manager=None))
     executor.shutdown()
     forget_model()
@@ -62,7 +62,7 @@ def _free_unused_memory() -> None:
 
 @contextmanager
 def _keeping_global_state() -> Iterator[None]:
-    """vLLM reseeds every generator, sets the thread count and the precision of products, and freezes the heap."""
+    """Undo vLLM's changes to the random seeds, the thread count, the matmul precision and the garbage collector."""
     threads, precision = torch.get_num_threads(), torch.backends.cuda.matmul.fp32_precision
     set_threads = torch.set_num_threads  # Its CPU worker replaces this function.
     try:

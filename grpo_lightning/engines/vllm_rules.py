@@ -1,4 +1,4 @@
-"""What both vLLM engines ask for and check, so that they sample as TorchEngine does."""
+"""The options and checks that both vLLM engines share, so that they sample as TorchEngine does."""
 
 from collections.abc import Callable, Mapping, Sequence
 from importlib.util import find_spec
@@ -14,21 +14,22 @@ from grpo_lightning.engines.sampling import Sampling
 from grpo_lightning.weight_sync.adapter import MERGE_INSTEAD, Adapter
 
 ADAPTER_NAME = "grpo-lightning"
-# vLLM's server refuses more. What it writes beyond any of the others is cut off afterwards.
+# vLLM's server refuses more. Any further stop strings are applied afterwards, by cutting the completion.
 MOST_STOP_STRINGS = 4
-# vLLM has no ban on tokens, only a bias on their logits. Its server limits the bias, and its GPU sampler their number.
+# vLLM can only bias a token's logit, not ban the token. Its server limits the size of the bias, and its GPU sampler
+# limits the number of biased tokens.
 SUPPRESSING_BIAS = -100.0
 MOST_SUPPRESSED_TOKENS = 1024
 # vLLM refuses bf16 on a GPU whose compute capability is lower, such as a T4.
 OLDEST_WITH_BF16 = (8, 0)
-# Scored with and without an adapter, to see that vLLM applies it.
+# A short test request. Comparing its answers shows whether vLLM has applied an adapter or new weights.
 PROBE = Request(prompt=[1, 2, 3, 4], seeds=[0])
 PROBE_SAMPLING = Sampling(max_completion_length=2)
 PROBE_ENDING = Ending(frozenset(), PROBE_SAMPLING)
 
 
 def sampling_parameters(request: Request, seed: int, sampling: Sampling, ending: Ending) -> dict[str, Any]:
-    """All are spelled out, because vLLM fills the gaps from the checkpoint's generation config."""
+    """vLLM's sampling parameters. All are set, because vLLM fills unset ones from the model's generation config."""
     return {
         "seed": seed,
         "max_tokens": request.max_tokens(sampling),
@@ -52,8 +53,9 @@ def sampling_parameters(request: Request, seed: int, sampling: Sampling, ending:
 def check_length(needed: int, limit: int) -> None:
     if needed > limit:
         raise ValueError(
-            f"A prompt and a whole completion take {needed} tokens, and vLLM's `max_model_len` is {limit}. Raise it, or"
-            " lower `max_completion_length`. With environments, which can add to a prompt, set `max_prompt_length`."
+            f"A prompt and its completion can take {needed} tokens, but vLLM's `max_model_len` is {limit}. Raise"
+            " `max_model_len`, or lower `max_completion_length`. If an environment adds to the prompts, also set"
+            " `max_prompt_length`."
         )
 
 
@@ -66,14 +68,16 @@ def check_can_suppress(sampling: Sampling) -> None:
 
 
 def format_options(model: nn.Module) -> dict[str, str]:
-    """Mistral's repositories hold each model twice, and vLLM prefers the copy whose weights have other names."""
+    """Make vLLM read Mistral's files in transformers' format. It prefers Mistral's, whose weights have other names."""
     is_mistral = causal_lm(model).config.model_type.startswith(("mistral", "ministral", "mixtral"))
     return dict.fromkeys(("config_format", "load_format", "tokenizer_mode"), "hf") if is_mistral else {}
 
 
 def check_can_reload(model: nn.Module, on_cpu: bool) -> None:
     if on_cpu and any("experts" in name for name, _ in model.named_parameters()):
-        raise ValueError("On a CPU, vLLM scrambles a mixture of experts when it reloads one. Use TorchEngine there.")
+        raise ValueError(
+            "On a CPU, vLLM scrambles a mixture of experts when it reloads the weights. Use TorchEngine for this model."
+        )
 
 
 def check_can_quantize(model: nn.Module) -> None:
@@ -82,7 +86,7 @@ def check_can_quantize(model: nn.Module) -> None:
 
 
 def file_options(base_options: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of `from_pretrained`, under vLLM's names."""
+    """The options of `from_pretrained` that select the model's files, under vLLM's names."""
     if base_options.get("subfolder"):
         raise ValueError("vLLM cannot load a model from a `subfolder`. Download it, and give that folder as `model`.")
     names = {"revision": "revision", "cache_dir": "download_dir", "trust_remote_code": "trust_remote_code"}
@@ -91,10 +95,11 @@ def file_options(base_options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def engine_dtype(model: nn.Module, dtype: torch.dtype, on_gpus: bool, with_lora: bool) -> torch.dtype:
-    """The trainer's `dtype` or, where vLLM has no kernels for that, the nearest for which it has."""
+    """The trainer's `dtype` or, if vLLM has no kernels for it, the nearest dtype that vLLM supports."""
     config = causal_lm(model).config.get_text_config()
     layers = getattr(config, "layer_types", None) or ()
-    # These take only 16 bits: 4-bit layers, the GPU kernels of LoRA and of linear attention, and Qwen's on a CPU.
+    # 16 bits are needed for 4-bit layers, for LoRA and linear attention on a GPU, and for Qwen's linear attention on a
+    # CPU.
     needs_16_bits = quantization_of(model).get("load_in_4bit") or (
         (with_lora or "linear_attention" in layers) if on_gpus else hasattr(config, "linear_key_head_dim")
     )
@@ -106,11 +111,12 @@ def engine_dtype(model: nn.Module, dtype: torch.dtype, on_gpus: bool, with_lora:
 
 
 def check_lora_dtype(dtype: object) -> None:
-    """For a dtype that the user gave vLLM, on a GPU. It would fail an assertion inside a kernel."""
+    """Refuse an explicit fp32 for LoRA on a GPU, where vLLM would fail an assertion inside a kernel."""
     if str(dtype).removeprefix("torch.") in ("float32", "float"):
         raise ValueError(
-            "On a GPU, vLLM applies an adapter only in 16 bits. Leave its `dtype` out or, to generate in fp32, have the"
-            " adapter merged: `enable_lora=False` for VLLMEngine, or `--no-enable-lora` in `serve_args`."
+            "On a GPU, vLLM applies an adapter only in 16 bits. Leave out vLLM's `dtype`. Or, to generate in fp32,"
+            " send merged weights: give VLLMEngine `enable_lora=False`, or add `--no-enable-lora` to"
+            " VLLMServerEngine's `serve_args`."
         )
 
 
@@ -129,21 +135,24 @@ def completion(
         )
     if result.truncated and len(token_ids) < request.max_tokens(sampling):
         raise RuntimeError(
-            f"vLLM ended a completion after {len(token_ids)} tokens with no stop token. It is probably following the"
-            " checkpoint's generation config. Start it with `--generation-config vllm`, and the policy's tokenizer."
+            f"vLLM ended a completion after {len(token_ids)} tokens with no stop token, probably because it follows"
+            " the model's generation config. Start vLLM with `--generation-config vllm`, and with the policy's"
+            " tokenizer."
         )
     return result
 
 
 def check_adapter_applied(adapter: Adapter, load: Callable[[Adapter], None], probe: Callable[[], object]) -> None:
-    """vLLM says nothing if a layer's name matches none of its modules, or if its kernels go around that module."""
+    """Test each kind of adapted layer: vLLM silently skips a layer that it cannot find or that its kernels bypass."""
     without, ignored = probe(), []
     for kind in adapter.kinds:
         load(adapter.exaggerated(kind))
         if probe() == without:
             ignored.append(kind)
     if ignored == adapter.kinds:
-        raise RuntimeError(f"vLLM ignores this adapter: it can adapt none of the layers that it names. {MERGE_INSTEAD}")
+        raise RuntimeError(
+            f"vLLM ignores this adapter, because it cannot adapt any of the adapter's layers. {MERGE_INSTEAD}"
+        )
     if ignored:
         raise RuntimeError(
             f"vLLM ignores the adapter on {ignored}, so it would sample from another model. Leave these layers out of"

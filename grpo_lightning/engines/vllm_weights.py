@@ -14,14 +14,15 @@ from grpo_lightning.weight_sync.buckets import Buckets
 
 
 class WeightLoader:
-    """vLLM's own reload builds each layer again, because its kernels may want the weights in a form of their own.
+    """Loads weights by copying them into vLLM's parameters where that works, and otherwise with vLLM's reload.
 
-    For most models they do not, and copying straight into the parameters is several times as fast. The first push
-    finds that out: it copies, then reloads, and compares what vLLM samples after each.
+    The reload rebuilds each layer, because some kernels need the weights in a special layout. Most models need no such
+    layout, and for them a direct copy is several times as fast. The first push tests this: it copies, then reloads, and
+    compares what vLLM samples after each.
 
     Args:
-        ranks: All of them call `load` together.
-        may_copy: Whether to try. vLLM must still have random weights, or a copy that misses something would not show.
+        ranks: The ranks that call `load` together.
+        may_copy: Whether to try copying. vLLM must still have random weights, or an incomplete copy would go unnoticed.
     """
 
     def __init__(self, ranks: Ranks, may_copy: bool) -> None:
@@ -40,10 +41,11 @@ class WeightLoader:
 
     def _try_copying(self, llm: Any, stream: Buckets, probe: Callable[[], object]) -> object:
         weights, has_worked = chain.from_iterable(stream), False
-        with suppress(Exception):  # A weight that is kept in another form can be refused in any way.
+        with suppress(Exception):  # Copying into a weight with a special layout can raise any error.
             llm.apply_model(lambda model: model.load_weights(weights))
             has_worked = True
-        deque(weights, maxlen=0)  # The other ranks may still be gathering them.
+        # Consume the rest of the stream, because the other ranks may still be gathering weights.
+        deque(weights, maxlen=0)
         return probe() if all(self._ranks.gather(has_worked)) else None
 
     def _reload(self, llm: Any, stream: Buckets) -> None:
@@ -53,10 +55,10 @@ class WeightLoader:
             llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
         except KeyError as error:
             raise RuntimeError(
-                f"vLLM found no place for the weight {error}. Some of its loaders find none while LoRA is on: give"
-                " VLLMEngine `enable_lora=False` then. Otherwise use TorchEngine for this architecture."
+                f"vLLM has no parameter for the weight {error}. For some architectures this happens only while LoRA is"
+                " on, so try VLLMEngine's `enable_lora=False`. Otherwise use TorchEngine for this architecture."
             ) from error
-        # With experts in parallel, each rank reads only its own.
+        # With expert parallelism, each rank reads only its own experts. So a weight is ignored only if no rank read it.
         if ignored := set.intersection(*self._ranks.gather(unread | {name for name, _ in weights})):
             raise RuntimeError(
                 f"vLLM ignored {len(ignored)} of the policy's weights, such as `{min(ignored)}`, so it would sample"
@@ -65,7 +67,7 @@ class WeightLoader:
 
 
 class _Watched(Tensor):
-    """Strikes its name off a list when anything reads it."""
+    """A weight that removes its name from the set of unread weights when any operation uses it."""
 
     _name: str
     _unread: set[str]

@@ -1,4 +1,4 @@
-"""Routes a model's attention to a layout, an object that knows which tokens of a flat batch belong together."""
+"""Hands a model's attention over to a `Layout`, which knows which tokens of a flat batch form a sequence."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -12,11 +12,11 @@ from grpo_lightning._common.modes import without_autocast
 from grpo_lightning.policy.recurrent import Mixer
 
 IMPLEMENTATION = "grpo_lightning"
-# This one also asks for each layer's mask, which alone says whether an image's tokens see each other.
+# This implementation also asks for each layer's mask. Only the mask tells whether attention in an image is two-way.
 WITH_MASKS = "grpo_lightning_with_masks"
 
-# Keywords that reach an attention function without asking anything of it. Any other (a cap on the scores, a bias, a
-# sparse index) may change the result only at lengths that no check reaches, so it rules the fast path out.
+# Keywords that do not change what attention computes. Any other keyword (a cap on the scores, a bias, a sparse index)
+# rules out the fast path, because it may change the result only at lengths that the check does not reach.
 INERT_KEYWORDS = frozenset({"position_ids", "cache_position", "return_dict", "deterministic", "output_router_logits"})
 
 
@@ -25,12 +25,12 @@ class Unsupported(Exception):
 
 
 class Attention(NamedTuple):
-    """How one layer attends.
+    """The settings of one attention layer.
 
     Attributes:
-        window: The most tokens that a token sees, itself included.
-        sinks: For each head, the score of a key that every token sees, and whose value is zero.
-        looks_ahead: Whether the tokens of an image all see each other.
+        window: The most tokens that a token attends to, itself included.
+        sinks: For each head, the score of an extra key that every token attends to, and whose value is zero.
+        looks_ahead: Whether the tokens of an image attend to each other in both directions.
     """
 
     scale: float
@@ -40,15 +40,18 @@ class Attention(NamedTuple):
 
 
 class Layout(ABC):
-    """Mixes the tokens of one forward pass. It travels as a keyword, so recomputed layers find it again."""
+    """Computes attention and recurrent layers for the tokens of one forward pass.
+
+    It is passed to the model as a keyword, so that layers still get it when gradient checkpointing recomputes them.
+    """
 
     @abstractmethod
     def attend(self, query: Tensor, key: Tensor, value: Tensor, how: Attention) -> Tensor:
-        """Inputs and result are [batch, heads, tokens, head size]. Keys and values may have fewer heads."""
+        """Attention on tensors of shape [batch, heads, tokens, head size]. Keys and values may have fewer heads."""
 
     @abstractmethod
     def mix(self, mixer: Mixer, inputs: Tensor) -> Tensor:
-        """A recurrent layer's outputs. They and its inputs are [batch, tokens, width]."""
+        """Run a recurrent layer. Inputs and outputs are [batch, tokens, width]."""
 
 
 def _attend_by_layout(
@@ -66,11 +69,11 @@ def _attend_by_layout(
     **keywords: Any,
 ) -> tuple[Tensor, None]:
     if layout is None:
-        raise Unsupported("its layers do not pass keywords on to their attention")
+        raise Unsupported("its layers do not pass keyword arguments on to their attention function")
     is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     looks_ahead = attention_mask is not None and attention_mask.dtype == torch.bool and attention_mask.shape[-1] == 1
     if (attention_mask is not None and not looks_ahead) or not is_causal:
-        raise Unsupported("its attention has a mask of its own")
+        raise Unsupported("its attention uses a custom mask")
     for name in keywords.keys() - INERT_KEYWORDS:
         if isinstance(keywords[name], Tensor) or keywords[name]:
             raise Unsupported(f"its attention uses `{name}`")
@@ -83,7 +86,7 @@ def _attend_by_layout(
 
 
 def _sees_next(*, mask_function: Callable[..., Tensor], q_length: int, device: torch.device, **_: Any) -> Tensor | None:
-    """In place of a mask: whether each token sees the one after it, [1, 1, tokens, 1], if any does."""
+    """Replaces the mask with a flag [1, 1, tokens, 1] for each token that sees the next token. None if none does."""
     queries = torch.arange(q_length, device=device)
     first = torch.zeros_like(queries)
     sees_next = mask_function(first, first, queries, (queries + 1).clamp(max=q_length - 1)) & (queries < q_length - 1)

@@ -1,4 +1,4 @@
-"""The decoder's keys, values and recurrent states: one copy of each prompt's, and each running row's own."""
+"""The decoder's keys, values and recurrent states. Each prompt's are stored once, and shared by its rows."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from grpo_lightning.policy.workspace import Workspace
 
 
 class Row(NamedTuple):
-    """A completion: its number among all, the slot of its prompt, and its rank among that prompt's completions."""
+    """A running completion: its index among all completions, its prompt's slot, and its index within its group."""
 
     number: int
     slot: int
@@ -33,12 +33,12 @@ class Shape(NamedTuple):
 
 
 class Store(NamedTuple):
-    """One layer's keys, or its values.
+    """The keys, or the values, of one layer.
 
     Attributes:
-        flat: `prompts` and then `own`, as [all tokens of all heads, 1, head size].
-        prompts: [slots, heads, tokens, head size].
-        own: [places, heads, tokens, head size].
+        flat: `prompts` followed by `own`, as [all tokens of all heads, 1, head size].
+        prompts: For the prompts' tokens, [slots, heads, tokens, head size].
+        own: For the generated tokens, [places, heads, tokens, head size].
     """
 
     flat: Tensor
@@ -47,13 +47,13 @@ class Store(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """What a step reads on the device, with an entry for each place. A free place is computed too, and then ignored.
+    """The inputs of a decoding step, with one entry for each place. Free places are computed too, and ignored.
 
     Attributes:
-        token_ids: The newest token.
-        lengths: How many tokens of its own it has, that one included.
-        slots: The slot of its prompt.
-        members: Its rank in that prompt's group.
+        token_ids: The row's newest token.
+        lengths: How many tokens the row has generated, the newest included.
+        slots: The slot of the row's prompt.
+        members: The row's index among the completions of that prompt.
     """
 
     token_ids: Tensor
@@ -63,27 +63,29 @@ class Batch(NamedTuple):
 
 
 class Cache:
-    """Each running row has a place in the batch. Whatever a step reads is written in place, as a CUDA graph needs.
+    """Holds each prompt in a "slot", and each running row at a "place", which is its index in the batch.
+
+    Every tensor that a decoding step reads is updated in place, because a CUDA graph needs fixed addresses.
 
     Args:
-        shape: The most that it holds.
-        device: Where.
-        workspace: Where on that device.
-        batch_size: The size of the batch for so many rows. Rows move only when the batch can shrink.
+        shape: The most rows, prompts and tokens that the cache holds.
+        device: The device of its tensors.
+        workspace: Allocates its tensors.
+        batch_size: Maps a number of rows to the size of their batch. Rows move only when the batch can shrink.
 
     Attributes:
         rows: The running rows.
-        lengths: How many tokens of its own each has. They are on the host, where reading them waits for nothing.
+        lengths: How many tokens each row has generated. They are on the host, so reading them needs no GPU sync.
         numbers: The rows' numbers, on the device.
         device_lengths: `lengths`, on the device.
         host_places: The rows' places.
-        places: The same, on the device.
+        places: `host_places`, on the device.
         layers: Each attention layer's keys and values.
         states: Each recurrent layer's state in each slot, and at each place.
-        needs_reach: Whether some layer reads every row as far as it is told to, whatever that row's length.
-        prompt_lengths: Those of each slot, on the device.
+        needs_reach: Whether some layer reads a fixed number of keys (the "reach") of every row, even a shorter row.
+        prompt_lengths: The length of the prompt in each slot, on the device.
         next_positions: For each slot, the position of the token after its prompt.
-        groups: The place of each member of each slot, [slots, largest group], with 0 where there is none.
+        groups: The place of each member of each slot, [slots, largest group], with 0 where there is no member.
     """
 
     def __init__(
@@ -100,13 +102,13 @@ class Cache:
         self._set_rows([], [], [])
 
     def layer(self, depth: int, key: Tensor, value: Tensor) -> tuple[Store, Store]:
-        """Made on first use, for tensors like these [batch, heads, tokens, head size]."""
+        """A layer's stores. The first call allocates them to suit `key` and `value` [batch, heads, tokens, size]."""
         if depth == len(self.layers):
             self.layers.append((self._store(key), self._store(value)))
         return self.layers[depth]
 
     def prompt_state(self, depth: int, like: State) -> State:
-        """Made on first use, as the keys are."""
+        """A recurrent layer's state in each slot. The first call allocates it, with the shapes of `like`."""
 
         def zeros(count: int) -> State:
             return {name: self._workspace.zeros((count, *x.shape[1:]), x.dtype, x.device) for name, x in like.items()}
@@ -121,7 +123,7 @@ class Cache:
 
     def _store(self, like: Tensor) -> Store:
         shape, heads, size = self.shape, like.shape[1], like.shape[3]
-        # Zeros, because a mask does not hide a NaN.
+        # Unused entries must be zeros, because a masked NaN would still spread through attention.
         flat = self._workspace.zeros((heads * shape.tokens, 1, size), like.dtype, like.device)
         prompts, own = flat.tensor_split([heads * shape.prompts * shape.prompt_tokens])
         return Store(flat, prompts.view(shape.prompts, heads, -1, size), own.view(shape.rows, heads, -1, size))
@@ -136,7 +138,7 @@ class Cache:
                     tensor.index_copy_(0, places, prompts[name].index_select(0, slots))
 
     def drop(self, finished: Sequence[bool]) -> Tensor:
-        """Remove finished rows, and return where the others were among `rows`."""
+        """Remove the finished rows, and return the indices that the remaining rows had in `rows`."""
         kept = [index for index, is_finished in enumerate(finished) if not is_finished]
         lengths, places = ([own[index] for index in kept] for own in (self.lengths, self.host_places))
         size = self._batch_size(len(kept))
@@ -164,7 +166,7 @@ class Cache:
         self.batch = Batch(*self._table[:, : self._batch_size(max(places, default=-1) + 1)])
 
     def append(self, token_ids: Tensor) -> None:
-        """One more token for each of `rows`."""
+        """Add one token to each running row."""
         self.lengths, self.device_lengths = [length + 1 for length in self.lengths], self.device_lengths + 1
         self.batch.token_ids.index_copy_(0, self.places, token_ids)
         self.batch.lengths.index_copy_(0, self.places, self.device_lengths)

@@ -1,4 +1,4 @@
-"""The pass that fills the decoder's cache, and the step that reads it."""
+"""The prefill pass, which fills the decoder's cache, and the decoding step, which reads it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -25,12 +25,12 @@ from grpo_lightning.policy.types import Group
 
 
 class Known(NamedTuple):
-    """Keys and values that were computed before.
+    """Keys, values and states that an earlier pass computed for the prompts' first tokens.
 
     Attributes:
-        places: For the first prompts, where in `layers` their first tokens are.
+        places: For each prompt, the indices in `layers` of its known tokens. Later prompts may be left out.
         layers: Each attention layer's keys and values, as [tokens, heads, head size].
-        states: If there are recurrent layers, each prompt's states after those tokens. Either all have some or none.
+        states: Each prompt's recurrent states after its known tokens. Either every prompt has states, or none has.
     """
 
     places: Sequence[np.ndarray]
@@ -39,16 +39,16 @@ class Known(NamedTuple):
 
 
 class Prefill(PackedRow):
-    """A pass over some prompts, which leaves their keys, values and states in `slots` of `cache`.
+    """A forward pass over some prompts, which stores their keys, values and states in the cache.
 
     Args:
-        prompts: In sorted order.
-        slots: One for each.
-        cache: It is read and written.
-        known: The beginnings that are not computed again.
+        prompts: The prompts, sorted.
+        slots: The cache slot for each prompt.
+        cache: The cache to fill.
+        known: The prefixes that need not be computed again.
 
     Attributes:
-        ends: For each prompt, the index of its last token among `token_ids`.
+        ends: For each prompt, the index of its last token in `token_ids`.
     """
 
     def __init__(self, prompts: Sequence[Group], slots: Sequence[int], cache: Cache, known: Known) -> None:
@@ -116,17 +116,18 @@ class Prefill(PackedRow):
 
 
 class NextToken(Layout):
-    """One step: the newest token of each row attends to the row's prompt and to the row's own tokens.
+    """One decoding step: the newest token of each row attends to the row's prompt and to its generated tokens.
 
-    The query heads that share a key head, and the rows that share a prompt, are rows of one matrix product. So each
-    key is read once. Nothing here reads a value on the host, and repeating a step changes only recurrent states.
+    The query heads that share a key head, and the rows that share a prompt, go into one matrix product, so each key is
+    read once. For the sake of CUDA graphs, nothing here reads a value on the host, and repeating a step changes only
+    recurrent states.
 
     Args:
-        cache: It is read and written.
-        reach: At least the length of the longest row.
+        cache: The cache to read and update.
+        reach: How many generated tokens to read of each row. It is at least the length of the longest row.
 
     Attributes:
-        positions: That of each row's newest token.
+        positions: The position of each row's newest token.
     """
 
     def __init__(self, cache: Cache, reach: int) -> None:
@@ -135,7 +136,7 @@ class NextToken(Layout):
         newest = self._batch.lengths - 1
         self.positions, self._newest = cache.next_positions[self._batch.slots] + newest, newest.view(-1, 1, 1, 1)
         self._states = iter(cache.states)
-        # Layers of one kind share these.
+        # Computed once, and shared by all layers with the same heads and window.
         self._orders: dict[int, tuple[Tensor, Tensor]] = {}
         self._sequences: dict[tuple[int, int], tuple[Tensor, Sequences, Tensor]] = {}
         self._masks: dict[tuple[int | None, int], tuple[Tensor, Tensor]] = {}
@@ -168,7 +169,7 @@ class NextToken(Layout):
         return output.reshape(rows, -1, 1, value.shape[-1])
 
     def _in_one_launch(self, query: Tensor, keys: Store, values: Store, scale: float) -> tuple[Part, Part]:
-        """To flash attention, each head of each prompt and of each row is a sequence with a single head."""
+        """One flash attention call, in which each head of each prompt and of each row is a one-headed sequence."""
         rows, heads, sharers, size = query.shape
         if (heads, sharers) not in self._sequences:
             self._sequences[heads, sharers] = self._make_sequences(heads, sharers)
@@ -207,7 +208,7 @@ class NextToken(Layout):
         return shared, attend_part(query, own_keys, own_values, own_mask, scale)
 
     def _make_masks(self, window: int | None, sharers: int) -> tuple[Tensor, Tensor]:
-        """For the prompts' keys and the rows' own. They hide what is unused, and what has left the window."""
+        """Masks for the prompts' keys and the generated keys. They hide unused keys, and keys outside the window."""
         in_prompt, in_own = self._arange(self._cache.shape.prompt_tokens), self._arange(self._reach)
         prompt_lengths, lengths = (
             one[:, None, None, None] for one in (self._cache.prompt_lengths, self._batch.lengths)
@@ -233,7 +234,10 @@ class NextToken(Layout):
 
 
 def _takes_flash(cache: Cache, key: Tensor, value: Tensor, window: int | None) -> bool:
-    """It reads a row only as far as its length. Under a window, a prompt's rows see different parts of the prompt."""
+    """Whether flash attention can decode this layer, which saves reading the padding after each row.
+
+    A sliding window rules it out, because the rows of one prompt then see different parts of that prompt.
+    """
     shape = cache.shape
     sees_all = window is None or window >= shape.prompt_tokens + shape.own_tokens
     return can_flash(key, value) and sees_all and (shape.prompts + shape.rows) * key.shape[1] <= MOST_SEQUENCES

@@ -1,4 +1,4 @@
-"""How much can be decoded at once within a bound on memory."""
+"""Works out how many completions can be decoded at once within a memory limit."""
 
 from typing import Any
 
@@ -11,14 +11,14 @@ from grpo_lightning.policy.linears import copied_bytes
 from grpo_lightning.policy.recurrent import recurrent_layers
 from grpo_lightning.policy.types import Capacity
 
-# The default bound depends on nothing that varies, so that a resumed run forms the same batches and rounds alike.
+# The default limit ignores how much memory is free, so that a resumed run forms the same batches and the same rounding.
 CPU_GIGABYTES = 4.0
 SHARE_OF_A_GPU = 0.25
 # A row's logits, log-probs and probabilities, and their running sum in fp64.
 BYTES_PER_LOGIT = 24
-# Enough to keep a GPU busy, and little beside a training pass.
+# Enough tokens to keep a GPU busy, and few compared with a training pass.
 PREFILL_TOKENS = 4096
-# A prompt stays until its longest completion ends, which takes about twice as long as its average one.
+# A prompt stays cached until its longest completion ends, which takes about twice as long as its average completion.
 PROMPT_OVERSTAY = 2
 
 
@@ -41,11 +41,19 @@ def capacity_within(
     state_bytes: int = 0,
     new_length: int | None = None,
 ) -> Capacity:
-    """For `prompts` groups, each at most this large. Without `shares_prompts`, each row keeps its prompt's keys.
+    """What the decoder may hold at once within `gigabytes`.
 
-    Each prompt gets `slot_length` tokens if that fits, so that prompts of other lengths can use the same CUDA graph.
-    Each prompt and each row also has `state_bytes` in recurrent layers. At most `new_length` of a prompt's tokens have
-    to be computed, if the others are known from an earlier turn.
+    Args:
+        gigabytes: The memory limit.
+        model: The model that decodes.
+        prompts: The number of prompts.
+        group_size: The most completions of one prompt.
+        prompt_length: The most tokens in a prompt.
+        completion_length: The most tokens in a completion.
+        shares_prompts: Whether a prompt's keys are stored once. Otherwise each row keeps a copy.
+        slot_length: The tokens to reserve for each prompt, if they fit, so that other lengths can reuse a CUDA graph.
+        state_bytes: The size of the recurrent states of one prompt or row.
+        new_length: The most tokens of a prompt to compute, if its other tokens are known from an earlier turn.
     """
     token = bytes_per_token(model)
     row, prompt = token * completion_length + BYTES_PER_LOGIT * vocabulary_size(model), token * prompt_length
@@ -56,8 +64,8 @@ def capacity_within(
     budget = round(gigabytes * 1e9)
     if budget < row + prompt:
         raise ValueError(
-            f"Decoding one completion takes {(row + prompt) / 1e9:.2g} GB, and the bound is {gigabytes:.2g} GB. Raise"
-            " TorchEngine's `decoding_gigabytes`, or lower `max_completion_length`."
+            f"Generating one completion needs {(row + prompt) / 1e9:.2g} GB, but the limit is {gigabytes:.2g} GB."
+            " Raise TorchEngine's `decoding_gigabytes`, or lower `max_completion_length`."
         )
 
     slot_length = slot_length if shares_prompts and row + token * slot_length + state_bytes <= budget else 0
@@ -72,12 +80,12 @@ def capacity_within(
 
 
 def bytes_per_token(model: nn.Module) -> int:
-    """Of keys and values, in all layers."""
+    """The size of one token's keys and values, over all layers."""
     language_model = causal_lm(model)
     config, device = language_model.config.get_text_config(), language_model.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else language_model.dtype
     keyless = {number for number, layer in recurrent_layers(config).items() if not isinstance(layer, CacheLayerMixin)}
-    # Gemma 4's layers differ in their heads.
+    # Gemma 4's layers differ in the number and size of their heads.
     layers = (
         config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config] * config.num_hidden_layers
     )

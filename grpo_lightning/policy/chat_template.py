@@ -1,4 +1,4 @@
-"""A chat as the text that the model continues, checked to hold every message."""
+"""Renders a chat as the text that the model continues, and checks that the template keeps every message."""
 
 import inspect
 import json
@@ -14,11 +14,11 @@ from grpo_lightning._common.messages import Message, is_prefill, prefill_of, tex
 
 USUAL_ROLES = ("system", "user", "assistant", "tool")
 OTHER_TEMPLATE = 'give another template as `chat_template_kwargs={"chat_template": ...}`'
-# Stands in for a message's text, and is found again in the rendering.
+# A marker that replaces a message's text, so that the message can be found in the rendered chat.
 MARK = "4071935628"
-# What a template makes of a list of parts if it expects a string.
+# Matches a list of content parts that was printed as Python, by a template that expected a string.
 PRINTED_PART = re.compile(rf"""["']text["']: ["']{MARK[:4]}""")
-# Templates act on some of these, such as </think> and /no_think, and then leave them out.
+# Tags such as </think> and /no_think. Templates act on some of them, and then leave them out of the text.
 SWITCH = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{1,40}\]|/[a-z_]{1,40}")
 
 Form = Callable[[Any], Any]
@@ -31,11 +31,11 @@ class DroppedMessage(ValueError):
 
 
 class ChatTemplate:
-    """The tokenizer's template, or the one among the `options`, which are those of `apply_chat_template`."""
+    """The tokenizer's chat template, or the template in `options`, which are arguments of `apply_chat_template`."""
 
     def __init__(self, tokenizer: Any, options: Mapping[str, Any] | None = None) -> None:
         self.tokenizer, self.options = tokenizer, dict(options or {})
-        # Before 5.20, transformers would take this option for a variable of the template, and say nothing.
+        # Before 5.20, transformers silently treats this option as a variable of the template.
         self._sanitizes = "sanitize_control_tokens" in inspect.signature(tokenizer.apply_chat_template).parameters
         self._forms: dict[object, Form] = {}
 
@@ -48,7 +48,7 @@ class ChatTemplate:
         return self.tokenizer.get_chat_template(self.options.get("chat_template"), self.options.get("tools"))
 
     def with_options(self) -> str | None:
-        """A template that does by default what this one does with its options. None if the tokenizer's own does."""
+        """The template's source, with `options` built in as defaults. None if `options` change nothing in it."""
         arguments = inspect.signature(self.tokenizer.apply_chat_template).parameters
         defaults = "".join(
             f"{{% set {name} = {name} if {name} is defined else {value!r} %}}\n"
@@ -58,47 +58,50 @@ class ChatTemplate:
         return defaults + self.source if defaults or self.options.get("chat_template") else None
 
     def prompt_text(self, chat: Sequence[Message]) -> str:
-        """It ends where the assistant's turn begins, or inside that turn if the chat ends with a part of it."""
+        """The rendered chat, up to the start of the assistant's turn, or to the end of a partial assistant message."""
         if not self.exists:
             raise ValueError(
                 "it is a chat, but the tokenizer has no chat template. Use an instruction-tuned model, set"
                 " `tokenizer.chat_template`, or give the prompts as plain strings"
             )
         if (prefill := prefill_of(chat)).lstrip().startswith("<think>") and "</think>" not in prefill:
-            # Qwen's templates would put an empty thought before it.
+            # Qwen's templates would put an empty <think> block before this prefill.
             return re.sub(r"<think>\s*$", "", self.prompt_text(chat[:-1])) + prefill
         text = self.render(chat, **_ending(chat))
         for place, message in enumerate(chat, start=1):
             is_past = message["role"] == "assistant" and place < len(chat)
             if not all(self._shows(text, own, is_past) for own in _expected_texts(message)):
-                raise ValueError(f"the chat template cuts or changes message {place}. Edit it, or {OTHER_TEMPLATE}")
+                raise ValueError(
+                    f"the chat template cuts or changes message {place}. Edit that message, or {OTHER_TEMPLATE}"
+                )
         return text
 
     def render(self, chat: Sequence[Message], **options: Any) -> str:
         return self._apply(self._fitted(chat), tokenize=False, **options)
 
     def trial(self, chat: Sequence[Message], **options: Any) -> str:
-        """The rendering of a chat that we made up, or no text: a user's own template need not take any but theirs."""
+        """Render a test chat. Returns "" on failure, because a custom template may accept only its user's chats."""
         for template in (self, ChatTemplate(self.tokenizer, {"tools": []} | self.options)) if self.exists else ():
-            with suppress(DroppedMessage, TemplateError, TypeError):  # The last, if it loops over `tools` unasked.
+            # A TypeError comes from a template that loops over `tools` when none are given.
+            with suppress(DroppedMessage, TemplateError, TypeError):
                 return template.render(chat, **options)
         return ""
 
     def sanitized_ids(self, chat: Sequence[Message], untrusted: Sequence[str]) -> list[int]:
-        """The ids of a prompt in which no message, and so none of the `untrusted` texts, can forge a turn."""
+        """Tokenize a chat so that control tokens in its messages, such as in `untrusted` texts, stay plain text."""
         if not self._sanitizes and (token := next(filter(None, map(self.control_token_in, untrusted)), None)):
             raise ValueError(
-                f"it holds the control token {token}. Install transformers 5.20 or later, which passes such a token on"
-                " as text"
+                f"it contains the control token {token}. Install transformers 5.20 or later, which encodes such a"
+                " token as plain text"
             )
         return self._apply(self._fitted(chat), sanitize_control_tokens=True, return_dict=False, **_ending(chat))
 
     def control_token_in(self, text: str) -> str | None:
-        """A special token, or an added one that the template writes."""
+        """The first special token found in `text`, or added token that the template uses. None if there is none."""
         tokenizer = self.tokenizer
         for token_id in set(tokenizer.encode(text, add_special_tokens=False)) & tokenizer.added_tokens_decoder.keys():
             token = tokenizer.added_tokens_decoder[token_id]
-            # The unknown token also stands for any text that the vocabulary lacks.
+            # Check the spelling too, because any text outside the vocabulary is encoded as the unknown token.
             is_spelled = token.content in text and not token.content.isspace()
             if is_spelled and (token.special or token.content in self.source):
                 return token.content
@@ -108,7 +111,7 @@ class ChatTemplate:
         return self.tokenizer.apply_chat_template(chat, **self.options | options)
 
     def _fitted(self, chat: Sequence[Message]) -> list[Message]:
-        """With its content as strings or as lists of parts, whichever the template shows."""
+        """The chat with its contents as strings or as lists of parts, whichever form the template renders."""
         shape = tuple(
             (one["role"], type(one.get("content")), len(_expected_texts(one)), count_image_parts([one])) for one in chat
         )
@@ -117,7 +120,7 @@ class ChatTemplate:
         return _in_form(chat, self._forms[shape])
 
     def _find_form(self, chat: Sequence[Message]) -> Form:
-        """Tried with marks, because a short text may be found in any rendering."""
+        """Try each form with markers as the texts, because a short real text could be found in the result by chance."""
         marked = [_marked(message, place) for place, message in enumerate(chat)]
         failures: dict[Form, Exception] = {}
         for form in (_as_given, _as_string, _as_parts):
@@ -130,10 +133,13 @@ class ChatTemplate:
             if not lost and not PRINTED_PART.search(text):
                 return form
             failures[form] = DroppedMessage(lost[0] if lost else chat[0]["role"])
-        raise failures[_as_string]  # Most templates are written for that form.
+        raise failures[_as_string]  # Most templates are written for strings, so that failure says the most.
 
     def _shows(self, rendered: str, text: str, is_past: bool) -> bool:
-        """Space may change. Of an earlier answer only the end must stay, because templates drop its thinking."""
+        """Whether `rendered` contains `text`, ignoring whitespace.
+
+        Of an earlier assistant message (`is_past`) only the end must be there, because templates drop its reasoning.
+        """
         if text.strip() in rendered:
             return True
         pieces = SWITCH.sub(lambda switch: "\0" if switch[0] in self.source else switch[0], text).split("\0")
@@ -149,7 +155,7 @@ def _ending(chat: Sequence[Message]) -> dict[str, bool]:
 
 
 def _expected_texts(message: Message) -> list[str]:
-    """Many templates show only the calls of a message that has some."""
+    """The texts that must be rendered. There are none beside tool calls, because many templates show only the calls."""
     return [] if message.get("tool_calls") else [text for text in texts_of(message.get("content")) if text.strip()]
 
 
@@ -164,7 +170,7 @@ def _marked(message: Message, place: int) -> Message:
 
 
 def _in_form(chat: Sequence[Message], form: Form) -> list[Message]:
-    """Only parts can hold an image."""
+    """The chat with each content in `form`. A message with an image stays a list of parts."""
     forms = [_as_parts if count_image_parts([one]) else form for one in chat]
     pairs = zip(chat, forms, strict=True)
     return [one if one.get("content") is None else {**one, "content": own(one["content"])} for one, own in pairs]
@@ -175,11 +181,14 @@ def _as_given(content: Any) -> Any:
 
 
 def _as_string(content: Any) -> str:
-    """As vLLM's server joins them."""
+    """Join the text parts with newlines, as vLLM's server does."""
     return "\n".join(texts_of(content))
 
 
 def _as_parts(content: Any) -> list[dict[str, str]]:
-    """With no other keys: a table gives every part the key "image" if one has it, and templates look for that key."""
+    """The content as a list of parts with no extra keys.
+
+    A table gives every part the key "image" if any part has it, and templates take that key to mean an image.
+    """
     parts = [content] if isinstance(content, str) else content
     return [dict(IMAGE_PART) if is_image_part(one) else {"type": "text", "text": texts_of([one])[0]} for one in parts]

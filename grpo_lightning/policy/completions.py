@@ -1,4 +1,4 @@
-"""From sampled token ids to the completion that rewards see."""
+"""Turns sampled token ids into the completion that rewards see."""
 
 import re
 from collections.abc import Sequence
@@ -14,25 +14,25 @@ TAG = re.compile(r"</?(\w+)>")
 
 
 class CompletionReader:
-    """Keeps all that the model wrote, except the tokens that only frame a text or a turn."""
+    """Decodes everything that the model wrote, except framing tokens such as padding and the end of a turn."""
 
     def __init__(self, template: ChatTemplate, stop_ids: frozenset[int]) -> None:
         self._template, self._tokenizer, self._stop_ids = template, template.tokenizer, stop_ids
 
     def read(self, prompt: Prompt, prompt_ids: list[int], token_ids: list[int]) -> Prompt:
-        """Text after a text, and one assistant message after a chat."""
+        """The completion: a string for a string prompt, and a list of one assistant message for a chat."""
         if isinstance(prompt, str):
             return self.text(token_ids, continues=True)
         return [self.message(prompt_ids, token_ids, prefill_of(prompt))]
 
     def message(self, prompt_ids: list[int], token_ids: list[int], prefill: str = "") -> Message:
-        """The turn that follows `prompt_ids`, of which the `prefill` is already written. Tool calls stay text."""
+        """The assistant message after `prompt_ids`, which may end in a `prefill`. Tool calls are left as text."""
         message: Message = {"role": "assistant", "content": self.text(token_ids, continues=bool(prefill))}
         has_opened = self._decode(prompt_ids[-OPENING_TOKENS:]).rstrip().endswith("<think>")
         if has_opened or "<think>" in prefill.rpartition("</think>")[2]:
             message["thinking_opened"] = True
         text = "<think>" * ("thinking_opened" in message) + message["content"].lstrip()
-        # Parsing would hide from the rewards that a <think> came late, or came twice.
+        # A late or repeated <think> is left unparsed, so that the rewards can see it.
         if not self._response_template or "<think>" in text[1:]:
             return message
         parsed = self._parsed(prompt_ids, token_ids, prefill)
@@ -44,7 +44,7 @@ class CompletionReader:
         anchors = template.get("start_anchor") or ()
         anchors = [anchors] if isinstance(anchors, str) else anchors
         anchor = template.get("start_anchor_pattern") or "|".join(map(re.escape, anchors))
-        # Under another chat template the turn has no such start, and all of the prompt would be taken for a part of it.
+        # With a custom chat template the anchor may be missing. The parser would then read the prompt as the response.
         has_start = re.search(anchor, self._decode(prompt_ids))
         message = self._tokenizer.parse_response(kept or token_ids, template, prefix=prompt_ids if has_start else "")
         message |= {name: "\n".join(filter(None, message[name])) for name in message.keys() & template["fields"].keys()}
@@ -54,7 +54,7 @@ class CompletionReader:
         return {"role": "assistant"} | message | {"content": content}
 
     def text(self, token_ids: Sequence[int], continues: bool) -> str:
-        """SentencePiece drops the space at the start of a text, so a continuation is decoded after another word."""
+        """Decode the tokens. If they continue a text, a dummy word goes first, or SentencePiece drops their space."""
         before = self._tokenizer.encode("a", add_special_tokens=False) if continues else []
         kept = [token for token in token_ids if token not in self._framing_ids]
         return self._decode(before + kept)[len(self._decode(before)) :]
@@ -64,7 +64,7 @@ class CompletionReader:
 
     @cached_property
     def _framing_ids(self) -> frozenset[int]:
-        """The tokenizer's own, such as padding, and those that the template puts around a turn. Tags are neither."""
+        """The ids to leave out: padding and the like, and what the template puts around a turn. Paired tags stay."""
         tokenizer = self._tokenizer
         written = self._template.trial([{"role": "user", "content": MARK}], add_generation_prompt=True)
         special = {token.content: place for place, token in tokenizer.added_tokens_decoder.items() if token.special}
@@ -82,7 +82,7 @@ class CompletionReader:
 
     @cached_property
     def _response_template(self) -> dict[str, Any]:
-        """Its fields of text alone, none required and each any number of times, so that no text is lost."""
+        """The response template's text fields only, each made optional and repeatable so that no text is lost."""
         if not (template := getattr(self._tokenizer, "response_template", None)):
             return {}
         fields = {

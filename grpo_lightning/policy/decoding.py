@@ -1,4 +1,4 @@
-"""The fast path's decoder: no work on finished rows, whose places go to rows that are waiting."""
+"""The fast path's decoder. It drops finished rows from the batch, and gives their places to waiting rows."""
 
 import sys
 from collections import deque
@@ -43,17 +43,17 @@ def decode_shared(
     graphs: Graphs | None = None,
     history: History | None = None,
 ) -> None:
-    """Feed `chooser` the logits of `counts[i]` completions of each `prompts[i]` until all have finished.
+    """Generate `counts[i]` completions of each `prompts[i]`, with `chooser` picking the tokens from the logits.
 
-    What `history` holds of the prompts is not computed, and each finished row is added to it.
+    Prompt tokens that `history` holds are not computed again, and each finished row is added to `history`.
     """
     split, seen = SplitModel(model), None
     if tower is not None:
-        # With the stand-ins of a training pass, so that the features do not depend on which of the two computed them.
+        # Use the training pass's layers, so that the cached features are the same whichever pass computes them.
         with replaced_forwards(training_linears(model) | fused_norms(model)):
             seen = tower.see(model, prompts)
     tokens_per_check = CPU_TOKENS_PER_CHECK if causal_lm(model).device.type == "cpu" else GPU_TOKENS_PER_CHECK
-    # A row may run on for a while after its end, which can be the model's last position.
+    # A row may run a few tokens past its end, and so past the model's last position.
     last_position = (context_length(causal_lm(model).config) or sys.maxsize) - 1
 
     def forward(reach: int) -> Tensor:
@@ -108,7 +108,7 @@ def _shape(
 def _prepared(
     model: nn.Module, shape: Shape, capacity: Capacity, graphs: Graphs | None, history: History | None
 ) -> Iterator[Cache]:
-    """An empty cache, and the model with the stand-ins that decode faster. Afterwards their memory is free again."""
+    """Yield an empty cache, with the model's layers replaced by faster versions. Frees their memory on exit."""
 
     def batch_size(rows: int) -> int:
         return rows if graphs is None else min(rounded(rows, FEWEST_ROWS), shape.rows)
@@ -119,7 +119,7 @@ def _prepared(
         if graphs is not None:
             stack.enter_context(for_copies.opened(copied_bytes(model, capacity.copies_weights), device))
             stack.enter_context(for_cache.opened(shape.tokens * bytes_per_token(model), device))
-        # A graph's copies are in its workspace, which is freed after every turn.
+        # With CUDA graphs, the weight copies cannot be kept: their workspace is freed after every turn.
         kept = history.linears if history and graphs is None and capacity.copies_weights else Forwards()
         linears = kept or decoding_linears(model, shape.rows, capacity.copies_weights, for_copies.keep)
         kept |= linears
@@ -128,9 +128,10 @@ def _prepared(
 
 
 class _Queue:
-    """The rows that have not started. A prompt is computed when its first row starts, and kept until its last ends.
+    """The rows that are waiting to start.
 
-    Prompts start in sorted order, so that each follows the one with which it has the longest beginning in common.
+    A prompt is computed when its first row starts, and stays cached until its last row ends. Prompts start in sorted
+    order, so that each follows the prompt with which it shares the longest prefix.
     """
 
     def __init__(
@@ -154,7 +155,7 @@ class _Queue:
         self._written = cache.groups.new_zeros(sum(counts) if history else 0, cache.shape.own_tokens)
 
     def note(self, tokens: Tensor) -> None:
-        """Each running row's newest."""
+        """Record the newest token of each running row, for the history."""
         if self._history is not None:
             self._written[self._cache.numbers, self._cache.device_lengths] = tokens
 
@@ -171,7 +172,7 @@ class _Queue:
         self._history.add(kept, cache)
 
     def admit(self) -> list[Tensor]:
-        """Start as many rows as fit, and return the state [1, width] that predicts each one's start."""
+        """Start as many rows as fit. Returns the hidden state [1, width] that predicts each new row's first token."""
         if not self._waiting:
             return []
         taken, shape = {row.slot for row in self._cache.rows}, self._cache.shape
@@ -203,7 +204,10 @@ class _Queue:
         return passes
 
     def _clash(self, first: Group, second: Group) -> bool:
-        """Whether a recurrent layer would need tokens for one of them that the pass leaves out for the other."""
+        """Whether two prompts need separate passes.
+
+        They do if a recurrent layer needs shared tokens for one prompt that the history lets the other prompt skip.
+        """
         if self._history is None or not self._history.states:
             return False
         fewer, more = sorted(len(self._history.find(prompt)) for prompt in (first, second))
@@ -215,12 +219,16 @@ class _Queue:
         row = Prefill(prompts, slots, self._cache, self._known(prompts))
         states = row.run(self._split, self._seen).last_hidden_state[0].index_select(0, row.ends)
         self._last_states.update(zip(slots, states.split(1), strict=True))
-        # A pass cannot begin inside a prompt that has images, or of whose states only the last is kept.
+        # A later pass cannot start in the middle of this prompt if it has images, or recurrent states (only its last
+        # state is kept).
         if self._seen is None and not self._split.mixers:
             self._last_computed = slots[-1], prompts[-1].prompt
 
     def _known(self, prompts: Sequence[Group]) -> Known:
-        """The last prompt's keys are still in its slot, even if that is free: only this pass can overwrite them."""
+        """The prefixes to reuse: from the history, or from the prompt that was computed last, whichever saves more.
+
+        That prompt's keys are still in its slot, even if the slot is free, because only this pass can overwrite them.
+        """
         slot, last = self._last_computed
         shared = common_length(last, prompts[0].prompt[:-1])
         if self._history is not None and sum(map(len, places := list(map(self._history.find, prompts)))) >= shared:

@@ -12,14 +12,14 @@ from grpo_lightning._compat.torch import flash_attention
 from grpo_lightning.policy.attention import Attention
 
 LARGEST_HEAD = 256
-# CUDA's limit on that side of a kernel's grid.
+# CUDA's limit on the dimension of a kernel's grid that counts the sequences.
 MOST_SEQUENCES = 65_535
-# torch 2.11 shares key heads unasked, and has `seqused_k` only in the operator below `varlen_attn`.
+# In torch 2.11, `varlen_attn` has no `enable_gqa` (it is always on), and only the private operator takes `seqused_k`.
 IS_RECENT = "seqused_k" in inspect.signature(varlen_attn).parameters
 
 
 class Sequences(NamedTuple):
-    """Where each one's queries and keys begin, in int32 and with the end after them, and the most that any has."""
+    """The int32 offsets of each sequence's queries and keys, followed by the total, and the longest of each."""
 
     query_starts: Tensor
     key_starts: Tensor
@@ -38,7 +38,7 @@ def can_flash(key: Tensor, value: Tensor) -> bool:
 
 @without_cudnn_attention()
 def attend_causally(query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, how: Attention) -> Any:
-    """With gradients. A sequence's queries are its last tokens."""
+    """Causal attention, with gradients. The queries of a sequence belong to its last tokens."""
     options: dict[str, Any] = {"enable_gqa": True} if IS_RECENT else {}
     options |= {"scale": how.scale, "window_size": (-1 if how.window is None else how.window - 1, 0)}
     if how.sinks is None:
@@ -46,7 +46,8 @@ def attend_causally(query: Tensor, key: Tensor, value: Tensor, sequences: Sequen
     output, log_mass = varlen_attn(query, key, value, *sequences, return_aux=AuxRequest(True), **options)
     log_mass = log_mass.detach().T
     if torch.is_grad_enabled():
-        # The kernel drops the gradient of its log-sum-exp. The mean score, under fixed weights, has the same one.
+        # The kernel's log-sum-exp has no gradient. The mean score under fixed attention weights has exactly that
+        # gradient, so it is added with a value of zero.
         mean_key: Any = varlen_attn(query.detach(), key.detach(), key, *sequences, **options)
         mean_score = how.scale * (query.float() * mean_key).sum(-1)
         log_mass = log_mass + (mean_score - mean_score.detach())

@@ -1,4 +1,4 @@
-"""CUDA graphs of the decoding step. Launching its thousand kernels one by one takes longer than running them."""
+"""CUDA graphs of the decoding step, whose thousand kernels take longer to launch one by one than to run."""
 
 import gc
 import logging
@@ -24,9 +24,9 @@ log = logging.getLogger(__name__)
 # Sizes are rounded up to powers of two, so that there are few graphs. Fewer rows or tokens than these save no time.
 FEWEST_ROWS = 8
 FEWEST_TOKENS = 256
-# A long prompt is rounded up to a multiple of this instead, because doubling it would cost too much memory.
+# A long prompt is rounded up to a multiple of this instead, because a power of two would cost too much memory.
 MOST_SPARE_TOKENS = 2048
-# As a share of the states. A replay runs the same kernels, so only the order of a sum can differ.
+# The relative error allowed in the hidden states. A replay runs the same kernels, so only the order of sums can differ.
 TOLERANCES = {torch.float16: 2e-2, torch.bfloat16: 2e-2}
 FP32_TOLERANCE = 1e-4
 
@@ -47,20 +47,20 @@ class _Graph:
     is_checked: bool = False
 
 
-# All graphs of a GPU share one stream and one pool of memory. cuBLAS keeps a buffer for each stream, in the pool of
-# the graph that first used it, and with a pool of its own a later graph could outlive that buffer.
+# All graphs of a GPU share one stream and one memory pool. cuBLAS keeps a buffer for each stream, in the pool of the
+# graph that first used the stream. With separate pools, a later graph could outlive that buffer.
 _alive: WeakSet[_Graph] = WeakSet()
 _capture_stream = cache(lambda device: torch.cuda.Stream(device))
 
 
 class Graphs:
-    """Those of one model, for all of its generations.
+    """The CUDA graphs of one model, which are kept from one generation to the next.
 
     Attributes:
-        copies: Where the step reads the copies of the weights.
-        cache: Where it reads its tokens, and reads and writes keys and values.
-        shapes: Those of earlier caches that may serve smaller generations too, because their size changes no rounding.
-        is_on: False once the model has turned out not to allow graphs.
+        copies: The workspace that holds the copies of the weights.
+        cache: The workspace that holds the step's tokens, keys and values.
+        shapes: Earlier cache shapes that a smaller generation may reuse, because their size does not affect rounding.
+        is_on: False once capturing or replaying has failed for this model.
     """
 
     def __init__(self) -> None:
@@ -72,15 +72,16 @@ class Graphs:
         return type(self), ()
 
     def begin(self, model: nn.Module) -> None:
-        """At the start of a generation, once everything that the step reads is in its place."""
+        """Record the addresses of all tensors that the step reads. Call it at the start of each generation."""
         weights = [tensor.data_ptr() for tensor in (*model.parameters(), *model.buffers())]
         self._addresses = weights + self.copies.addresses + self.cache.addresses
         self._name, self._is_first_replay = type(causal_lm(model)).__name__, True
 
     def run(self, sizes: Hashable, step: Callable[[], Tensor], carried: Sequence[Tensor] = ()) -> Tensor:
-        """What `step` returns, until the next call.
+        """Run `step`, from a graph if there is one. The result is valid until the next call.
 
-        It must depend on no other `sizes`, and be safe to repeat once the `carried` tensors have been put back.
+        `sizes` must include every size that `step` depends on. `step` must be safe to repeat once the `carried` tensors
+        have been restored.
         """
         if not self.is_on:
             return step()
@@ -101,17 +102,21 @@ class Graphs:
         return self._checked(graph, step)
 
     def _checked(self, graph: _Graph, step: Callable[[], Tensor]) -> Tensor:
-        """One token after the capture, so that a number which the capture froze shows. Also once in each generation."""
+        """Run `step` directly, and compare its result with the replay's.
+
+        The first check comes one token after the capture, to expose any value that the capture froze. Each generation
+        checks its first replay too.
+        """
         replayed, states = graph.output.float().nan_to_num(), step()
         expected, self._is_first_replay = states.float().nan_to_num(), False
         error = float((replayed - expected).norm() / expected.norm().clamp(min=1e-12))
         dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else states.dtype
         if error <= TOLERANCES.get(dtype, FP32_TOLERANCE):
             graph.is_checked = True
-        elif graph.is_checked:  # Something that is no tensor has changed since then, such as a hook.
+        elif graph.is_checked:  # The graph was correct before, so some Python state, such as a hook, has changed.
             self._graphs.clear()
         else:
-            self._give_up(f"a replay differs from the step itself by {error:.1%}")
+            self._give_up(f"a replay differs from running the step directly by {error:.1%}")
         return states
 
     def _capture(self, key: Hashable, step: Callable[[], Tensor], device: torch.device) -> None:
@@ -124,7 +129,7 @@ class Graphs:
         except Exception as error:  # An architecture that was not written for this can fail in any way.
             if is_out_of_memory(error):
                 raise
-            trial = f"capturing it raised {type(error).__name__}: {' '.join(str(error).split())[:200]}"
+            trial = f"capturing a graph raised {type(error).__name__}: {' '.join(str(error).split())[:200]}"
             self._give_up(str(error) if isinstance(error, Unsupported) else trial)
 
     def _give_up(self, reason: str) -> None:
@@ -140,11 +145,11 @@ def _capturing(graph: torch.cuda.CUDAGraph, device: torch.device) -> Iterator[No
     with (
         # Destroying an old graph in the middle of this capture would break it.
         _without_garbage_collection(),
-        # The weights that autocast has cast and kept would go stale at the next optimizer step.
+        # Autocast's cache of cast weights would go stale at the next optimizer step.
         torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False),
-        # A capture that fails does not put the stream back.
+        # Restores the current stream, which a failed capture does not.
         torch.cuda.stream(torch.cuda.current_stream()),
-        # NCCL's threads go on making CUDA calls meanwhile.
+        # "thread_local", because NCCL's threads keep making CUDA calls during the capture.
         torch.cuda.graph(graph, pool, _capture_stream(device), capture_error_mode="thread_local"),
         watching_operators(_refuse_waits),
     ):
@@ -163,7 +168,7 @@ def _without_garbage_collection() -> Iterator[None]:
 
 
 def _refuse_waits(operator: Any, args: Any, kwargs: dict[str, Any]) -> None:
-    """Before CUDA does. Its own refusal would leave torch's allocator in the middle of the capture."""
+    """Raise for an operator that would wait for the GPU. CUDA's own error would leave torch's allocator mid-capture."""
     tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
     if not any(tensor.is_cuda for tensor in tensors):
         return

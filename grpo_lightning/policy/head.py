@@ -1,4 +1,4 @@
-"""From logits to log-probs, without ever holding tokens x vocabulary numbers."""
+"""Computes log-probs from logits in chunks, so that no tensor of tokens x vocabulary is ever held."""
 
 import math
 from collections.abc import Callable
@@ -14,12 +14,12 @@ from grpo_lightning.policy.types import Summarise
 # Logits held at once. A GPU needs more rows than a CPU to keep its matrix units busy.
 CPU_CHUNK_LOGITS = 2**24
 GPU_CHUNK_LOGITS = 2**26
-# So few stay in a CPU's cache from one operation to the next.
+# This many logits stay in a CPU's cache from one operation to the next.
 CPU_BLOCK_LOGITS = 2**19
 
 
 def tempered_logprobs(logits: Tensor, temperature: float) -> Tensor:
-    """The policy's distribution, for sampler and trainer alike: fp32, tempered, over the whole vocabulary."""
+    """Log-probs in fp32 at `temperature`, over the whole vocabulary. The sampler and the trainer both use this."""
     logits = logits.float()
     return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
 
@@ -33,9 +33,9 @@ def logprobs_in_chunks(
     summarise: Summarise,
     ranks: Ranks = Ranks(),
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The log-prob, entropy and summary at each of `targets` [tokens] under `to_logits(states)`, a few rows at a time.
+    """The log-prob, entropy and summary for each of `targets` [tokens], from `to_logits(states)` in chunks.
 
-    Backward recomputes each chunk. All `ranks` run equally many chunks, as a head that is sharded over them needs.
+    The backward pass recomputes each chunk. All `ranks` run the same number of chunks, which a sharded head requires.
     """
 
     def compute(chunk: Tensor, chunk_targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -47,14 +47,14 @@ def logprobs_in_chunks(
         repeated = torch.arange(count, device=states.device) % tokens
         states, targets = states[repeated], targets[repeated]
     chunks = list(zip(states.tensor_split(count), targets.tensor_split(count), strict=True))
-    # The last chunk is the first that backward needs, so it is cheaper kept than recomputed.
+    # The backward pass needs the last chunk first, so keeping that chunk is cheaper than recomputing it.
     results = [checkpoint(compute, *chunk, use_reentrant=False) for chunk in chunks[:-1]] + [compute(*chunks[-1])]
     logprobs, entropy, summary = (torch.cat(parts)[:tokens] for parts in zip(*results, strict=True))
     return logprobs, entropy, summary
 
 
 class _Logprobs(torch.autograd.Function):
-    """One chunk of `logprobs_in_chunks`. Autograd's own would make five more tensors as large as the logits."""
+    """One chunk of `logprobs_in_chunks`. Plain autograd would make five more tensors as large as the logits."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor, temperature: float, summarise: Summarise) -> Any:
@@ -91,5 +91,5 @@ def _blocks(logits: Tensor) -> list[slice]:
 
 
 def _entropy(logprobs: Tensor) -> Tensor:
-    # A forbidden token contributes 0 * -inf.
+    # `nansum`, because a token with probability 0 contributes 0 * -inf, which is NaN.
     return -logprobs.exp().mul_(logprobs).nansum(-1)

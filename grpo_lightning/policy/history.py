@@ -19,7 +19,7 @@ from grpo_lightning.policy.types import Group
 
 
 class Finished(NamedTuple):
-    """A row of the cache that is about to leave it: its slot and place there, and the tokens that it has keys for."""
+    """A finished row: its slot and place in the cache, and the prompt and generated tokens whose keys are there."""
 
     slot: int
     place: int
@@ -33,15 +33,16 @@ class _Entry(NamedTuple):
 
 
 class History:
-    """It holds each shared beginning once, and at most `capacity` tokens. It is valid while the weights stay the same.
+    """Stores at most `capacity` tokens, and each shared prefix once. It is valid until the weights change.
 
-    A recurrent layer's state cannot be taken back to an earlier token, and a row on a GPU runs on past its end. So of a
-    model with such layers only the prompts are kept, each with its last state, which takes as much as `state_tokens`.
+    For a model with recurrent layers only the prompts are stored, each with its last state. That is because a state
+    cannot be rewound to an earlier token, and a row on a GPU runs past its end. Each state counts as `state_tokens`
+    tokens.
 
     Attributes:
         layers: Each attention layer's keys and values, as [tokens, heads, head size].
-        states: Each recurrent layer's state, by the place in `layers` of the token that it follows.
-        linears: The decoder's stand-ins with their copies of the weights, which take a CPU long to make.
+        states: Each recurrent layer's state, by the index in `layers` of the token that the state follows.
+        linears: The decoder's replacement layers, kept because a CPU is slow to copy their weights.
     """
 
     def __init__(self, capacity: int, state_tokens: int = 0) -> None:
@@ -52,15 +53,16 @@ class History:
         self.layers: list[list[Tensor]] = []
 
     def find(self, prompt: Group) -> np.ndarray:
-        """The places in `layers` of as many of the prompt's first tokens as need not be computed."""
-        places = self._longest_beginning(prompt.keys[:-1])[1]  # The last token's state predicts the next.
+        """The indices in `layers` of the longest prefix of `prompt` that need not be computed again."""
+        # The last token is always computed, because its hidden state predicts the next token.
+        places = self._longest_beginning(prompt.keys[:-1])[1]
         if self.states:
             places = places[: self._last_with_a_state(places[: len(prompt.prompt) - FEWEST_TOKENS]) + 1]
-        # An image's tokens enter a pass all together.
+        # A pass needs all of an image's tokens together, so a prefix must cover every image.
         return places if all(image.places[-1] < len(places) for image in prompt.images) else places[:0]
 
     def add(self, rows: Sequence[Finished], cache: Cache) -> None:
-        """Copies from `cache` whatever is new."""
+        """Copy the rows' keys, values and states from `cache`, except for prefixes that are already stored."""
         from_prompts: list[tuple[int, int, int]] = []
         from_own: list[tuple[int, int, int]] = []
         for row in rows:
@@ -68,8 +70,8 @@ class History:
             new = range(self._used, self._used + len(tokens) - len(known))
             if new.stop + self._state_tokens * (len(self.states) + 1) > self._capacity:
                 warnings.warn(
-                    "The earlier turns of a rollout do not all fit into TorchEngine's `decoding_gigabytes`, so some are"
-                    " computed again. Raise it, or use vLLM.",
+                    "The earlier turns of this rollout do not all fit into TorchEngine's `decoding_gigabytes`, so"
+                    " some turns are computed again, which is slower. Raise `decoding_gigabytes`, or use vLLM.",
                     stacklevel=1,
                 )
                 continue
@@ -91,7 +93,7 @@ class History:
                         tensor.index_copy_(0, targets, getattr(store, part)[sequences, :, positions])
 
     def _keep_states(self, places: np.ndarray, slot: int, cache: Cache) -> None:
-        """In place of those from which this prompt went on, so that an episode holds one set at a time."""
+        """Store a prompt's states and drop those of its previous turn, so that an episode holds one set at a time."""
         if (earlier := self._last_with_a_state(places)) >= 0:
             del self.states[places[earlier]]
         own = [{name: tensor[slot].clone() for name, tensor in prompts.items()} for prompts, _ in cache.states]
@@ -101,13 +103,13 @@ class History:
         return int(np.flatnonzero(np.isin(places, list(self.states))).max(initial=-1))
 
     def _longest_beginning(self, tokens: list[int]) -> tuple[int, np.ndarray]:
-        """Where `tokens` belong among the sorted entries, and the places of what they share with a neighbour there."""
+        """Where `tokens` sort among the entries, and the indices in `layers` of their longest stored prefix."""
         at = bisect_left(self._entries, tokens, key=attrgetter("tokens"))
         shared = (one.places[: common_length(one.tokens, tokens)] for one in self._entries[max(0, at - 1) : at + 1])
         return at, max(shared, key=len, default=np.arange(0))
 
     def _grow(self, cache: Cache) -> None:
-        """By doubling, and one tensor at a time, so that growing takes little time and little memory."""
+        """Enlarge `layers`. Doubling keeps this rare, and going one tensor at a time keeps the peak memory low."""
         if not self.layers:
             self.layers = [[store.own[:0, :, 0].clone() for store in stores] for stores in cache.layers]
         for tensors in self.layers:

@@ -1,4 +1,4 @@
-"""Faster stand-ins for a model's linear layers, for the length of a pass. The model itself never changes."""
+"""Faster replacements for the `forward` of a model's linear layers. They last one pass, and change no weights."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -17,20 +17,20 @@ from grpo_lightning._compat.torch import onednn_layout, onednn_linear
 from grpo_lightning.distributed.weights import is_sharded
 from grpo_lightning.policy import onednn
 
-# Smaller weights stay in the processor's cache, where no layout or library matters.
+# A smaller weight matrix stays in the CPU's cache, where neither its layout nor the library matters.
 FEWEST_WEIGHTS_FOR_ONEDNN = 2**15
-# Reading a larger weight takes a GPU so long that one kernel more or less does not matter, so it is not copied.
+# Larger weights are not copied to be joined: reading them takes a GPU so long that saving one kernel gains nothing.
 MOST_WEIGHTS_TO_JOIN = 2**24
-# A GPU's matrix units want sizes that are multiples of this.
+# A GPU's matrix units are fastest at sizes that are multiples of this.
 TILE = 8
-# Layers of one module that, under these names, read the same input.
+# Layers with these names in one module read the same input, so they can be joined into one product.
 SIBLINGS = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
 
 Keep = Callable[[Tensor], Tensor]
 
 
 def training_linears(model: nn.Module) -> Forwards:
-    """On a CPU in fp32, oneDNN's products. Under autocast, adapters without PEFT's casts to fp32 and back."""
+    """Replacements for training: oneDNN on a CPU in fp32, and under autocast LoRA without PEFT's casts to fp32."""
     layers = _layers(model)
     forwards = {layer: _onednn_forward for layer in layers if _suits_onednn(layer) and _can_merge(layer)}
     forwards |= {layer: _autocast_forward for layer in layers if _has_adapter(layer) and _autocast_dtype(layer)}
@@ -38,13 +38,13 @@ def training_linears(model: nn.Module) -> Forwards:
 
 
 def decoding_linears(model: nn.Module, rows: int, copies: bool = True, keep: Keep = lambda tensor: tensor) -> Forwards:
-    """For many products with few `rows`: whatever does not depend on the inputs is done once.
+    """Replacements for decoding. Work that does not depend on the inputs, such as casting, is done once.
 
     Args:
-        model: It is only read.
-        rows: About how many each product has.
-        copies: Whether there is memory for copies of the weights, and not only of the adapters.
-        keep: Puts each new tensor where it is to stay.
+        model: The model, which is not changed.
+        rows: The approximate number of rows in each product.
+        copies: Whether there is memory to copy the base weights too. Otherwise only the adapters are copied.
+        keep: Moves each new tensor into the memory where it will stay.
     """
     forwards = Forwards()
     for layers in _copied_products(model) if copies else ():
@@ -59,7 +59,7 @@ def decoding_linears(model: nn.Module, rows: int, copies: bool = True, keep: Kee
 
 
 def copied_bytes(model: nn.Module, copies: bool = True) -> int:
-    """What `decoding_linears` takes, or a little more."""
+    """The memory that `decoding_linears` takes, or slightly more."""
     products = _copied_products(model) if copies else []
     copied = {layer for layers in products for layer in layers}
     total = sum(layer.weight.numel() * _dtype(layer).itemsize for layer in copied)
@@ -71,7 +71,7 @@ def copied_bytes(model: nn.Module, copies: bool = True) -> int:
 
 
 def _copied_products(model: nn.Module) -> list[list[Any]]:
-    """The layers that decode faster from a copy, with those together that can be one product."""
+    """The layers that decode faster from a copy of their weights, grouped into lists that can be one product."""
 
     def needs_copy(layer: Any) -> bool:
         is_merged = _has_adapter(layer) and _can_merge(layer)
@@ -92,10 +92,10 @@ def _copied_products(model: nn.Module) -> list[list[Any]]:
 
 
 def _layers(model: nn.Module) -> list[Any]:
-    """The linear layers, with or without an adapter, that do nothing more than their class says."""
+    """The linear layers, with or without LoRA, that can be replaced: those with no hooks or patched `forward`."""
 
     def below(module: nn.Module) -> list[Any]:
-        # Other kinds of adapter, and hooks that run first, may change a weight for the length of a call.
+        # Other kinds of adapter, and forward pre-hooks, may change a weight during a call.
         is_linear = isinstance(module, nn.Linear | lora.Linear)
         if is_altered(module) if is_linear else isinstance(module, BaseTunerLayer):
             return []
@@ -103,7 +103,7 @@ def _layers(model: nn.Module) -> list[Any]:
             return [module]
         return [layer for child in module.children() for layer in below(child)]
 
-    # Sharded weights are there only while their layer runs.
+    # Sharded weights are whole only while their layer runs.
     return [] if is_sharded(model) else below(model)
 
 
@@ -118,12 +118,12 @@ def _autocast_dtype(layer: Any) -> torch.dtype | None:
 
 
 def _dtype(layer: Any) -> torch.dtype:
-    """That of its products."""
+    """The dtype in which the layer multiplies."""
     return _autocast_dtype(layer) or layer.weight.dtype
 
 
 def _can_merge(layer: Any) -> bool:
-    """Only if everything is in fp32. Merged in fewer bits, a young adapter would round away."""
+    """Merge only if everything is in fp32. In 16 bits, the small update of a new adapter would be rounded away."""
     weights = layer.weight, *(factors(layer)[:2] if _has_adapter(layer) else ())
     return {_dtype(layer), *(weight.dtype for weight in weights)} == {torch.float32}
 
@@ -156,7 +156,7 @@ def _beside_base(
 
 
 def _inside_base(inputs: Tensor, weight: Tensor, bias: Tensor | None, up: Tensor) -> Tensor:
-    """The adapters' first factors are the last rows of `weight`."""
+    """A linear layer with LoRA, where the LoRA A matrices are appended to `weight` as its last rows."""
     outputs, narrow = F.linear(inputs.reshape(-1, inputs.shape[-1]), weight, bias).tensor_split([len(up)], dim=1)
     return outputs.addmm_(narrow, up.T).view(*inputs.shape[:-1], len(up))
 
@@ -173,7 +173,7 @@ def _merged_weight(layer: Any) -> Tensor:
 
 
 def _joined_factors(layers: Sequence[Any]) -> tuple[Tensor, Tensor]:
-    """One adapter that does what those of `layers` do, side by side."""
+    """The A and B matrices of one adapter that gives the concatenated outputs of the adapters of `layers`."""
     downs, ups, dtype = [], [], _dtype(layers[0])
     for layer in layers:
         down, up, scale = factors(layer) if _has_adapter(layer) else (layer.weight[:0], layer.weight[:, :0], 1.0)
@@ -184,7 +184,7 @@ def _joined_factors(layers: Sequence[Any]) -> tuple[Tensor, Tensor]:
 
 
 def _on_copies(layers: Sequence[Any], rows: int, keep: Keep) -> Callable[[Tensor], Tensor]:
-    """What gives the outputs of `layers`, side by side."""
+    """A function that computes the concatenated outputs of `layers`, from copies of their weights."""
     dtype, merges = _dtype(layers[0]), all(map(_can_merge, layers))
     weights = [(_merged_weight(layer) if merges else layer.weight).to(dtype) for layer in layers]
     bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers]).to(dtype)
@@ -199,7 +199,7 @@ def _on_copies(layers: Sequence[Any], rows: int, keep: Keep) -> Callable[[Tensor
 
 
 class _Joint:
-    """Sibling layers as one product. The first that is called computes it, and the others collect their parts."""
+    """Runs sibling layers as one product. The first layer to be called computes it, and the others take their parts."""
 
     def __init__(self, whole: Callable[[Tensor], Tensor], widths: list[int]) -> None:
         self._whole, self._widths = whole, widths

@@ -1,4 +1,4 @@
-"""From a hub id, a folder or a built model to a policy or a reward model."""
+"""Loads a policy, a teacher or a reward model from a hub id, a folder or a model object."""
 
 import os
 import re
@@ -36,9 +36,9 @@ from grpo_lightning.policy.vision import Vision
 
 # The options of `from_pretrained` that say where files come from, and so apply to the config and tokenizer too.
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
-# Earlier versions of transformers saved these, which are computed and never learned.
+# Earlier versions of transformers saved these constants among the weights.
 OLD_CONSTANTS = re.compile(r"\.(masked_bias|(attn|attention)\.bias|causal_mask|position_ids|inv_freq)$")
-# Weights that a classifier's checkpoint often keeps from the model that it was made of.
+# Unused weights that a classifier's checkpoint often keeps from its base model.
 SPARE_IN_CLASSIFIERS = re.compile(r"(^|\.)(pooler|lm_head|cls)\.")
 
 
@@ -53,13 +53,14 @@ def context_length(config: PreTrainedConfig) -> int | None:
 
 
 class ModelSource:
-    """Where a model comes from. Its config and tokenizer are read without its weights, so input is checked early.
+    """Where a model comes from. Reads the config and tokenizer without the weights, so that input is checked early.
 
     Attributes:
-        has_long_rope: Whether some run has needed LongRoPE's long frequencies. Later ones then keep them.
-        is_language_model_alone: Whether to leave out the class around it, because a new adapter's targets do.
-        trains_tower: Whether loading leaves the vision tower trainable or freezes it. With None, it does neither.
-        vision: Set once some run has had images.
+        has_long_rope: Whether a run has needed LongRoPE's long frequencies. Later runs then keep them.
+        is_language_model_alone: Whether to load a multimodal model's language model only, because a new adapter's
+            `target_modules` are named for that class.
+        trains_tower: True keeps the vision tower trainable, False freezes it, and None leaves it as it is.
+        vision: The image processing, set once a run has had images.
     """
 
     def __init__(
@@ -77,10 +78,13 @@ class ModelSource:
         elif isinstance(causal_lm(model), PreTrainedModel) and causal_lm(model).can_generate() == self._is_policy:
             self.built, self.name = model, causal_lm(model).name_or_path
             if tokenizer is None:
-                raise ValueError("A built model needs its tokenizer too. Pass `tokenizer=`.")
+                raise ValueError(
+                    "The model was given as an object, so its tokenizer must be given too. Pass `tokenizer=`."
+                )
             if init_kwargs:
                 raise ValueError(
-                    f"`model_init_kwargs` cannot change a built model. Load it with {sorted(init_kwargs)}."
+                    f"`model_init_kwargs` cannot change a built model. Pass {sorted(init_kwargs)} to your own"
+                    " `from_pretrained` call instead."
                 )
         else:
             raise TypeError(
@@ -91,7 +95,10 @@ class ModelSource:
         self._tokenizer = tokenizer if self._processor is None else tokenizer.tokenizer
         self.processor_kwargs = dict(processor_kwargs or {})
         if self._processor is not None and processor_kwargs:
-            raise ValueError(f"`processor_kwargs` cannot change a built processor. Load it with {processor_kwargs}.")
+            raise ValueError(
+                f"`processor_kwargs` cannot change a built processor. Pass {processor_kwargs} to your own"
+                " `from_pretrained` call instead."
+            )
         self.vision: Vision | None = None
         self.trains_tower: bool | None = False if self.built is None else None
         self._saved_class: str | None = None
@@ -103,7 +110,7 @@ class ModelSource:
             self.init_kwargs["quantization_config"] = quantization.plain_options(given)
         if isinstance(dtype := init_kwargs.get("dtype"), str):
             require_choice("dtype", dtype, ("float32", "bfloat16", "float16", "float64", "auto"))
-        # Never None, at which transformers asks on the terminal.
+        # Always a bool, because with None transformers would prompt on the terminal.
         self.trusts_remote_code = bool(trust_remote_code or init_kwargs.get("trust_remote_code"))
         self._trust = {"trust_remote_code": self.trusts_remote_code}
         self._hub_options = {name: init_kwargs[name] for name in HUB_OPTIONS if name in init_kwargs}
@@ -113,7 +120,7 @@ class ModelSource:
 
     @property
     def location(self) -> str:
-        """A name that still finds the model from another working directory. Empty if it was never saved."""
+        """The model's hub id or absolute path. Empty for a model that was built in memory."""
         return absolute(self.name)
 
     @property
@@ -125,7 +132,7 @@ class ModelSource:
 
     @property
     def base_options(self) -> dict[str, Any]:
-        """What another loader needs, beside the base's name, to find the same files."""
+        """The options that another loader, such as vLLM, needs to find the same files of the base model."""
         options = self._base(self._hub_options)[1] | self._trust
         return {name: value for name, value in options.items() if value}
 
@@ -155,7 +162,7 @@ class ModelSource:
 
     @cached_property
     def processor(self) -> Any:
-        """The one that was given, or else the first that is saved with the tokenizer, the adapter or the base."""
+        """The processor that was given, or else the first found with the tokenizer, the adapter or the base model."""
         if self._processor is not None:
             return self._processor
         places = [(self.tokenizer_location, self._options_elsewhere)]
@@ -167,28 +174,34 @@ class ModelSource:
         return None
 
     def use_vision(self) -> Vision:
-        """For a prompt with images. An error continues a sentence about that prompt."""
+        """Set up image processing, for a prompt with images. Errors say "it" for the prompt, which the caller names."""
         if self.vision is None:
             has_tower = getattr(self.config, "vision_config", None) and hasattr(self.config, "image_token_id")
             if not has_tower:
                 raise ValueError(
-                    f"it has images, and a {self.config.model_type} model takes only text. Use a vision-language model,"
-                    " or rename the column if it is meant for the rewards alone"
+                    f"it has images, but a {self.config.model_type} model takes only text. Use a vision-language"
+                    " model, or rename the column if only the rewards should see the images"
                 )
             if self.built is None and self.auto_class is not auto_class_for(self.config):
                 raise ValueError(
                     "it has images, but the adapter or the checkpoint is for the language model without its vision"
-                    " tower. Name the adapter's targets as the whole model does, with `language_model.layers`"
+                    " tower. In `target_modules`, use the whole model's layer names, which contain"
+                    " `language_model.layers`"
                 )
             if self.processor is None:
-                raise ValueError("it has images, and no processor is saved with the model. Pass one as `tokenizer`")
+                raise ValueError(
+                    "it has images, but no processor is saved with the model. Pass the model's processor as `tokenizer`"
+                )
             self.vision = Vision(self.processor, self.config, self.processor_kwargs)
-            # Some models keep a template for text alone with the tokenizer, and the whole one with the processor.
+            # Some models save a text-only template with the tokenizer, and the full template with the processor.
             shown = ChatTemplate(self.tokenizer).trial([{"role": "user", "content": [IMAGE_PART, "text"]}])
             if str(self.processor.image_token) not in shown and self.processor.chat_template:
                 self.tokenizer.chat_template = self.processor.chat_template
                 if self._tokenizer is not None:
-                    rank_zero_warn("The tokenizer's chat template shows no images, so it is given the processor's.")
+                    rank_zero_warn(
+                        "The tokenizer's chat template shows no images, so the processor's chat template is used"
+                        " instead."
+                    )
         return self.vision
 
     @property
@@ -198,7 +211,10 @@ class ModelSource:
 
     @property
     def auto_class(self) -> Any:
-        """That of the class which the model's files name, unless other weights are for its language model alone."""
+        """The Auto class for the architecture that the config names.
+
+        If an adapter or a checkpoint is for the language model alone, it is `AutoModelForCausalLM` instead.
+        """
         named = auto_class_for(self.config) if self._is_policy else self._auto_class
         if named is self._auto_class or type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
             return named
@@ -210,7 +226,7 @@ class ModelSource:
         return named if is_whole else self._auto_class
 
     def continue_from(self, model_class: str | None) -> None:
-        """Load the model as a checkpoint's run did. One that names no class used `AutoModelForCausalLM`."""
+        """Load the same model class as a checkpoint's run did. Runs that recorded none used `AutoModelForCausalLM`."""
         self._saved_class = model_class or AutoModelForCausalLM.__name__
 
     def load(self) -> nn.Module:
@@ -218,37 +234,38 @@ class ModelSource:
             return self.built
         name, options = self._loading_options()
         if "torch_dtype" not in options:
-            # The default dtype is fp32 unless the Trainer's precision says otherwise. transformers would take the
-            # checkpoint's, which is mostly bf16 and too coarse to train.
+            # Default to fp32, or to the Trainer's true precision. transformers would take the checkpoint's dtype, which
+            # is usually bf16 and too coarse to train.
             options.setdefault("dtype", torch.get_default_dtype())
-        # On a GPU, transformers would download compiled kernels from the hub, and fail where it has no network.
+        # On a GPU, transformers would download compiled kernels from the Hub, which fails without a network.
         options.setdefault("use_kernels", "kernel_config" in options)
         model, report = self.auto_class.from_pretrained(name, output_loading_info=True, **options)
         self._check_all_loaded(name, report)
         return self.saved_adapter.put_on(model, is_trainable=self._is_policy) if self.saved_adapter else model
 
     def _check_all_loaded(self, name: str, report: Mapping[str, Any]) -> None:
-        """transformers only logs these, and goes on with random weights."""
+        """Raise for missing or unused weights. transformers only logs them, and goes on with random weights."""
         missing = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
         missing = [key for key in missing if not (self.saved_adapter and self.saved_adapter.brings(key))]
         unused = [key for key in report["unexpected_keys"] if not OLD_CONSTANTS.search(key)]
         unused = [key for key in unused if self._is_policy or not SPARE_IN_CLASSIFIERS.search(key)]
         if missing and not self._is_policy:
             raise ValueError(
-                f"{name} has no `{min(missing)}`, so it would give random scores. Use a trained sequence classifier."
+                f"{name} has no `{min(missing)}` among its weights, so it would give random scores. Use a trained"
+                " sequence classifier."
             )
-        # A run that is under way has already done without the unused ones.
+        # A resumed run may have unused weights, because it has trained without them so far.
         if missing or (unused and self._saved_class is None):
             faults = {"lacks {} weights, such as `{}`": missing, "has {} unused weights, such as `{}`": unused}
             found = ", and ".join(fault.format(len(keys), min(keys)) for fault, keys in faults.items() if keys)
             raise ValueError(
-                f"The model in {name} {found}, so the run would not start from it. Save it again with"
-                " `save_pretrained`, from the model without any wrapper. If this is meant, load it yourself and pass"
-                " the built model."
+                f"The model in {name} {found}, so the run would not start from it as it was saved. Save the unwrapped"
+                " model again with `save_pretrained`. If the difference is intended, load the model yourself and pass"
+                " the object."
             )
 
     def _loading_options(self) -> tuple[str, dict[str, Any]]:
-        # An adapter brings a classifier's head, but does not record its size.
+        # A classifier's adapter includes the head's weights, but does not record the number of labels.
         head = {"num_labels": 1} if self.saved_adapter and not self._is_policy else {}
         options = head | self.init_kwargs | self._trust
         if isinstance(plain := options.get("quantization_config"), dict):
@@ -264,7 +281,7 @@ class ModelSource:
         return None
 
     def _base(self, options: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
-        """The name of the base weights, and `options` as they apply to them."""
+        """The name of the base model (the adapter's base, if there is an adapter), and `options` adjusted for it."""
         if not self.saved_adapter:
             return self.name, dict(options)
         if not self.saved_adapter.config.base_model_name_or_path:
@@ -282,14 +299,17 @@ class ModelSource:
 
 
 def load_policy(source: ModelSource, peft_config: PeftConfig | None, adapter_seed: int) -> nn.Module:
-    """The model to train, in train mode."""
+    """Load the model, add any new adapter, freeze what must not train, and return the model in train mode."""
     if hasattr(source.built, "peft_config") and not isinstance(source.built, PeftModel):
         raise ValueError(
-            "An adapter has been put into this model, perhaps by an earlier GRPOModule. Load the model again, or pass"
-            " the PeftModel that wraps it (that module's `model`)."
+            "An adapter has been put into this model, perhaps by an earlier GRPOModule. Load the model again. To"
+            " continue training that adapter, pass its PeftModel, which is the earlier module's `model`."
         )
     if peft_config is not None and source.has_adapter:
-        raise ValueError("The model already has an adapter. Drop `peft_config` to train it, or merge it first.")
+        raise ValueError(
+            "The model already has an adapter. To train that adapter, leave out `peft_config`. To add a new adapter,"
+            " first merge the existing adapter into the model."
+        )
     model = source.load()
     if peft_config is not None:
         model = add_adapter(model, peft_config, adapter_seed, source.init_kwargs.get("revision"))
@@ -305,12 +325,12 @@ def absolute(name: str) -> str:
 
 
 def _without_dtype(options: Mapping[str, Any]) -> dict[str, Any]:
-    """A config cannot hold the dtype "auto"."""
+    """The options without the dtype, because a config cannot hold the dtype "auto"."""
     return {name: value for name, value in options.items() if name not in ("dtype", "torch_dtype")}
 
 
 def _freeze_towers(model: nn.Module, but_vision: bool) -> None:
-    """No text goes through them, and DDP stops at a trainable weight that gets no gradient."""
+    """Freeze the vision and audio towers. Text does not reach them, and DDP fails if a weight gets no gradient."""
     has_towers = any(getattr(causal_lm(model).config, f"{kind}_config", None) for kind in ("vision", "audio"))
     towers = set(tower_parameters(model) if has_towers else ())
     for name, parameter in model.named_parameters():
@@ -318,8 +338,8 @@ def _freeze_towers(model: nn.Module, but_vision: bool) -> None:
             parameter.requires_grad_(False)
     if but_vision and not any(parameter.requires_grad for parameter in towers):
         raise ValueError(
-            "`train_vision_tower` is on, but no weight of a vision tower is trainable. Use a model that has one, and"
-            ' give an adapter targets in it, such as "all-linear".'
+            "`train_vision_tower` is on, but no weight of a vision tower is trainable. Use a vision-language model."
+            ' With LoRA, `target_modules` must include layers of the tower, as "all-linear" does.'
         )
 
 
@@ -333,6 +353,6 @@ def _check_trainable(model: nn.Module) -> None:
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ValueError(
             "Nothing to train: every parameter is frozen. Load an adapter with `is_trainable=True`, give"
-            " `peft_config` with `inference_mode=False`, or call `requires_grad_(True)` on what should learn. An"
+            " `peft_config` with `inference_mode=False`, or call `requires_grad_(True)` on the weights to train. An"
             " adapter in a vision tower needs `train_vision_tower=True`."
         )

@@ -1,7 +1,7 @@
 """LongRoPE, as in Phi-3.5 and Phi-4-mini, with one set of frequencies for a whole run.
 
-transformers changes to the long set in any pass that holds a long sequence, so a completion's log-probs would depend on
-its neighbours in the batch. vLLM chooses once, by the longest sequence that it is to serve, and so do we.
+transformers switches to the long frequencies in any pass that holds a long sequence, so a completion's log-probs would
+depend on the rest of its batch. This package chooses once, by the longest possible sequence, as vLLM does.
 """
 
 from contextlib import AbstractContextManager
@@ -22,7 +22,7 @@ def short_limit(config: Any) -> int | None:
 
 
 def long_frequencies(model: nn.Module) -> AbstractContextManager[None]:
-    """Each rotary layer is also asked for one far position, whose answer is thrown away."""
+    """Force the long frequencies, by giving each rotary layer one extra, far position and discarding its result."""
     far = short_limit(causal_lm(model).config)
 
     def forward(layer: nn.Module, states: Tensor, position_ids: Tensor, **options: Any) -> tuple[Tensor, ...]:

@@ -1,4 +1,4 @@
-"""A stand-in for RMS norms. transformers spells one out in seven operations, and autograd adds a dozen."""
+"""A faster replacement for RMS norms, which take seven operations in transformers and a dozen more in autograd."""
 
 import math
 from collections.abc import Callable, Hashable
@@ -16,7 +16,7 @@ _is_textbook: dict[Hashable, bool] = {}
 
 
 def fused_norms(model: nn.Module) -> Forwards:
-    """On a GPU, and elsewhere for the norms in fp32."""
+    """Replacements for the model's standard RMS norms: on a GPU in fp32 or 16 bits, and elsewhere in fp32 only."""
     if is_sharded(model):
         return {}
     return {norm: partial(_forward, norm, norm.forward) for norm in model.modules() if _can_fuse(norm)}
@@ -27,7 +27,7 @@ def _can_fuse(norm: Any) -> bool:
         return False
     if [(name, one.ndim) for name, one in norm.named_parameters()] != [("weight", 1)] or not _suits(norm.weight):
         return False
-    # Not by the norm itself, which is a new one after each gather.
+    # The result is cached by class and settings, because each gather of a sharded model makes new norm objects.
     settings = [item for item in vars(norm).items() if isinstance(item[1], int | float | str)]
     if (kind := (type(norm), len(norm.weight), *settings)) not in _is_textbook:
         _is_textbook[kind] = _agrees_with_the_formula(norm)
@@ -39,14 +39,14 @@ def _suits(tensor: Tensor) -> bool:
 
 
 def _agrees_with_the_formula(norm: Any) -> bool:
-    """Some norms of this name add 1 to the weight, or work in groups. Small inputs show where epsilon goes."""
+    """Test the norm, because some RMSNorms add 1 to the weight or work in groups. A tiny input tests epsilon's use."""
     weight = torch.linspace(-1, 2, len(norm.weight), dtype=torch.float32, device=norm.weight.device)
     inputs = torch.stack([weight, weight * math.sqrt(norm.variance_epsilon)])
     probe = bare_copy(norm, parameters=lambda _: weight)
     try:
         outputs = probe.forward(inputs)
         return torch.allclose(outputs, torch.rms_norm(inputs, weight.shape, weight, norm.variance_epsilon), atol=1e-5)
-    except (RuntimeError, TypeError, ValueError):  # It wants other inputs, or returns more.
+    except (RuntimeError, TypeError, ValueError):  # This norm takes other inputs, or returns more than a tensor.
         return False
 
 
@@ -54,7 +54,7 @@ def _forward(norm: Any, own_forward: Callable[..., Tensor], inputs: Tensor, *arg
     if not _suits(inputs) or args or kwargs:
         return own_forward(inputs, *args, **kwargs)
     dtype, device = torch.promote_types(inputs.dtype, norm.weight.dtype), inputs.device.type
-    with without_autocast(device):  # It would widen everything to fp32.
+    with without_autocast(device):  # Autocast would convert everything to fp32.
         if has_fused_rms_norm(device):
             return torch.rms_norm(inputs.to(dtype), norm.weight.shape, norm.weight.to(dtype), norm.variance_epsilon)
         arguments = inputs, norm.weight, norm.variance_epsilon, dtype
@@ -62,7 +62,7 @@ def _forward(norm: Any, own_forward: Callable[..., Tensor], inputs: Tensor, *arg
 
 
 def _spelled_out(inputs: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """In four operations, where torch has no kernel for it. Also the root mean square, times the root of the width."""
+    """RMS norm in four operations, for devices with no fused kernel. Also returns the RMS times sqrt(width)."""
     root, device = math.sqrt(inputs.shape[-1]), inputs.device
     length = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True, dtype=torch.float32)
     length.hypot_(_constant(root * math.sqrt(epsilon), device))
@@ -72,7 +72,7 @@ def _spelled_out(inputs: Tensor, weight: Tensor, epsilon: float, dtype: torch.dt
 
 
 class _Norm(torch.autograd.Function):
-    """`_spelled_out` with gradients. Of the large tensors, it keeps only its inputs."""
+    """`_spelled_out` with gradients. The only large tensor that it saves for the backward pass is its input."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype) -> Tensor:

@@ -1,6 +1,6 @@
-"""fp32 linear layers on an x86 CPU through oneDNN, which PyTorch ships but leaves unused for them.
+"""fp32 linear layers on an x86 CPU through oneDNN, which PyTorch includes but does not use for these layers.
 
-It can lay a weight out once for many products, and unlike MKL it uses AVX-512 on AMD's processors too.
+oneDNN can reorder a weight once for many products, and unlike MKL it uses AVX-512 on AMD's processors too.
 """
 
 from typing import Any
@@ -16,12 +16,12 @@ def suits(weight: Tensor) -> bool:
     is_usable = torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
     is_plain = type(weight) in (Tensor, nn.Parameter) and weight.is_cpu and weight.dtype == torch.float32
     has_avx = "AVX" in torch.backends.cpu.get_cpu_capability()
-    # With any other strides, oneDNN falls back to a loop that is a thousand times slower.
+    # For a weight that is not contiguous, oneDNN falls back to a loop that is a thousand times slower.
     return is_usable and is_plain and has_avx and weight.is_contiguous() and not autocast_dtype(weight)
 
 
 class Linear(torch.autograd.Function):
-    """A linear layer on [rows, features], with gradients, as if any factors `up @ down` were added to the weight."""
+    """A linear layer on [rows, features], with gradients. LoRA factors, if given, add `up @ down` to the weight."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, down: Any, up: Any) -> Tensor:

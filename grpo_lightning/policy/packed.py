@@ -1,7 +1,7 @@
 """The fast path's training pass: a micro-batch as one row with no padding, in which shared text is computed once.
 
-The row is the prefix tree of every prompt followed by each of its completions. A completion's last token predicts
-nothing that is trained, so it is left out.
+The row is the prefix tree of all sequences, each of which is a prompt and one completion. A completion's last token is
+left out, because no trained token is predicted from it.
 """
 
 from collections.abc import Sequence
@@ -46,7 +46,7 @@ def packed_logprobs(
     states = output.last_hidden_state[0, row.predictors]
 
     def to_logits(chunk: Tensor) -> Tensor:
-        # Backward calls this again, after the caller has restored the mode.
+        # The backward pass calls this again, after the caller has left eval mode.
         with evaluating(model), replaced_forwards(linears):
             return split.logits(chunk)
 
@@ -58,7 +58,9 @@ def packed_logprobs(
 
 
 class PackedRow(Layout):
-    """Each token follows the tokens before it in its own sequence. A group with no completions is its prompt alone.
+    """The layout in which each token attends only to the earlier tokens of its own sequence.
+
+    A group with no completions counts as one sequence: its prompt.
 
     Attributes:
         token_ids: The row, [1, tokens].
@@ -93,11 +95,11 @@ class PackedRow(Layout):
         self.targets, self.predictors = to_device([targets, predictors], device, torch.long)
 
     def counts(self) -> Tensor:
-        """In how many sequences each token of the row is."""
+        """For each token of the row, the number of sequences that share it."""
         return to_device(np.bincount(np.concatenate(self.tree.paths)), self._device)
 
     def run(self, split: SplitModel, seen: Seen | None, **options: Any) -> Any:
-        """The trunk's output."""
+        """Run the model's layers, without the head, on the row. `seen` holds the features of its images."""
         if seen is None:
             return split.run_trunk(self.token_ids, self.positions, self, **options)
         options |= seen.inputs(self.token_ids, list(self._images.values()))
@@ -106,7 +108,10 @@ class PackedRow(Layout):
             return split.run_trunk(self.token_ids, self.positions if positions is None else positions, self, **options)
 
     def image_positions(self, seen: Seen) -> Tensor | None:
-        """Some models give an image's tokens a row and a column, and go on from the largest of those."""
+        """Position ids for models that number an image's tokens by row and column, or None for other models.
+
+        The completion's positions continue from the largest position in the prompt.
+        """
         positions, known = None, {}
         for number, (group, path) in enumerate(zip(self._groups, self.tree.paths, strict=True)):
             if id(group) not in known:

@@ -1,6 +1,6 @@
-"""Attention to one part of the keys at a time, so that a prompt's part can serve all of its completions.
+"""Attention to one part of the keys at a time, so that all completions of a prompt can share the prompt's keys.
 
-Parts combine exactly, given the log of each one's softmax denominator, its "mass".
+The parts can be combined exactly, given the log of each part's softmax denominator. That denominator is its "mass".
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from grpo_lightning._compat.torch import cpu_attention, cpu_attention_backward
 
-# Added to the score of a hidden key. It is finite so that a part with no visible key has no mass, and no NaN.
+# Added to the score of a masked key. It is finite, so that a fully masked part gets zero mass instead of NaN.
 HIDDEN = -1e30
 
 
@@ -27,7 +27,7 @@ def has_cpu_kernel(query: Tensor, value: Tensor) -> bool:
 
 
 def attend_part(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Part:
-    """Without gradients. `mask` is fp32, and is added to the scores."""
+    """Attend to one part of the keys, without gradients. `mask` is fp32, and is added to the scores."""
     if has_cpu_kernel(query, value) and query.dtype != torch.float64:
         return Part(*cpu_attention(query, key, value, attn_mask=mask, scale=scale))
     scores = torch.add(mask, _scores(query, key), alpha=scale)
@@ -40,7 +40,7 @@ def combined(first: Part, second: Part) -> Tensor:
 
 
 def _scores(query: Tensor, keys: Tensor) -> Tensor:
-    """Dot products in fp32, as fused kernels compute them: they can be too large for 16 bits to resolve."""
+    """Attention scores in fp32, as in fused kernels. Large scores would lose too much precision in 16 bits."""
     if query.is_cuda and _multiplies_into_fp32(query):
         flat = torch.bmm(query.flatten(0, 1), keys.flatten(0, 1).mT, out_dtype=torch.float32)
         return flat.unflatten(0, query.shape[:2])
@@ -48,14 +48,14 @@ def _scores(query: Tensor, keys: Tensor) -> Tensor:
 
 
 def _multiplies_into_fp32(query: Tensor) -> bool:
-    """cuBLAS does so from bf16 only on Ampere and later."""
+    """Whether cuBLAS can give an fp32 product of this dtype. For bf16 that takes an Ampere or later GPU."""
     if query.dtype == torch.bfloat16:
         return torch.cuda.get_device_capability(query.device) >= (8, 0)
     return query.dtype == torch.float16
 
 
 class Block(NamedTuple):
-    """The n-th of `queries` attends to the first n of `keys`, or to all of them if there are fewer."""
+    """A causal block: the n-th query attends to the first n keys, or to all of the keys if there are fewer."""
 
     queries: slice
     keys: slice
@@ -83,7 +83,7 @@ class BlockAttention(torch.autograd.Function):
         query, key, value, output, log_mass = ctx.saved_tensors
         totals = [torch.zeros_like(tensor) for tensor in (query, key, value)]
         for queries, keys in ctx.blocks:
-            # Given the output and mass of the whole, the kernel returns this block's share of each gradient.
+            # Given the combined output and mass, the kernel returns this block's share of each gradient.
             inputs = query[:, :, queries], key[:, :, keys], value[:, :, keys]
             results = output[:, :, queries], log_mass[:, :, queries]
             shares = cpu_attention_backward(gradient[:, :, queries], *inputs, *results, 0.0, True, scale=ctx.scale)

@@ -1,4 +1,4 @@
-"""Decides, by experiment, which shortcuts compute what a model's own forward does."""
+"""Chooses the fast or the plain path, by comparing each with the model's own forward on a few probe sequences."""
 
 import logging
 import random
@@ -38,23 +38,23 @@ from grpo_lightning.policy.types import Capacity, Chooser, Group, Summarise, Tok
 
 log = logging.getLogger(__name__)
 
-# The allowed root-mean-square difference in log-probs, as a share of their spread. Each is several times what
-# rounding alone causes.
+# The allowed root-mean-square difference in log-probs, relative to their standard deviation. Each tolerance is several
+# times the error that rounding alone causes.
 FP32_TOLERANCE = 2e-4
 TF32_TOLERANCE = 2e-2
 HALF_TOLERANCE = 0.15
-# A gradient is compared with its own size, and may differ by so many times that share, up to a half.
+# A gradient's relative error may be this many times the tolerance above, but at most 0.5.
 GRADIENT_SLACK = 10
-# Each takes memory for two gradients.
+# Limits the check's memory: each probed weight holds two gradients.
 MOST_PROBED_WEIGHTS = 16
 
-# Layers of these kinds mix no tokens.
+# Layers of these kinds treat each token separately.
 TOKENWISE_KINDS = ("mlp", "moe")
 
 PROBE_PROMPT_LENGTH = 16
 PROBE_COMPLETION_LENGTH = 6
 PROBE_IMAGE_SIZE = 96, 64
-# The probe outgrows a sliding window up to this size. Every window is also compared with the config's.
+# The probe is longer than any sliding window up to this size. Every window is also compared with the config's.
 LONGEST_PROBED_WINDOW = 256
 
 
@@ -73,7 +73,7 @@ UNCACHED = Path(plain_logprobs, decode_uncached)
 
 
 def choose_path(model: nn.Module, try_fast: bool = True, tower: Tower | None = None) -> Path:
-    """The fastest path that agrees with the model's forward. Logs one line if that is slower than was asked for."""
+    """The fastest path that agrees with the model's forward. Logs a warning if it has to fall back to a slower path."""
     language_model = causal_lm(model)
     groups = _probe_groups(model, tower.vision.reserved_tokens if tower else ())
 
@@ -85,7 +85,7 @@ def choose_path(model: nn.Module, try_fast: bool = True, tower: Tower | None = N
         with _widest_precision(model, groups):
             obstacle = obstacle_to(FAST) if try_fast else None
         if try_fast and not obstacle and torch.is_autocast_enabled(language_model.device.type):
-            obstacle = _obstacle(FAST, model, groups)  # 16 bits take other kernels.
+            obstacle = _obstacle(FAST, model, groups)  # Check under autocast too, which uses other kernels.
         if try_fast and not obstacle:
             return FAST
         with _widest_precision(model, groups):
@@ -94,7 +94,7 @@ def choose_path(model: nn.Module, try_fast: bool = True, tower: Tower | None = N
     name = type(language_model).__name__
     warn = rank_zero_only(log.warning)
     if cache_obstacle:
-        warn("%s takes the plain path and, far slower, generates with no cache: %s.", name, cache_obstacle)
+        warn("%s takes the plain path and generates with no cache, which is far slower: %s.", name, cache_obstacle)
     elif obstacle:
         warn("%s takes the slower plain path: %s.", name, obstacle)
     return UNCACHED if cache_obstacle else PLAIN
@@ -108,7 +108,9 @@ def can_continue(model: nn.Module, tower: Tower | None) -> bool:
         obstacle = _obstacle(path, model, _with_an_image(groups, tower) if tower else groups, tower)
     if obstacle:
         name = type(causal_lm(model)).__name__
-        rank_zero_only(log.warning)("%s computes all earlier turns again in each turn: %s.", name, obstacle)
+        rank_zero_only(log.warning)(
+            "%s computes all earlier turns again in each turn, which is slower: %s.", name, obstacle
+        )
     return not obstacle
 
 
@@ -120,7 +122,7 @@ def _decode_second_turn(
     capacity: Capacity,
     tower: Tower | None,
 ) -> None:
-    """After a first turn that wrote each prompt's last tokens."""
+    """Decode `prompts` as second turns, after first turns that generated the last two tokens of each prompt."""
     decode = partial(decode_shared, history=History(sys.maxsize))
     first_turns = [replace(one, prompt=one.prompt[:-2], completions=[one.prompt[-2:]]) for one in prompts]
     _replay(decode, model, first_turns, tower)
@@ -128,7 +130,7 @@ def _decode_second_turn(
 
 
 def _widest_precision(model: nn.Module, groups: list[Group]) -> AbstractContextManager[Any]:
-    """No autocast, which makes the comparison sharper, unless the model needs it: flash attention on fp32 does."""
+    """Turn autocast off for a sharper comparison, unless the model needs it, as flash attention does with fp32."""
     device = causal_lm(model).device.type
     if torch.is_autocast_enabled(device):
         try:
@@ -141,7 +143,7 @@ def _widest_precision(model: nn.Module, groups: list[Group]) -> AbstractContextM
 
 
 def _obstacle(path: Path, model: nn.Module, groups: list[Group], tower: Tower | None = None) -> str | None:
-    """Why `path` does not hold for `model`, if it does not."""
+    """The reason why `model` cannot take `path`, or None if it can."""
     expected, results = plain_logprobs(model, groups, 1.0, tower=tower).logprobs, {}
     gradient_error = 0.0
     try:
@@ -172,7 +174,7 @@ def _obstacle(path: Path, model: nn.Module, groups: list[Group], tower: Tower | 
 
 @torch.enable_grad()
 def _gradient_error(model: nn.Module, groups: list[Group]) -> float:
-    """For the weights of the first layer with trainable ones, whose gradient has passed through all later layers."""
+    """The fast path's relative gradient error in the first trainable layer, which depends on all later layers."""
     if is_sharded(model):
         return _attention_gradient_error(model, groups)
     layers = repeated_layers(causal_lm(model).get_decoder())
@@ -184,7 +186,7 @@ def _gradient_error(model: nn.Module, groups: list[Group]) -> float:
 
 
 def _attention_gradient_error(model: nn.Module, groups: list[Group]) -> float:
-    """A sharded model allows no backward pass outside of a step. So its attention is checked alone."""
+    """The gradient error of attention alone, because a sharded model allows no backward pass outside a step."""
     row = _Recorder(groups, causal_lm(model).device)
     with torch.no_grad():
         row.run(SplitModel(model), None)
@@ -201,7 +203,7 @@ def _relative_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> flo
 
 
 def state_bytes(model: nn.Module) -> int:
-    """What one sequence takes in the recurrent layers of a model on the fast path."""
+    """The size of one sequence's recurrent states, for a model on the fast path."""
     if not recurrent_layers(causal_lm(model).config.get_text_config()):
         return 0
     row = _Recorder([Group([0, 0], [])], causal_lm(model).device)
@@ -236,7 +238,7 @@ def _check_layers(model: nn.Module) -> None:
     if not row.windows:
         raise Unsupported("it does not use transformers' attention interface")
     if row.windows != [windows[kind] for kind in kinds]:
-        raise Unsupported("its attention layers or their windows are not those that its config lists")
+        raise Unsupported("its attention layers or their sliding windows do not match its config")
 
 
 class _Recorder(PackedRow):
@@ -248,7 +250,8 @@ class _Recorder(PackedRow):
     @override
     def attend(self, query: Tensor, key: Tensor, value: Tensor, how: Attention) -> Tensor:
         if not self.windows:
-            sinks = None if how.sinks is None else how.sinks.detach().clone()  # A sharded weight would not stay.
+            # A copy, because a sharded weight is released after its layer has run.
+            sinks = None if how.sinks is None else how.sinks.detach().clone()
             self.first_call: tuple[Any, ...] = query, key, value, how._replace(sinks=sinks)
         self.windows.append(how.window)
         return super().attend(query, key, value, how)
@@ -281,7 +284,7 @@ def _probe_groups(model: nn.Module, reserved: Sequence[int]) -> list[Group]:
 
 
 def _with_an_image(groups: list[Group], tower: Tower) -> list[Group]:
-    """One completion of each, because the model's own forward looks at the image again for every one."""
+    """The groups with an image added. Each keeps one completion, because the plain path runs the tower for each."""
     vision, (first, second) = tower.vision, groups
     pixels = random.Random(0).randbytes(3 * PROBE_IMAGE_SIZE[0] * PROBE_IMAGE_SIZE[1])
     picture = PIL.Image.frombytes("RGB", PROBE_IMAGE_SIZE, pixels)
@@ -301,7 +304,7 @@ def _replay(decode: Decoder, model: nn.Module, groups: list[Group], tower: Tower
 
 
 class _Replay:
-    """A chooser that picks the given tokens [rows, length]."""
+    """A `Chooser` that picks the given tokens [rows, length], and records their log-probs."""
 
     def __init__(self, tokens: Tensor) -> None:
         self._tokens = tokens

@@ -1,4 +1,4 @@
-"""The plain path: only the model's own `forward` and `generate`, so it holds for any causal LM."""
+"""The plain path. It uses only the model's own `forward` and `generate`, so it works for any causal LM."""
 
 import inspect
 from collections.abc import Iterator, Sequence
@@ -28,7 +28,7 @@ def plain_logprobs(
     routing: bool = False,
     tower: Tower | None = None,
 ) -> TokenLogprobs:
-    """One row per completion, padded on the right, where padding can move no position and enter no state."""
+    """Log-probs from one row per completion. Padding is on the right, where it affects no position or state."""
     language_model = causal_lm(model)
     pairs = [(group.prompt, completion) for group in groups for completion in group.completions]
     rows = [torch.tensor(prompt + completion[:-1]) for prompt, completion in pairs]
@@ -61,7 +61,7 @@ def plain_logprobs(
 
 
 def _needs_an_image(model: nn.Module, tower: Tower, has_one: bool) -> bool:
-    """Whether the tower must run although this pass has no image: to get a gradient, or to keep up with other ranks."""
+    """Whether to add a dummy image, so that the tower gets a gradient or runs in step with the other ranks."""
     runs = any(ranks_sharing(model).gather(has_one)) or (torch.is_grad_enabled() and not tower.is_frozen)
     return runs and not has_one
 
@@ -83,9 +83,9 @@ def decode_plain(
     capacity: Capacity,
     tower: Tower | None = None,
 ) -> None:
-    """Feed `chooser` the logits of `counts[i]` completions of each `prompts[i]`. A group at a time needs no padding."""
+    """Generate `counts[i]` completions of each `prompts[i]`, one prompt at a time so that no padding is needed."""
     language_model = causal_lm(model)
-    # `generate` fills every unset option from the checkpoint's own, a repetition penalty for one.
+    # `generate` would fill every unset option, such as a repetition penalty, from the checkpoint's generation config.
     checkpoint_options, language_model.generation_config = language_model.generation_config, GenerationConfig()
     try:
         for token_ids, rows, pictures in _batches(model, prompts, counts, capacity):
@@ -104,7 +104,7 @@ def decode_uncached(
     capacity: Capacity,
     tower: Tower | None = None,
 ) -> None:
-    """The same with a whole forward pass per token, for a model whose cache changes its answers."""
+    """Like `decode_plain`, but with a full forward pass per token, for a model whose cache changes its outputs."""
     language_model = causal_lm(model)
     for token_ids, rows, pictures in _batches(model, prompts, counts, capacity):
         for position in range(chooser.max_tokens):
@@ -117,7 +117,7 @@ def decode_uncached(
 
 @without_cudnn_attention()
 def _forward(language_model: Any, token_ids: Tensor, mask: Tensor, count: int, **options: Any) -> Any:
-    """With the logits of at least the last `count` positions."""
+    """The model's output, with the logits of at least the last `count` positions."""
     if "logits_to_keep" in inspect.signature(language_model.forward).parameters:
         options["logits_to_keep"] = count
     return language_model(input_ids=token_ids, attention_mask=mask, use_cache=False, **options)
@@ -126,13 +126,13 @@ def _forward(language_model: Any, token_ids: Tensor, mask: Tensor, count: int, *
 def _batches(
     model: nn.Module, prompts: Sequence[Group], counts: Sequence[int], capacity: Capacity
 ) -> Iterator[tuple[Tensor, Tensor, list[list[Image]]]]:
-    """The tokens, numbers and pictures of each prompt's rows, in as many parts as `capacity` needs."""
+    """Yield the token ids, row numbers and pictures of each prompt's rows, in batches that fit `capacity`."""
     device = causal_lm(model).device
     for group, numbers in zip(prompts, torch.arange(sum(counts), device=device).split(list(counts)), strict=True):
         if len(set(ranks_sharing(model).gather(bool(group.images)))) > 1:
             raise ValueError(
-                "On the plain path, a sharded model cannot generate for an image on one rank and a text on another. Set"
-                " TorchEngine's `ds3_gather_for_generation=True`."
+                "On the plain path, a sharded model cannot generate while one rank's prompt has an image and another"
+                " rank's has none. Set TorchEngine's `ds3_gather_for_generation=True`."
             )
         for rows in numbers.split(capacity.rows):
             pictures = [[image.picture for image in group.images]] * len(rows)
@@ -150,7 +150,7 @@ def _decode_group(language_model: Any, prompts: Tensor, rows: Tensor, chooser: C
         attention_mask=torch.ones_like(prompts),
         **images,
         generation_config=GenerationConfig(max_new_tokens=chooser.max_tokens, do_sample=False, use_cache=True),
-        synced_gpus=False,  # The chooser keeps the ranks of a sharded model together.
+        synced_gpus=False,  # The chooser keeps the ranks of a sharded model in step.
         logits_processor=LogitsProcessorList([allow_only_the_chosen]),
         stopping_criteria=StoppingCriteriaList([lambda *args, **kwargs: chooser.finished(rows)]),
     )

@@ -1,4 +1,4 @@
-"""The one door to the model: every pass goes through here, in eval mode and on the path that holds for it."""
+"""Runs every pass through the model, in eval mode and on the path (fast or plain) that was chosen for the model."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -31,8 +31,8 @@ class Policy:
     """Computes the log-probs of a causal LM, and decodes with it.
 
     Attributes:
-        is_long: Whether every pass takes LongRoPE's long frequencies.
-        tower: Set once a run has images.
+        is_long: Whether every pass uses LongRoPE's long frequencies.
+        tower: The vision tower, set once a run has images.
     """
 
     def __init__(self, model: nn.Module, *, fast_path: bool = True, gradient_checkpointing: bool = False) -> None:
@@ -44,30 +44,30 @@ class Policy:
         self._recomputes = gradient_checkpointing or already_on
         if self._recomputes and not repeated_layers(model):
             raise ValueError(
-                f"{type(causal_lm(model)).__name__} does not mark its layers, so they cannot be checkpointed."
-                " Set `gradient_checkpointing=False`."
+                f"{type(causal_lm(model)).__name__} does not declare which modules are its layers, so gradient"
+                " checkpointing cannot be used. Set `gradient_checkpointing=False`."
             )
 
     @cached_property
     def path(self) -> Path:
-        """Chosen on first use, when the model has its final device and precision."""
+        """The fast or the plain path. It is chosen on first use, when the model has its final device and precision."""
         with without_gradients():
             return self._one_pass(self.model, lambda: choose_path(self.model, self._wants_fast_path, self.tower))
 
     @cached_property
     def state_bytes(self) -> int:
-        """What the decoder keeps of one sequence in recurrent layers."""
+        """The size of the recurrent states that the decoder keeps for one sequence."""
         with without_gradients():
             return self._one_pass(self.model, lambda: state_bytes(self.model)) if self.path is FAST else 0
 
     @cached_property
     def can_continue(self) -> bool:
-        """Whether the decoder may take a `History`."""
+        """Whether the decoder can reuse earlier turns from a `History`."""
         with without_gradients():
             return self.path is FAST and self._one_pass(self.model, lambda: can_continue(self.model, self.tower))
 
     def expect_images(self, vision: Vision) -> None:
-        """The path is chosen again, with an image. Call it again if the tower may have been frozen or unfrozen."""
+        """Prepare for images, which the path must be checked with. Call it again if the tower is (un)frozen."""
         is_frozen = not any(parameter.requires_grad for parameter in tower_parameters(self.model))
         if self.tower is None:
             vars(self).pop("path", None)
@@ -77,7 +77,7 @@ class Policy:
             self._reference_tower = self.tower if is_frozen else Tower(vision, is_frozen=True)
 
     def unsharded(self, keep: Callable[[Tensor], Tensor] = lambda weight: weight) -> "Policy":
-        """This policy, or a copy if it is sharded, so that a rank can run it alone. Every rank must ask for it."""
+        """This policy or, if it is sharded, a gathered copy that a rank can run alone. Every rank must call this."""
         if not is_sharded(self.model):
             return self
         settled = self.path, self.state_bytes, self.is_long, self.tower
@@ -88,7 +88,7 @@ class Policy:
     def logprobs(
         self, groups: Sequence[Group], temperature: float, summarise: Summarise = None, routing: bool = False
     ) -> TokenLogprobs:
-        """The log-prob of every token that the model wrote, with gradients if they are on."""
+        """The log-prob of every token that the model wrote, with gradients if they are enabled."""
         self._check_can_see(groups)
         compute, groups = self.path.logprobs, [group.read_to_the_end() for group in groups] if routing else groups
         recomputes = self._recomputes and torch.is_grad_enabled()
@@ -98,7 +98,7 @@ class Policy:
             )
 
     def logprobs_under(self, reference: nn.Module, groups: Sequence[Group], temperature: float) -> TokenLogprobs:
-        """The same, without gradients, under another model of this architecture."""
+        """Like `logprobs`, but without gradients and under `reference`, a model of the same architecture."""
         compute = self.path.logprobs
         with evaluating(reference), without_gradients():
             return self._in_halves(
@@ -114,9 +114,9 @@ class Policy:
         graphs: Graphs | None = None,
         history: History | None = None,
     ) -> None:
-        """Run `counts[i]` completions of each `prompts[i]`, whose tokens `chooser` picks.
+        """Generate `counts[i]` completions of each `prompts[i]`, with `chooser` picking the tokens.
 
-        Only the fast path takes `graphs` and a `history`.
+        Only the fast path takes `graphs` and `history`.
         """
         self._check_can_see(prompts)
         decode = partial(decode_shared, graphs=graphs, history=history) if graphs or history else self.path.decode
@@ -130,14 +130,17 @@ class Policy:
     def _in_halves(
         self, model: nn.Module, groups: Sequence[Group], compute: Callable[[Sequence[Group]], TokenLogprobs]
     ) -> TokenLogprobs:
-        """In one pass, unless memory runs out. With gradients, parts would save nothing: `Passes` cuts those."""
+        """Run `compute` in one pass, or on each half of the completions if memory runs out.
+
+        A pass with gradients is not split here, because both halves would keep their activations. `Passes` splits it.
+        """
         count = sum(len(group.completions) for group in groups)
         try:
             return self._one_pass(model, lambda: compute(groups))
         except Exception as error:
             if not is_out_of_memory(error) or torch.is_grad_enabled() or count == 1 or is_sharded(model):
                 raise
-        warnings.warn("A pass without gradients ran out of memory, and is done in two halves.", stacklevel=1)
+        warnings.warn("A forward pass without gradients ran out of memory, so it is done in two halves.", stacklevel=1)
         first, second = (
             self._in_halves(model, part_of(groups, half), compute)
             for half in (range(count // 2), range(count // 2, count))

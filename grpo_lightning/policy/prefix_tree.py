@@ -1,4 +1,4 @@
-"""Sequences laid end to end, with every beginning that several of them share laid down once."""
+"""Lays sequences end to end in one row, with each shared prefix stored once."""
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -8,11 +8,11 @@ import numpy as np
 
 
 class Branch(NamedTuple):
-    """What one sequence adds to the row.
+    """The tokens that one sequence adds to the row.
 
     Attributes:
-        path: The place in the row of each token of the whole sequence.
-        own: The places of those that it adds, which are its last.
+        path: The index in the row of each token of the whole sequence.
+        own: The indices of the tokens that this sequence adds, which are its last tokens.
     """
 
     path: np.ndarray
@@ -24,15 +24,15 @@ class Branch(NamedTuple):
 
 
 class PrefixTree:
-    """In sorted order, each sequence adds the tokens after those that it shares with the one before.
+    """The sequences are sorted, and each adds the tokens that follow its common prefix with the previous sequence.
 
-    So the tree needs no notion of a preamble, a prompt, a completion or a turn, and serves all of them.
+    This covers shared system prompts, prompts and earlier turns alike, so the tree need not tell them apart.
 
     Attributes:
         token_ids: The row.
-        positions: Each token's position in the sequences that it is a part of.
-        paths: For each sequence, in the order given, the place in the row of each of its tokens.
-        branches: In the order of the row. A sequence that repeats another has none.
+        positions: Each token's position in the sequences that contain it.
+        paths: For each sequence, in the order given, the index in the row of each of its tokens.
+        branches: The branches, in the order of the row. A duplicate sequence adds no branch.
     """
 
     def __init__(self, sequences: Sequence[list[int]]) -> None:
@@ -53,7 +53,7 @@ class PrefixTree:
             previous = sequence
 
     def nodes(self) -> Iterator[tuple[range, int]]:
-        """Each stretch of the row in which nothing branches off, and the end of the tokens that follow from it."""
+        """Yield each stretch of the row without a fork, and the index at which the tokens that descend from it end."""
         for number, branch in enumerate(self.branches):
             start, stop, end = branch.own.start, branch.own.stop, branch.own.stop
             for later in islice(self.branches, number + 1, None):
@@ -67,7 +67,7 @@ class PrefixTree:
 
 
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:
-    """Of their common beginning. By halving, because Python compares slices far faster than it loops."""
+    """The length of the common prefix. A binary search, because Python compares slices far faster than it loops."""
     low, high = 0, min(len(first), len(second))
     while low < high:
         middle = (low + high + 1) // 2

@@ -15,10 +15,10 @@ PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 
 
 def load_processor(name: str, hub_options: Mapping[str, Any], trust: bool, options: Mapping[str, Any]) -> Any:
-    """`options` change its settings, such as `do_image_splitting`."""
+    """Load the processor of the model `name`. `options` override its settings, such as `do_image_splitting`."""
     with ExitStack() as stack:
         parts = {}
-        if not is_torchvision_available():  # Only the part for videos needs it, and no video is ever given.
+        if not is_torchvision_available():  # Only the video processor needs torchvision, and videos are never used.
             stack.enter_context(accepting_saved_settings())
             parts["video_processor"] = SavedSettings(_video_settings(name, hub_options))
         processor = AutoProcessor.from_pretrained(name, trust_remote_code=trust, **hub_options, **parts, **options)
@@ -28,12 +28,15 @@ def load_processor(name: str, hub_options: Mapping[str, Any], trust: bool, optio
     processor.tokenizer.init_kwargs.pop("video_processor", None)
     known = processor.image_processor.valid_kwargs.__annotations__
     if unknown := sorted(options.keys() - known.keys()):
-        raise ValueError(f"`processor_kwargs` has {unknown}, but {type(processor).__name__} takes only {sorted(known)}")
+        raise ValueError(
+            f"`processor_kwargs` has the unknown keys {unknown}, and {type(processor).__name__} takes only"
+            f" {sorted(known)}"
+        )
     return processor
 
 
 def _video_settings(name: str, hub_options: Mapping[str, Any]) -> dict[str, Any]:
-    """So that an export still has them."""
+    """The video processor's saved settings. They are kept so that an export includes them."""
 
     def read(filename: str) -> dict[str, Any]:
         path = cached_file(name, filename, **NONE_IF_MISSING, **hub_options)

@@ -1,7 +1,7 @@
 """Gradient checkpointing that recomputes a layer exactly as it first ran.
 
-transformers' own works only in train mode, where dropout is on, and recomputes with whatever attention is set when
-backward runs.
+The checkpointing in transformers works only in train mode, where dropout is on. It also recomputes with the attention
+implementation that is set during the backward pass, which may differ from that of the forward pass.
 """
 
 from collections.abc import Callable, Iterator

@@ -1,6 +1,6 @@
 """Layers that carry a state from token to token, such as convolutions, the delta rule and Mamba.
 
-The model's own code runs them. It is given the state to start from as a cache, and leaves the next one there.
+The model's own code runs these layers. It gets the starting state in a cache object, and writes the new state there.
 """
 
 import inspect
@@ -16,7 +16,7 @@ from grpo_lightning._common.models import causal_lm
 from grpo_lightning.distributed.ranks import Ranks
 from grpo_lightning.distributed.weights import ranks_sharing
 
-# By the attribute of transformers' cache that holds a tensor, and its number there. Each is [sequences, ...].
+# Each key is the name of an attribute of transformers' cache, and an index into it. Each tensor is [sequences, ...].
 State = dict[tuple[str, int], Tensor]
 
 CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
@@ -24,21 +24,21 @@ ATTENTION_KINDS = {"full_attention", "sliding_attention"}
 
 
 class Mixer:
-    """The part of such a layer that mixes tokens. All `ranks` must run it equally often."""
+    """The module of a recurrent layer that mixes tokens. All `ranks` must run it the same number of times."""
 
     def __init__(self, module: Any, number_of_states: int, ranks: Ranks) -> None:
         self.module, self._forward, self._number_of_states = module, module.forward, number_of_states
         self._argument, self.ranks = _cache_argument(module.forward), ranks
 
     def run(self, inputs: Tensor, state: State) -> tuple[Tensor, State]:
-        """Continue sequences by `inputs` [sequences, tokens, width]. With one token, `state` may change in place."""
+        """Run `inputs` [sequences, tokens, width] from `state`. With one token, `state` may be changed in place."""
         layer = _Layer(state, self._number_of_states)
         outputs = self._forward(inputs, **{self._argument: Cache(layers=[layer] * (self.module.layer_idx + 1))})
         return outputs, layer.state
 
 
 def recurrent_layers(config: Any) -> dict[int, Any]:
-    """The cache that transformers would give each, by the layer's number."""
+    """The cache layer that transformers would create for each recurrent layer, by layer index."""
     if set(getattr(config, "layer_types", None) or ()) <= ATTENTION_KINDS:
         return {}
     layers = enumerate(DynamicCache(config=config).layers)
@@ -46,7 +46,7 @@ def recurrent_layers(config: Any) -> dict[int, Any]:
 
 
 def find_mixers(model: nn.Module) -> list[Mixer]:
-    """The innermost modules that know the number of a recurrent layer, take a cache and hold a convolution."""
+    """The innermost modules that have a recurrent layer's `layer_idx`, take a cache and contain a convolution."""
     trunk = causal_lm(model).get_decoder()
     if not (layers := recurrent_layers(trunk.config)):
         return []
@@ -68,7 +68,7 @@ def _cache_argument(forward: Callable[..., Any]) -> str:
 
 
 class _Layer(LinearAttentionLayer):
-    """transformers' own overwrites a state, which backward still needs. This one replaces it."""
+    """A cache layer that replaces its state. The base class overwrites it, but the backward pass still needs it."""
 
     def __init__(self, state: State, number_of_states: int) -> None:
         super().__init__(number_of_states=number_of_states)
@@ -93,7 +93,7 @@ class _Layer(LinearAttentionLayer):
 
     @override
     def increase_count(self, state_idx: int) -> None:
-        """The count is a tensor on the host, which a CUDA graph cannot hold."""
+        """Do nothing: the count is a tensor on the host, which a CUDA graph cannot update."""
 
     def _set(self, kind: str, number: int, tensor: Tensor) -> None:
         self.state[kind, number] = getattr(self, kind)[number] = tensor

@@ -1,4 +1,4 @@
-"""What the routers of a mixture of experts decided."""
+"""Router statistics for the load-balancing loss of a mixture of experts."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,15 +12,15 @@ EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 def balance_coefficient(config: Any, wanted: float | None) -> float:
-    """The weight of the load-balancing loss: `wanted`, or else the model's own, which a dense model lacks."""
+    """The weight of the load-balancing loss: `wanted` if it is given, or else the config's. 0 for a dense model."""
     config = config.get_text_config()
     # Some families have one config for their dense and their sparse models.
     is_dense = not getattr(config, "is_moe", True) or any((getattr(config, name, 2) or 0) < 2 for name in EXPERT_COUNTS)
     can_balance = hasattr(config, "output_router_logits") and hasattr(config, "num_experts_per_tok") and not is_dense
     if wanted and not can_balance:
         raise ValueError(
-            f"`router_aux_loss_coef` is for a mixture of experts that reports its routers' logits, and"
-            f" {config.model_type} is none. Leave it out."
+            "`router_aux_loss_coef` is for a mixture of experts that reports its routers' logits, and this"
+            f" {config.model_type} model does not report any. Leave the option out."
         )
     own = getattr(config, "router_aux_loss_coef", None) if can_balance else None
     return (own or 0.0) if wanted is None else wanted
@@ -29,10 +29,12 @@ def balance_coefficient(config: Any, wanted: float | None) -> float:
 def routing_totals(model: nn.Module, router_logits: Sequence[Tensor] | None, counts: Tensor) -> Tensor:
     """[2, experts]: how often each expert was chosen, and the sum of its probability, over all layers and tokens.
 
-    Each token counts `counts` [tokens] times. Only the probabilities have a gradient.
+    `counts` [tokens] says how many times each token is counted. Only the probabilities have a gradient.
     """
     if not router_logits:
-        raise ValueError("The model reported no router logits. Set `router_aux_loss_coef=0`.")
+        raise ValueError(
+            "The model reported no router logits, which the load-balancing loss needs. Set `router_aux_loss_coef=0`."
+        )
     chosen = causal_lm(model).config.get_text_config().num_experts_per_tok
     totals = []
     for logits in router_logits:

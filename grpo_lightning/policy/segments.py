@@ -1,4 +1,4 @@
-"""A packed row as a recurrent layer takes it: a preamble, then each prompt, then each completion from its state."""
+"""Splits a packed row for a recurrent layer: first the prompts' shared preamble, then prompts, then completions."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -15,39 +15,41 @@ from grpo_lightning.policy.recurrent import Mixer, State
 
 # A shorter preamble is computed again for each prompt, which is cheaper than one more call.
 FEWEST_PREAMBLE_TOKENS = 32
-# A single token takes the kernels for decoding, which have no backward pass.
+# For a single token, the layers use their decoding kernels, which have no backward pass.
 FEWEST_TOKENS = 2
-# Completions are padded to the longest of their batch, unless they have less than this share of its length.
+# Completions are padded to the longest in their batch. A completion below this share of that length starts a new batch.
 SHORTEST_SHARE = 2 / 3
-# The scans work in chunks of about this size, so less padding saves nothing.
+# The recurrent kernels work in chunks of about this many tokens, so padding up to this length costs nothing.
 FREE_PADDING = 64
 
 
 class Batch(NamedTuple):
-    """One call of a layer: the place in the row of each token [segments, tokens], and each segment's parent."""
+    """One call of a layer: each token's index in the row [segments, tokens], and the state each segment starts from."""
 
     places: Tensor
     parents: Tensor
 
 
 class Segments:
-    """Padding would enter a segment's last state, so only completions are padded, and prompts go by their length.
+    """The calls that a recurrent layer makes for one row. Each segment starts from its parent's last state.
+
+    Padding would change a segment's last state. So only completions are padded, and prompts are batched by length.
 
     Args:
-        paths: For each sequence, the place in the row of each of its tokens.
-        prompt_lengths: How many of those are its prompt.
-        device: Where the row is.
-        ranks: Those that must all call the layer equally often.
+        paths: For each sequence, the index in the row of each of its tokens.
+        prompt_lengths: For each sequence, how many of those tokens are its prompt.
+        device: The device of the row.
+        ranks: The ranks that must all call the layer the same number of times.
 
     Attributes:
-        prompt_numbers: For each sequence, where its prompt is among the states that `run` returns.
+        prompt_numbers: For each sequence, the index of its prompt in the states that `run` returns.
     """
 
     def __init__(
         self, paths: Sequence[np.ndarray], prompt_lengths: Sequence[int], device: torch.device, ranks: Ranks
     ) -> None:
         pairs = list(zip(paths, prompt_lengths, strict=True))
-        # A token's place tells all the tokens before it, so a last place stands for a whole prompt or completion.
+        # In a prefix tree, the index of a last token identifies the whole prompt or completion.
         prompts = sorted({path[length - 1]: path[:length].tolist() for path, length in pairs}.values(), key=len)
         numbers = {prompt[-1]: number for number, prompt in enumerate(prompts)}
         self.prompt_numbers = [numbers[path[length - 1]] for path, length in pairs]
@@ -76,14 +78,14 @@ class Segments:
             ]
             for level in zip(places, levels, strict=True)
         )
-        # Padding repeats a place, and only its first output is the token's own.
+        # Padding repeats a token's index, and only the first output for that index is the real one.
         computed = np.concatenate([own.flatten() for level in places for own in level])
         self._sources = to_device(np.unique(computed, return_index=True)[1], device)
 
     def run(self, mixer: Mixer, inputs: Tensor, before: State) -> tuple[Tensor, State]:
         """The layer's outputs for the row [1, tokens, width], and its state after each prompt.
 
-        `before` is its state before each sequence's first token in the row. It is empty if they begin there.
+        `before` is the state before each sequence's first token in the row. It is empty if the row has whole sequences.
         """
         outputs = []
 

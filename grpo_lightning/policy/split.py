@@ -1,4 +1,4 @@
-"""A causal LM taken apart into its trunk and its output head."""
+"""Splits a causal LM into its trunk (the embeddings and layers) and its output head."""
 
 from functools import partial
 from typing import Any
@@ -26,7 +26,7 @@ class SplitModel:
         return self.run_trunk(token_ids, positions, layout, **options).last_hidden_state.flatten(0, 1)
 
     def run_trunk(self, token_ids: Tensor, positions: Tensor, layout: Layout, **options: Any) -> Any:
-        """With the features of images among the `options`, it goes through the class that puts them in their places."""
+        """Run the trunk. If `options` hold image features, run the multimodal base model, which inserts them."""
 
         def mix(mixer: Mixer, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             return layout.mix(mixer, hidden_states)
@@ -34,7 +34,7 @@ class SplitModel:
         trunk, implementation = self._trunk, IMPLEMENTATION
         if "mm_encoder_outputs" in options:
             trunk, implementation = self._model.base_model, WITH_MASKS
-            # With no mask, transformers would take the row for several sequences, and change its rules to fit.
+            # With no mask, transformers would detect packed sequences, and change its mask function.
             options["attention_mask"] = torch.ones_like(token_ids)
         with (
             attention_implementation(self._trunk.config, implementation),
@@ -46,10 +46,10 @@ class SplitModel:
         return output
 
     def logits(self, states: Tensor) -> Tensor:
-        """The logits [tokens, vocabulary] of some of the states.
+        """The logits [tokens, vocabulary] for the given hidden states.
 
-        The model's own forward runs with the trunk's answer filled in. So whatever the architecture does around its
-        head (a scale, a soft cap) and whatever PEFT has put on it apply, with no list of architectures here.
+        This runs the model's own forward, with the trunk replaced by a function that returns `states`. So any scale,
+        soft cap or adapter on the head applies, without code for each architecture.
         """
         output = self._output_type(last_hidden_state=states[None])
         unread_ids = torch.zeros(1, len(states), dtype=torch.long, device=states.device)

@@ -1,4 +1,4 @@
-"""Between text and token ids: prompts going in, and what ends a completion."""
+"""Tokenizes prompts, and finds the tokens that end a completion."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from grpo_lightning._common.messages import Prompt
 from grpo_lightning._common.models import causal_lm
 from grpo_lightning.policy.chat_template import MARK, ChatTemplate
 
-# Whether a token begins with a space, or ends a character, can depend on those before it.
+# A token's text can depend on this many earlier tokens: for its leading space, or for a character of several bytes.
 DECODING_CONTEXT = 4
 
 
@@ -33,7 +33,7 @@ def lacks_bos(tokenizer: Any, text: str) -> bool:
 def tokens_up_to(
     tokenizer: Any, texts: Sequence[str], token_ids: Sequence[int], before: Sequence[int] = ()
 ) -> int | None:
-    """How many of `token_ids`, which follow `before`, it takes to spell one of `texts`. None if they spell none."""
+    """The fewest of `token_ids` whose text contains one of `texts`, or None. `before` holds the preceding tokens."""
 
     def decode(count: int) -> str:
         return tokenizer.decode([*before[-DECODING_CONTEXT:], *token_ids[:count]], clean_up_tokenization_spaces=False)
@@ -48,7 +48,7 @@ def tokens_up_to(
 
 
 def stop_token_ids(model: nn.Module, template: ChatTemplate, chat: bool) -> frozenset[int]:
-    """Every token that the model, the tokenizer or, in a chat, the template ends an answer with."""
+    """The ids that end a completion: the model's and the tokenizer's EOS and, in a chat, the end-of-turn token."""
     declared = causal_lm(model).generation_config.eos_token_id
     token_ids = [*(declared if isinstance(declared, list | tuple) else [declared]), template.tokenizer.eos_token_id]
     if chat:

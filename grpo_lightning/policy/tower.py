@@ -1,4 +1,4 @@
-"""The vision tower on the fast path: it sees each image once a pass, and only once at all if it is frozen."""
+"""Runs the vision tower on the fast path: once per image in each pass, or once per image in all if it is frozen."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,25 +18,25 @@ from grpo_lightning.policy.attention import Unsupported
 from grpo_lightning.policy.types import Group, PromptImage
 from grpo_lightning.policy.vision import SMALL_IMAGE, Vision
 
-# Keeps a rank with fewer images than the others running its part of a sharded tower.
+# A dummy image for a rank that has fewer images than the others, because all ranks must run a sharded tower together.
 IDLE_PICTURE = PIL.Image.new("RGB", SMALL_IMAGE, "red")
-# The language model reads none of these, and they are far larger than what it does read.
+# Outputs of the tower to discard. The language model does not read them, and they are far larger than the features.
 INNER_STATES = ("last_hidden_state", "hidden_states", "attentions")
 
 
 class Features(NamedTuple):
-    """One image's. `grid` is what the model needs to know of it to give its tokens their positions."""
+    """One image's features. `grid` holds the image's layout, from which the model computes its tokens' positions."""
 
     output: Any
     grid: dict[str, Tensor]
 
 
 class Seen(NamedTuple):
-    """The images of one pass.
+    """The features of the images of one pass.
 
     Attributes:
-        features: By digest.
-        zero: If the tower trains, a zero that depends on all of it, so that it has a gradient on every rank.
+        features: Each image's features, by the image's digest.
+        zero: If the tower is trained, a zero that depends on all of its weights, so that every rank gets gradients.
     """
 
     model: Any
@@ -45,13 +45,13 @@ class Seen(NamedTuple):
     zero: Tensor | None
 
     def inputs(self, token_ids: Tensor, images: Sequence[PromptImage]) -> dict[str, Any]:
-        """What the model takes beside `token_ids`, which hold `images` in that order."""
+        """The model's extra inputs for `token_ids`, which contain `images` in that order."""
         outputs = [self.features[image.digest].output for image in images]
         features = {"image": type(outputs[0])(**_joined(outputs))} if outputs else {}
         return {"mm_encoder_outputs": features, **self.vision.token_types(token_ids)}
 
     def positions(self, group: Group) -> Tensor | None:
-        """Those of the prompt, [axes, tokens], if the model gives an image's tokens a row and a column."""
+        """The prompt's positions, [axes, tokens], if the model numbers an image's tokens by row and column."""
         grids = [self.features[image.digest].grid for image in group.images]
         if not grids or not grids[0]:
             return None
@@ -61,7 +61,7 @@ class Seen(NamedTuple):
 
     @contextmanager
     def reaching_the_tower(self) -> Iterator[None]:
-        """The zero goes into the embeddings, as features do, so that backward takes the same way on every rank."""
+        """Add `zero` to the embeddings, where features enter too, so that all ranks run backward in the same order."""
         if (zero := self.zero) is None:
             yield
             return
@@ -70,9 +70,9 @@ class Seen(NamedTuple):
 
 
 class Tower:
-    """A frozen tower's features are kept as long as their picture, which belongs to one rollout's rows.
+    """Computes image features. A frozen tower's features are cached while their picture exists: for one rollout.
 
-    A reference has a `Tower` of its own, unless the policy's is frozen and so gives the same features.
+    The reference model has a separate `Tower`, unless the policy's tower is frozen and so gives the same features.
     """
 
     def __init__(self, vision: Vision, is_frozen: bool) -> None:
@@ -82,7 +82,7 @@ class Tower:
         return type(self), (self.vision, self.is_frozen)
 
     def see(self, model: nn.Module, groups: Sequence[Group]) -> Seen:
-        """Every rank of a sharded model must ask."""
+        """The features of all images in `groups`. With a sharded model, every rank must call this."""
         if "mm_encoder_outputs" not in inspect.signature(causal_lm(model).base_model.forward).parameters:
             raise Unsupported("it cannot be given an image's features in place of its pixels")
         images = [image for group in groups for image in group.images]
@@ -107,7 +107,7 @@ class Tower:
 
 
 def on_model(pixels: Mapping[str, Tensor], model: Any) -> dict[str, Tensor]:
-    """On its device, and in its precision."""
+    """Move `pixels` to the model's device, and cast those that are floats to the model's dtype."""
     return {
         name: to_device(x, model.device, model.dtype if x.is_floating_point() else None) for name, x in pixels.items()
     }
@@ -118,7 +118,7 @@ def _taken_by(function: Callable[..., Any], inputs: Mapping[str, Tensor]) -> dic
 
 
 def _joined(parts: Sequence[Any]) -> Any:
-    """Several images' tensors as one image's, however they are nested."""
+    """Concatenate the tensors of several images, keeping any nesting in lists and dicts."""
     if isinstance(parts[0], Tensor):
         return torch.cat(list(parts))
     if isinstance(parts[0], Mapping):

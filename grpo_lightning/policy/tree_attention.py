@@ -15,16 +15,16 @@ from grpo_lightning.policy.attention import Attention
 from grpo_lightning.policy.partial_attention import Block, BlockAttention, has_cpu_kernel
 from grpo_lightning.policy.prefix_tree import PrefixTree
 
-# The CPU kernel computes whole tiles, hidden or not, so smaller blocks waste less on the causal diagonal.
+# The CPU kernel computes whole tiles even where they are masked, so smaller blocks waste less on the causal diagonal.
 CPU_BLOCK_KEYS = 256
 # The fused kernels want a head's size to be a multiple of this.
 HEAD_MULTIPLE = 8
 
 
 class TreeAttention:
-    """Each token attends to those before it in its own sequence. The negative tokens of `tree` are those of images.
+    """Each token attends to the earlier tokens of its own sequence. Negative ids in `tree` mark image tokens.
 
-    `is_new` marks the tokens that have a query, if not all do. Those must be the last of their branch.
+    If only some tokens have a query, `is_new` marks them. They must be the last tokens of their branch.
     """
 
     def __init__(self, tree: PrefixTree, device: torch.device, is_new: np.ndarray | None = None) -> None:
@@ -49,7 +49,7 @@ class TreeAttention:
         keys, values = (tensor.index_select(2, self._paths).split(self._lengths[1], dim=2) for tensor in (key, value))
         branches = enumerate(zip(query.split(self._lengths[0], dim=2), keys, values, strict=True))
         outputs = [self._attend_in_branch(number, *tensors, how) for number, tensors in branches]
-        # Joined token by token, which is the order in memory that the model wants back.
+        # Concatenate in [tokens, heads] order, the memory layout that the model expects.
         return torch.cat([output.transpose(1, 2) for output in outputs], dim=1).transpose(1, 2)
 
     @cached_property
@@ -78,7 +78,7 @@ class TreeAttention:
 
     @cached_property
     def _images(self) -> np.ndarray:
-        """For each token, a number that it shares with the rest of its image, or 0 in a text."""
+        """For each token, the number of its image, or 0 for a text token."""
         is_image = np.array(self._tree.token_ids) < 0
         return np.cumsum(is_image & ~np.r_[False, is_image[:-1]]) * is_image
 
@@ -91,7 +91,7 @@ class TreeAttention:
         if how.sinks is not None:
             query, key, value = _with_sinks(query, key, value, how.sinks / how.scale)
         if query.is_cuda:
-            # The fused kernel that takes fp32 and old GPUs needs a key head per query head.
+            # The fused kernel for fp32 and for old GPUs needs one key head per query head.
             key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
 
         mask: Tensor | None
@@ -108,9 +108,9 @@ class TreeAttention:
         )[..., :size]
 
     def _mask(self, query: Tensor, keys: int, window: int | None, with_image: int | None, has_sinks: bool) -> Tensor:
-        """An additive mask, made once so that all layers keep the same one for backward.
+        """An additive mask. It is cached, so that all layers save the same tensor for the backward pass.
 
-        `with_image` is the number of the branch, if it has an image whose tokens all see each other.
+        `with_image` is the index of the branch, if the branch has an image with two-way attention.
         """
         queries = query.shape[2]
         if (kind := (queries, keys, window, with_image, has_sinks)) not in self._masks:
@@ -126,7 +126,7 @@ class TreeAttention:
 
 
 def _with_sinks(query: Tensor, key: Tensor, value: Tensor, products: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """One more key, whose product with every query of a head is that head's among `products`, and whose value is 0."""
+    """Add a sink: one more key, whose value is 0 and whose product with each query of head h is `products[h]`."""
     size, column = query.shape[3], products.to(query.dtype).view(1, -1, 1, 1).expand(*query.shape[:3], 1)
     key, value = (F.pad(tensor, (0, HEAD_MULTIPLE, 0, 1)) for tensor in (key, value))
     key[:, :, -1, size] = 1

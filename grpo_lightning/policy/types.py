@@ -1,4 +1,4 @@
-"""What the fast and the plain path both take and give."""
+"""The inputs and outputs that the fast and the plain path have in common."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
@@ -8,12 +8,12 @@ from typing import NamedTuple, Protocol
 from PIL.Image import Image
 from torch import Tensor
 
-# Takes whole distributions, [tokens, vocabulary] log-probs, to one number a token. With none, that number is 0.
+# Reduces log-probs [tokens, vocabulary] to one number per token, the "summary". With None, every summary is 0.
 Summarise = Callable[[Tensor], Tensor] | None
 
 
 class PromptImage(NamedTuple):
-    """An image, a positive number that only equal ones share, and the places of the tokens that take its features."""
+    """An image in a prompt: the picture, a positive hash of it, and the indices of the tokens for its features."""
 
     picture: Image
     digest: int
@@ -22,11 +22,11 @@ class PromptImage(NamedTuple):
 
 @dataclass(frozen=True)
 class Group:
-    """A prompt and completions of it, as token ids.
+    """A prompt and its completions, as token ids.
 
     Attributes:
-        observations: For each completion, the places of the tokens that the model read and did not write.
-        images: Those of the prompt, in order.
+        observations: For each completion, the indices of the tokens that the model did not write, such as tool results.
+        images: The prompt's images, in order.
     """
 
     prompt: list[int]
@@ -36,7 +36,7 @@ class Group:
 
     @property
     def keys(self) -> list[int]:
-        """The prompt, with a negative number for each image's tokens. Only equal keys may be computed once."""
+        """The prompt with each image's tokens replaced by its negative digest, so different images share no prefix."""
         keys = list(self.prompt) if self.images else self.prompt
         for image in self.images:
             for place in image.places:
@@ -52,14 +52,17 @@ class Group:
         return replace(self, completions=completions, observations=[self.observations[at] for at in members])
 
     def read_to_the_end(self) -> "Group":
-        """The same log-probs from a pass that also takes each completion's last token, which predicts nothing."""
+        """The group with a dummy observation after each completion, so that a pass also reads each last token.
+
+        The log-probs stay the same.
+        """
         observations = self.observations or [()] * len(self.completions)
         ends = [[*places, len(tokens)] for places, tokens in zip(observations, self.completions, strict=True)]
         return replace(self, completions=[[*completion, 0] for completion in self.completions], observations=ends)
 
 
 def part_of(groups: Sequence[Group], members: range) -> list[Group]:
-    """With only those completions, which are numbered through all the groups."""
+    """The groups with only the completions in `members`, which are numbered across all groups."""
     starts = accumulate((len(group.completions) for group in groups), initial=0)
     parts = (
         group.select([at for at in range(len(group.completions)) if start + at in members])
@@ -73,7 +76,7 @@ class TokenLogprobs(NamedTuple):
 
     Attributes:
         hidden_states: In a pass with gradients, the last layer's state from which each token was predicted.
-        routing: For a mixture of experts, on request: see `routing_totals`.
+        routing: The result of `routing_totals`, if it was requested for a mixture of experts.
     """
 
     logprobs: Tensor
@@ -84,12 +87,12 @@ class TokenLogprobs(NamedTuple):
 
 
 class Capacity(NamedTuple):
-    """What a decoder may hold at once.
+    """How many rows and prompts a decoder may hold at once.
 
     Attributes:
-        prompts_per_pass: How many prompts it computes together.
-        copies_weights: Whether there is room for a copy of the weights that decodes faster.
-        slot_length: The tokens to set aside for each prompt, if that is more than the longest has.
+        prompts_per_pass: How many prompts one prefill pass computes.
+        copies_weights: Whether there is memory for a copy of the weights that decodes faster.
+        slot_length: The tokens to reserve for each prompt, if that is more than the longest prompt has.
     """
 
     rows: int
@@ -100,7 +103,7 @@ class Capacity(NamedTuple):
 
 
 class Chooser(Protocol):
-    """Picks the tokens while a decoder runs the model. Rows number the completions of all prompts in order."""
+    """Picks the tokens while a decoder runs the model. A row is a completion's index, counted across all prompts."""
 
     max_tokens: int
 

@@ -1,4 +1,4 @@
-"""Between images and a prompt's tokens, through the model's processor."""
+"""Converts between images and their tokens in a prompt, with the model's processor."""
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
@@ -13,17 +13,17 @@ from grpo_lightning.policy.types import PromptImage
 
 Size = tuple[int, int]
 
-# So many sizes are measured whatever their rows' lengths. Each takes as long as preparing an image does.
+# The tokens of this many image sizes are counted exactly before estimates are used. Each count processes one image.
 MEASURED_SIZES = 64
 SMALL_IMAGE = 64, 64
 PER_TOKEN_INPUTS = ("token_type_ids", "mm_token_type_ids")
 
 
 class Expansion(NamedTuple):
-    """What the processor puts in a placeholder's place: tokens, and any space before and after them.
+    """What the processor replaces an image's placeholder with: tokens, and any whitespace before and after them.
 
     Attributes:
-        features: Which of `token_ids` the model replaces with the image's features.
+        features: The indices in `token_ids` that the model fills with the image's features.
     """
 
     before: str
@@ -33,13 +33,13 @@ class Expansion(NamedTuple):
 
 
 class Vision:
-    """The chat template writes one placeholder for an image, which becomes as many tokens as the image's size needs.
+    """Expands the chat template's one placeholder for each image into as many tokens as the image's size needs.
 
     Attributes:
         options: The user's options for the processor.
-        placeholder: The id that the template writes.
-        feature_token: The id that stands for one of an image's features.
-        reserved_tokens: All that stand for media. A completion with one of them could not be run again.
+        placeholder: The token id that the template writes for an image.
+        feature_token: The token id that the model replaces with one of an image's features.
+        reserved_tokens: All token ids for images, video and audio. The model cannot score a completion that has one.
     """
 
     def __init__(self, processor: Any, config: Any, options: Mapping[str, Any]) -> None:
@@ -56,17 +56,17 @@ class Vision:
         self._types_name = next((name for name in PER_TOKEN_INPUTS if name in inputs), None)
         if self.expand(self._encode(text), sizes) != inputs["input_ids"][0].tolist():
             raise ValueError(
-                f"{type(processor).__name__} gives an image other tokens in a text than alone, which is not supported."
-                " Use another model, or other `processor_kwargs`"
+                f"{type(processor).__name__} tokenizes an image differently inside a text than alone, which is not"
+                " supported. Use another model, or other `processor_kwargs`"
             )
 
     def expand(self, token_ids: list[int], sizes: Sequence[Size]) -> list[int]:
-        """A prompt's ids as the processor gives them, from those with one placeholder for each image."""
+        """Replace each image's placeholder in `token_ids` with the tokens that the processor gives for its size."""
         places = [place for place, token in enumerate(token_ids) if token == self.placeholder]
         if len(places) > len(sizes):
             raise ValueError(
-                f'its text holds {self._text}, which stands for an image. Remove it, and use the part {{"type":'
-                ' "image"} to say where an image goes'
+                f"its text holds {self._text}, which is the model's placeholder for an image. Remove the placeholder,"
+                f' and use the content part {{"type": "image"}} to say where an image goes'
             )
         if len(places) < len(sizes):
             raise ValueError(
@@ -85,7 +85,7 @@ class Vision:
         return self._replaced(token_ids, spans, tokens, expansions, str.removeprefix, str.removesuffix)
 
     def spans(self, token_ids: list[int], sizes: Sequence[Size]) -> list[range]:
-        """Where the images' tokens are. Those that truncation has taken from the start have no span."""
+        """The range of each image's tokens. Images that truncation removed from the prompt's start are left out."""
         places = [place for place, token in enumerate(token_ids) if token == self.feature_token]
         spans: list[range] = []
         for expansion in map(self._expansion, reversed(sizes)):
@@ -97,13 +97,13 @@ class Vision:
                 break
         if places:
             raise ValueError(
-                "A prompt's image tokens do not fit its row's images. If your `generate` changes the images, do so in"
-                " `prompts.rows` before it calls `super().generate`."
+                "A prompt's image tokens do not match the images in its row. If your `generate` changes the images,"
+                " change them in `prompts.rows` before calling `super().generate`."
             )
         return spans
 
     def locate(self, token_ids: list[int], pictures: Sequence[Image]) -> tuple[PromptImage, ...]:
-        """The images that an expanded prompt holds."""
+        """Find the pictures' tokens in an expanded prompt."""
         spans = self.spans(token_ids, [picture.size for picture in pictures])
         return tuple(
             PromptImage(picture, _digest(picture), [span[at] for at in self._expansion(picture.size).features])
@@ -111,19 +111,19 @@ class Vision:
         )
 
     def most_tokens(self, size: Size) -> int | None:
-        """A generous bound that needs no measuring, once enough sizes have been measured."""
+        """A generous estimate of the most tokens for an image of this size. None until enough sizes were measured."""
         if len(self._expansions) < MEASURED_SIZES:
             return None
         growth = max(1, size[0] * size[1] / max(width * height for width, height in self._expansions))
         return int(2 * growth * max(len(one.token_ids) for one in self._expansions.values()))
 
     def pixels(self, pictures: Sequence[Sequence[Image]]) -> dict[str, Tensor]:
-        """What the model takes for the images of some sequences, beside their tokens."""
+        """The model's image inputs, such as `pixel_values`, given one list of pictures for each sequence."""
         inputs = self._process([self._text * len(own) for own in pictures], [list(own) for own in pictures])
         return {name: x for name, x in inputs.items() if name not in ("input_ids", "attention_mask", *PER_TOKEN_INPUTS)}
 
     def token_types(self, token_ids: Tensor) -> dict[str, Tensor]:
-        """For a model that wants to be told which tokens are images."""
+        """The token type ids that mark image tokens, if the model takes them."""
         return {self._types_name: (token_ids == self.feature_token).long()} if self._types_name else {}
 
     def _expansion(self, size: Size) -> Expansion:
@@ -145,7 +145,7 @@ class Vision:
         at_start: Callable[[str, str], str],
         at_end: Callable[[str, str], str],
     ) -> list[int]:
-        """The space around an image may share a token with the text's own, so it is edited as text."""
+        """Replace each span. Whitespace next to a span is edited as text, because it can merge with the prompt's."""
         starts, stops = [0, *(span.stop for span in spans)], [*(span.start for span in spans), len(token_ids)]
         firsts, lasts = ["", *(one.after for one in expansions)], [*(one.before for one in expansions), ""]
         result: list[int] = []

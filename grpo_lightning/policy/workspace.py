@@ -1,4 +1,4 @@
-"""Memory that is given back between two generations, and usually returns at the same address."""
+"""GPU memory that is freed between two generations, and is usually allocated again at the same address."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,21 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# cuBLAS takes its fastest kernels only for tensors that start at such a multiple.
+# cuBLAS uses its fastest kernels only for tensors whose address is a multiple of this.
 ALIGNMENT = 256
 # For the gaps that alignment leaves, and for small tables.
 SPARE_BYTES = 2**20
 
 
 class Workspace:
-    """Hands out parts of one block. While it is closed, it hands out ordinary tensors.
+    """Allocates tensors inside one large block. While it is closed, it allocates ordinary tensors.
 
-    A CUDA graph holds addresses. torch's allocator keeps a freed block for the next request that fits it best, so one
-    large block comes back where it was, as hundreds of separate tensors would not. Nothing relies on that: a graph is
-    captured again whenever an address has changed.
+    A CUDA graph is tied to its tensors' addresses. torch's allocator reuses a freed block for the request that fits it
+    best, so one large block returns at its old address, while hundreds of separate tensors would not. This only saves
+    time: a graph is captured again whenever an address has changed.
 
     Attributes:
-        addresses: Those of the tensors that it has handed out since it was opened.
+        addresses: The addresses of the tensors that were allocated since the workspace was opened.
     """
 
     def __init__(self) -> None:
@@ -35,11 +35,14 @@ class Workspace:
 
     @contextmanager
     def opened(self, expected_bytes: int, device: torch.device) -> Iterator[None]:
-        """Its tensors must not be touched afterwards. If they need more than expected, the next block is that large."""
+        """Allocate the block, and free it on exit, after which its tensors must not be used.
+
+        If the tensors need more than `expected_bytes`, the next block is made large enough for them.
+        """
         size, block = max(expected_bytes + SPARE_BYTES, self._used), self._block
         if block is None or len(block) < size or block.device != device:
             block = self._block = torch.empty(size, dtype=torch.uint8, device=device)
-            self._has_storage = bool(block.data_ptr())  # A tensor subclass may have none of its own.
+            self._has_storage = bool(block.data_ptr())  # A tensor subclass may have no storage.
         elif self._has_storage:
             block.untyped_storage().resize_(len(block))
         self._is_open, self._used, self.addresses = True, 0, []

@@ -1,1 +1,1 @@
-"""A model's weights on their way to an inference engine. VLLMWeightSync sends them, and the vLLM engines receive."""
+"""Prepares a model's weights for an inference engine. `VLLMWeightSync` sends them, and the vLLM engines load them."""

@@ -27,7 +27,7 @@ MERGE_INSTEAD = (
 )
 # The values that vLLM's `max_lora_rank` may take.
 RANK_LIMITS = (8, 16, 32, 64, 128, 256, 320, 512)
-# vLLM's loaders for these no longer find a weight once its layer takes an adapter, so their base could not be sent.
+# For these models, vLLM cannot reload the base weights while LoRA is on. So their adapter is always merged.
 NO_PUSH_UNDER_LORA = ("granitemoehybrid", "gpt_oss")
 
 
@@ -38,11 +38,11 @@ class Adapter:
 
     @property
     def kinds(self) -> list[str]:
-        """Of its layers. Those of one kind differ only in their numbers, such as `model.layers.*.mlp.up_proj`."""
+        """The kinds of adapted layer: their names with `*` for each number, such as `model.layers.*.mlp.up_proj`."""
         return sorted(set(map(_kind, self.weights)))
 
     def exaggerated(self, kind: str) -> "Adapter":
-        """One with the same names that must visibly change the model's answers, through one kind of layer alone."""
+        """A test adapter, with large random weights in one kind of layer and zeros in all other layers."""
         generator = torch.Generator().manual_seed(0)
 
         def noise(weight: Tensor) -> Tensor:
@@ -63,10 +63,10 @@ def _kind(weight: str) -> str:
 
 
 class AdapterReader:
-    """Finds the adapter's weights once: walking a model takes longer than sending them.
+    """Reads a model's adapter for vLLM. It finds the weights once, because that takes longer than sending them.
 
-    vLLM adapts only the language model, so layers in a tower are left out. The others are named as in the base's
-    checkpoint, which is what vLLM translates from, whichever class has loaded it here.
+    vLLM adapts only the language model, so layers in a tower are left out. The remaining layers get their names in the
+    base model's checkpoint, because vLLM expects those names whichever class the trainer has loaded.
     """
 
     def __init__(self, model: Any) -> None:
@@ -91,34 +91,37 @@ class AdapterReader:
         self._config |= {"rank_pattern": ranks, "alpha_pattern": alphas, "target_modules": sorted(targets)}
 
     def check_spares_tower(self, ranks: Ranks) -> None:
-        """For a run with images. A frozen layer whose second factor is 0 does nothing. Every rank must ask."""
+        """Raise if the adapter changes the vision tower, in a run with images. Every rank must call this.
+
+        A frozen LoRA layer whose B matrix is 0 changes nothing, and is allowed.
+        """
         if not self._in_vision_tower:
             return
         factors = self._in_vision_tower.items()
         if acting := ranks.join([name for name, up in factors if up.requires_grad or held_values(up).any()]):
             raise ValueError(
-                f"The adapter changes the vision tower, as in `{acting[0]}`, and vLLM would apply it only to the"
-                f" language model. {MERGE_INSTEAD}"
+                f"The adapter changes the vision tower, as in `{acting[0]}`, but vLLM applies adapters only"
+                f" to the language model. {MERGE_INSTEAD}"
             )
 
     def read(self, dtype: torch.dtype) -> Adapter:
-        """On the CPU. Every rank must ask for it."""
-        # With copies, because one factor may go under two names, and safetensors refuses that.
+        """The adapter's current weights, on the CPU. Every rank must call this."""
+        # Copy each tensor, because one may be saved under two names and safetensors refuses shared storage.
         weights = {name: gather(weight, "cpu").to(dtype, copy=True) for name, weight in self._factors.items()}
         return Adapter(self._config, weights)
 
 
 def _gives_values_too(model: nn.Module, layer: str) -> bool:
-    """Some of Gemma 4's layers use their keys' projection for the values. vLLM keeps a copy of it for those."""
+    """Whether this is a Gemma 4 `k_proj` that also computes the values. vLLM holds a copy of it as `v_proj`."""
     parent, _, name = layer.rpartition(".")
     has_no_values = name == "k_proj" and getattr(causal_lm(model).get_submodule(parent), "v_proj", None) is None
     return has_no_values and getattr(causal_lm(model).config.get_text_config(), "attention_k_eq_v", False)
 
 
 def adapter_rank_limit(model: nn.Module) -> int | None:
-    """The `max_lora_rank` at which vLLM can apply the model's adapter, or None if it has to be merged.
+    """The `max_lora_rank` at which vLLM can apply the model's adapter, or None if the adapter has to be merged.
 
-    That takes one plain LoRA, on linear layers other than the head, which is all that is trained.
+    vLLM can apply a single plain LoRA on linear layers other than the head, if no other weight is trained.
     """
     if not isinstance(model, PeftModel) or len(model.peft_config) > 1:
         return None
@@ -143,18 +146,18 @@ def adapter_rank_limit(model: nn.Module) -> int | None:
 
 
 def check_quantized_base(model: nn.Module) -> None:
-    """A quantized base is never sent, so vLLM has to arrive at the same one, and apply the adapter itself."""
+    """Check that vLLM can reproduce a quantized base, which is never sent, and can apply the adapter to it."""
     if not (options := quantization_of(model)):
         return
     if adapter_rank_limit(model) is None:
         raise ValueError(
-            "On a quantized base, vLLM needs a plain LoRA on linear layers: no DoRA, `modules_to_save`, biases, head or"
-            " embeddings. Use one, or TorchEngine."
+            "On a quantized base, vLLM needs a plain LoRA on linear layers: no DoRA, `modules_to_save`, biases, head"
+            " or embeddings. Change the adapter, or use TorchEngine."
         )
     was_saved_quantized = getattr(getattr(causal_lm(model), "hf_quantizer", None), "pre_quantized", False)
     scheme = options.get("bnb_4bit_quant_type"), options.get("bnb_4bit_use_double_quant")
     if not was_saved_quantized and (scheme != ("nf4", True) or options.get("llm_int8_skip_modules")):
         raise ValueError(
             'vLLM quantizes every layer with `bnb_4bit_quant_type="nf4"` and `bnb_4bit_use_double_quant=True`. Give'
-            " `quantization_config` the same, or start from a model that was saved quantized."
+            " `quantization_config` the same values, or start from a model that was saved quantized."
         )

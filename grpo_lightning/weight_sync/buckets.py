@@ -24,13 +24,13 @@ from grpo_lightning.distributed.weights import gather, held_values, is_sharded, 
 Bucket = list[tuple[str, Tensor]]
 
 LAYER = re.compile(r"^.*?\.\d+\.")
-# vLLM keeps these one level deeper, as their published checkpoints do. Those that transformers 5 has made do not.
+# vLLM and the published checkpoints put these towers under `vision_model.`. Checkpoints from transformers 5 do not.
 NESTED_TOWERS = ("siglip_vision_model", "clip_vision_model")
 FLAT_TOWER = re.compile(r"^(model\.)?vision_tower\.(?!vision_model\.)")
 
 
 class Buckets:
-    """Each pass over it streams the weights anew."""
+    """An iterable of buckets that can be repeated. Each iteration streams the weights again."""
 
     def __init__(self, start: Callable[[], Iterator[Bucket]]) -> None:
         self._start = start
@@ -50,7 +50,7 @@ def adapted_modules(model: nn.Module) -> dict[str, Any]:
 
 
 def keeps_head_tied(model: nn.Module) -> bool:
-    """An adapter on either of two tied weights parts them."""
+    """Whether the head and the embeddings share one weight. An adapter on either of them unties them."""
     base = causal_lm(model)
     ends = (base.get_input_embeddings(), base.get_output_embeddings())
     is_adapted = any(module in ends for module in adapted_modules(model).values())
@@ -58,10 +58,10 @@ def keeps_head_tied(model: nn.Module) -> bool:
 
 
 def check_finite(trained: Mapping[str, nn.Parameter], dtype: torch.dtype, ranks: Ranks) -> None:
-    """Before anything is sent, so that the engine keeps its last good weights. Every rank must ask."""
+    """Raise if a trained weight is not finite in `dtype`, before any is sent. Every rank must call this."""
     extremes = {name: shard.aminmax() for name, weight in trained.items() if (shard := held_values(weight)).numel()}
     ends = [end for pair in extremes.values() for end in pair]
-    # Read back together, because a GPU is waited for at each read.
+    # Read all results at once, because each read waits for the GPU.
     fits = (torch.stack(ends).view(-1, 2).float().abs() <= torch.finfo(dtype).max).all(1).tolist() if ends else []
     broken = [name for name, does_fit in zip(extremes, fits, strict=True) if not does_fit]
     if broken := ranks.join(broken):
@@ -74,15 +74,15 @@ def check_finite(trained: Mapping[str, nn.Parameter], dtype: torch.dtype, ranks:
 def stream(
     model: nn.Module, *, merge: bool, with_head: bool, dtype: torch.dtype, limit: int, without: Collection[str] = ()
 ) -> Iterator[Bucket]:
-    """Buckets of at most `limit` bytes, or of one larger tensor. Each is emptied when the next is asked for.
+    """Yield buckets of at most `limit` bytes, or of one larger tensor. A bucket is emptied when the next is requested.
 
     Args:
         model: A transformers model or a PeftModel, sharded or not.
-        merge: Merge the adapter in. Otherwise leave it out.
-        with_head: Send the head even if it is the embedding matrix.
-        dtype: What to cast the weights to.
-        limit: The size of a bucket.
-        without: The modules to leave out, each by the start of its weights' names.
+        merge: Whether to merge the adapter into the weights. Otherwise the adapter is left out.
+        with_head: Whether to send the head even if it is tied to the embeddings.
+        dtype: The dtype to cast the weights to.
+        limit: The size of a bucket, in bytes.
+        without: The name prefixes of the modules to leave out.
     """
     fsdp.reshard(model)
     base = causal_lm(model)
@@ -104,7 +104,7 @@ def stream(
 
 
 def checkpoint_name(model: nn.Module, layer: str, shape: tuple[int, int]) -> str:
-    """Where a checkpoint has a linear layer, unless it has it only in parts or as part of another."""
+    """A linear layer's name in the checkpoint, or its own name if the checkpoint stores it split or fused."""
     stored = dict(_in_checkpoint_format(causal_lm(model), [(f"{layer}.weight", torch.empty(shape, device="meta"))]))
     names = [name.removesuffix(".weight") for name in stored]
     return names[0] if len(names) == 1 and names[0].rpartition(".")[2] == layer.rpartition(".")[2] else layer
@@ -148,7 +148,7 @@ def _unadapted(module: Any) -> nn.Module:
 
 
 def _merged(module: Any) -> nn.Module:
-    """PEFT's own merge, in a copy of this one layer."""
+    """A copy of this layer with its adapter merged by PEFT."""
     layer = unsharded_copy(module)
     with without_gradients(), torch.autocast(next(layer.parameters()).device.type, enabled=False):
         if hasattr(layer, "unload_and_optionally_merge_module"):
@@ -158,14 +158,14 @@ def _merged(module: Any) -> nn.Module:
 
 
 def _in_checkpoint_format(base: Any, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-    """transformers renames and fuses some weights as it loads them, experts for one, and vLLM expects the originals."""
+    """Undo the renaming and fusing that transformers does at loading (of experts, say). vLLM expects the originals."""
     conversions = conversions_at_loading(base)
     if conversions is None:
         conversions = get_model_conversion_mapping(base, add_legacy=False)
     if not conversions:
         yield from weights
         return
-    # One stored tensor can come from several of a layer's.
+    # A checkpoint's tensor may be built from several weights of one layer, which must then be converted together.
     joins = any(isinstance(entry, WeightConverter) and len(entry.target_patterns) > 1 for entry in conversions)
     for _, related in groupby(
         weights, key=lambda item: layer[0] if joins and (layer := LAYER.match(item[0])) else item[0]

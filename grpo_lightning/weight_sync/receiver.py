@@ -1,4 +1,4 @@
-"""What an engine with weights of its own offers to whoever keeps them current."""
+"""The interface through which `VLLMWeightSync` updates an engine that holds its own copy of the weights."""
 
 import time
 from abc import ABC, abstractmethod
@@ -15,17 +15,17 @@ from grpo_lightning.weight_sync.towers import MODALITIES
 
 
 class WeightReceiver(ABC):
-    """Every rank calls every method, in the same order.
+    """An engine that receives pushed weights. Every rank calls every method, in the same order.
 
     Attributes:
-        is_stale: Whether it needs a push before it next generates.
-        takes_adapter: Whether it applies the model's adapter itself. If not, it needs merged weights.
-        has_base: Whether it has been sent the weights that the adapter belongs on. A model's name does not prove them.
-        ties_head: Whether its output head is its embedding matrix.
-        modalities: Those for which it has a tower, if the model has one. The other towers are not sent.
-        reads_images: Whether this run gives it any.
-        dtype: That of its weights.
-        seconds_receiving: The time that all pushes so far have taken.
+        is_stale: Whether the engine needs a push before it next generates.
+        takes_adapter: Whether the engine applies the model's adapter itself. If not, it needs merged weights.
+        has_base: Whether the base weights have been pushed. An equal model name does not prove equal weights.
+        ties_head: Whether the engine's output head is tied to its embeddings.
+        modalities: The modalities for which the engine has a tower. The model's other towers are not sent.
+        reads_images: Whether this run gives the engine images.
+        dtype: The dtype of the engine's weights.
+        seconds_receiving: The total time of all pushes so far.
     """
 
     is_stale = True
@@ -36,7 +36,7 @@ class WeightReceiver(ABC):
     _push_if_stale: Callable[[], None] | None = None
 
     def __deepcopy__(self, memo: object) -> Self:
-        """It stands for a running vLLM, which a copy of the LightningModule shares."""
+        """Return the same object, so that a copy of the LightningModule shares the running vLLM."""
         return self
 
     def subscribe(self, push_if_stale: Callable[[], None] | None) -> None:
@@ -55,11 +55,11 @@ class WeightReceiver(ABC):
 
     @abstractmethod
     def start(self, model: nn.Module, dtype: torch.dtype, ranks: Ranks) -> None:
-        """Get ready for the weights of `model`, which computes in `dtype`, and set the attributes."""
+        """Prepare to receive the weights of `model`, which computes in `dtype`, and set the attributes above."""
 
     @abstractmethod
     def load_weights(self, stream: Buckets) -> None:
-        """Replace all weights. Producing a bucket can need every rank, so all must stream them alike."""
+        """Replace all weights. Every rank must iterate over all of `stream`, because it gathers sharded weights."""
 
     @abstractmethod
     def load_adapter(self, adapter: Adapter) -> None:
@@ -67,7 +67,7 @@ class WeightReceiver(ABC):
 
     @abstractmethod
     def reset_prefix_cache(self) -> None:
-        """Forget what was computed with the old weights."""
+        """Clear the keys and values that were cached with the old weights."""
 
     def stop(self) -> None:  # noqa: B027 (optional)
-        """The Trainer has finished or failed. Only this rank is known to be here."""
+        """Clean up after the Trainer has finished or failed. Other ranks may not call this, so use no collectives."""

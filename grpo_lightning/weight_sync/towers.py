@@ -1,4 +1,4 @@
-"""The parts of a model that no text goes through. vLLM builds only those that it will be given input for."""
+"""Finds a model's vision and audio towers. vLLM builds only the towers for the kinds of input that it accepts."""
 
 from torch import nn
 
@@ -8,7 +8,7 @@ MODALITIES = frozenset({"image", "audio"})
 
 
 def towers(model: nn.Module) -> dict[str, str]:
-    """What each tower or projector reads, by the start of its weights' names in the plain model."""
+    """The modality ("image" or "audio") of each tower or projector, by its name prefix in the model without PEFT."""
     base = causal_lm(model)
     if not any(getattr(base.config, f"{kind}_config", None) for kind in ("vision", "audio")):
         return {}

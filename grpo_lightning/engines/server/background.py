@@ -1,4 +1,4 @@
-"""Work beside the training thread."""
+"""Runs work on a background thread."""
 
 import threading
 from collections.abc import Callable
@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 def in_background(work: Callable[[], T]) -> Future[T]:
-    """On a daemon thread. An executor's would keep a failed run from exiting while it waits for the server."""
+    """Run `work` on a daemon thread. An executor's thread that waits for the server would block a failed run's exit."""
     future: Future[T] = Future()
 
     def run() -> None:

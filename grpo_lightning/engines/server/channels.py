@@ -41,7 +41,7 @@ class BroadcastChannel:
         self._group = self._together(join, "/init_weight_transfer_engine", {"init_info": rendezvous})
 
     def send(self, buckets: Iterable[Bucket]) -> None:
-        # A trainer that crashed may have left an update open. An invalid request is the only thing that aborts one.
+        # A crashed trainer may have left an update open. The only way to abort that update is an invalid request.
         try:
             self._client.post("/start_weight_update")
         except ServerError:
@@ -66,11 +66,11 @@ class BroadcastChannel:
         try:
             self._together(broadcast, "/update_weights", {"update_info": manifest})
         except ServerError:
-            self.close()  # At once: a broadcast that waits for a dead server blocks every later wait for the GPU.
+            self.close()  # Close at once: a broadcast that waits for a dead server would block every later GPU sync.
             raise
 
     def _together(self, work: Callable[[], T], route: str, body: dict[str, Any]) -> T:
-        """Our half and the server's must be under way at once, and either can wait forever if the other fails."""
+        """Run `work` and the server's `route` at the same time, with a timeout: either can hang if the other fails."""
         ours, theirs = in_background(work), in_background(lambda: self._client.post(route, body))
         halves: list[Future[Any]] = [ours, theirs]
         wait(halves, return_when=FIRST_COMPLETED)
@@ -89,7 +89,7 @@ class BroadcastChannel:
 
 
 class FolderChannel:
-    """A file per bucket, in a folder that the server can read."""
+    """Sends weights as one file per bucket, in a folder that the server can read."""
 
     def __init__(self, client: Client, folder: Path) -> None:
         self._client, self._folder = client, folder
@@ -111,7 +111,7 @@ class FolderChannel:
 
 
 def _address_facing(url: str, port: int) -> tuple[str, int]:
-    """This machine's address as the server sees it, and `port` or, for 0, a free one."""
+    """The trainer's address as the server sees it, and `port`, or a free port if `port` is 0."""
     parts = urlsplit(url)
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as route:
         route.connect((parts.hostname, parts.port or 80))  # Only looks the route up: nothing is sent.

@@ -1,4 +1,4 @@
-"""HTTP to a vLLM server, with failures sorted into those that may pass and those that will not."""
+"""An HTTP client for a vLLM server, which tells temporary failures from permanent failures."""
 
 import asyncio
 import json
@@ -15,7 +15,7 @@ from grpo_lightning.engines.server.background import in_background
 # Below the usual limit of 1,024 open files.
 MOST_CONNECTIONS = 512
 HEALTH_SECONDS = 5
-# Both take token ids. The second takes images too, but a server has it only with `--enable-scale-out`.
+# Both routes take token ids. The second takes images too, but exists only with `--enable-scale-out`.
 TEXT_ROUTE, IMAGES_ROUTE = "/v1/completions", "/inference/v1/generate"
 
 
@@ -34,7 +34,7 @@ class Client:
 
     @classmethod
     def of(cls, url: str, api_key: Any, request_timeout: float) -> "Client":
-        """From a user's options. The key may be a text, a `SecretStr`, or None for that in VLLM_API_KEY."""
+        """Build a client from the user's options. `api_key` is a string, a `SecretStr`, or None for VLLM_API_KEY."""
         parts = urlsplit(url)
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.username:
             raise ValueError("`url` must look like http://127.0.0.1:8000. A key goes in VLLM_API_KEY, not in the URL.")
@@ -48,7 +48,7 @@ class Client:
         return self._run("POST", route, [body], timeout)[0]
 
     def post_all(self, route: str, bodies: Sequence[dict[str, Any]]) -> list[Any]:
-        """All at once, so that the server can batch them."""
+        """Post all bodies concurrently, so that the server can batch them."""
         return self._run("POST", route, bodies)
 
     def wait_until_up(self, seconds: float) -> None:
@@ -68,7 +68,7 @@ class Client:
     def _run(self, method: str, route: str, bodies: Sequence[Any], timeout: float | None = None) -> list[Any]:
         seconds = timeout or self._request_timeout
         try:
-            # On a thread of its own, because a notebook's already has an event loop.
+            # Use a separate thread, because a notebook's main thread already runs an event loop.
             answers = in_background(lambda: asyncio.run(self._send(method, route, bodies, seconds))).result()
         except TimeoutError:
             raise ServerUnavailable(
@@ -100,14 +100,18 @@ class Client:
                 return text
         problem = f"{self.url}{route} answered {status}: {self._redacted(text)[:400]!r}."
         if status == 403 and "--enable-scale-out" in text:
-            raise ServerError(f"{self.url} was started without `--enable-scale-out`, whose route takes images.")
+            raise ServerError(
+                f"{self.url} was started without `--enable-scale-out`, whose route takes images. Prompts with images"
+                " need that flag."
+            )
         if status in (401, 403):
-            raise ServerError(f"{self.url} refused the API key. Set VLLM_API_KEY, or `api_key`, to the server's.")
+            raise ServerError(f"{self.url} refused the API key. Set VLLM_API_KEY, or `api_key`, to the server's key.")
         if status == 404 and route not in (TEXT_ROUTE, IMAGES_ROUTE):
             raise ServerError(
-                f"{self.url} has no {route}, so it is no vLLM server with the routes that update weights."
+                f"{self.url} has no route {route}. Either it is not vLLM, or it was started without the routes that"
+                " update weights."
             )
-        # A server whose engine has died answers 500 until it exits. One that has restarted has no adapter: 404.
+        # A server whose engine has died answers 500 until it exits. A restarted server has no adapter, and answers 404.
         if status in (404, 429, 502, 503, 504) or (status == 500 and (route == "/health" or not self._is_healthy())):
             raise ServerUnavailable(problem)
         raise ServerError(problem)

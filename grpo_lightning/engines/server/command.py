@@ -45,7 +45,7 @@ class ServeOptions:
     def command(
         self, policy: nn.Module, dtype: torch.dtype, on_gpus: bool, processor_kwargs: Mapping[str, Any] | None = None
     ) -> Command:
-        """Only the policy's structure is read, so it may have no weights."""
+        """The command that serves `policy`. Only its structure is read, so its weights need not be loaded."""
         base = causal_lm(policy)
         rank_limit = None if "--no-enable-lora" in self.serve_args else adapter_rank_limit(policy)
         if rank_limit and on_gpus:
@@ -77,7 +77,7 @@ class ServeOptions:
             environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
             flags += ["--enable-lora", "--max-lora-rank", str(rank_limit)]
         if getattr(base.config, "tie_word_embeddings", False) and not keeps_head_tied(policy):
-            # The checkpoint has no head of its own to load, so the first push brings everything.
+            # The checkpoint has no separate head to load, so start with dummy weights and let the first push send all.
             options |= {"--hf-overrides": json.dumps({"tie_word_embeddings": False}), "--load-format": "dummy"}
         valued = [str(part) for option in options.items() if option[1] is not None for part in option]
         name = self.model or base.name_or_path or "MODEL"

@@ -1,4 +1,4 @@
-"""An engine that talks to a stock `vllm serve`, and outlasts its restarts."""
+"""An engine that talks to an unmodified `vllm serve`, and reconnects when the server restarts."""
 
 import logging
 from collections import deque
@@ -37,21 +37,34 @@ ATTEMPTS = 3
 
 
 class VLLMServerEngine(Engine, WeightReceiver):
-    """Generates on a vLLM server, which `grpo-lightning serve` starts. Only the first rank talks to it.
+    """Generates on a separate vLLM server, which has its own GPUs.
+
+    Start the server with `grpo-lightning serve`, on the same config as the run. Only the first rank talks to the
+    server. `GRPOModule` keeps the server's weights up to date. In another LightningModule, add the `VLLMWeightSync`
+    callback for that.
+
+    ```python
+    engine = VLLMServerEngine("http://127.0.0.1:8000", overlap=True)
+    module = GRPOModule("Qwen/Qwen2.5-7B-Instruct", rewards=[my_reward], engine=engine)
+    ```
 
     Args:
         url: The server's address.
-        overlap: Generate the next rollout while training on this one. It is then one step stale.
-        api_key: The server's key. Defaults to VLLM_API_KEY. It is never logged or saved.
-        model: The name that the server has for the model, if that is not the policy's.
-        shared_folder: A folder that both sides see, for adapters. Not needed if the server is on this machine.
-        timeout: Seconds to wait for the server to come up, at the start and after a failure.
-        request_timeout: Seconds that one generation or one request of a push may take.
-        group_port: The port on this machine through which whole weights travel. 0 takes a free one.
-        devices: For `serve`: the server's GPUs, by default the last that does not train. Several share the model.
-        gpu_memory_utilization: For `serve`: the share of each GPU that it takes.
-        max_model_len: For `serve`: the most tokens in a prompt and its completion. Defaults to the model's limit.
-        serve_args: For `serve`: more arguments of `vllm serve`.
+        overlap: Generate the next rollout while the current rollout is trained on. Each rollout then comes from weights
+            that are one optimizer step old.
+        api_key: The server's API key. The default is the variable VLLM_API_KEY. The key is never logged or saved.
+        model: The server's name for the model, if it differs from the policy's name.
+        shared_folder: A folder that the trainer and the server can both reach, through which adapters are sent. It is
+            not needed if `url` is a loopback address, such as 127.0.0.1.
+        timeout: How many seconds to wait for the server to come up, at the start and after a failure.
+        request_timeout: How many seconds one generation, or one request of a weight update, may take.
+        group_port: The port on the trainer's machine through which whole weights are sent. 0 picks a free port.
+        devices: For `serve`: the server's GPUs. The default is the last GPU that does not train. With several GPUs, the
+            server uses tensor parallelism.
+        gpu_memory_utilization: For `serve`: the fraction of each GPU's memory that the server takes.
+        max_model_len: For `serve`: the most tokens in a prompt and its completion together. The default is the model's
+            limit.
+        serve_args: For `serve`: extra command-line arguments for `vllm serve`.
     """
 
     is_the_policy = False
@@ -75,7 +88,10 @@ class VLLMServerEngine(Engine, WeightReceiver):
         require_number("timeout", timeout, minimum=0)
         require_number("request_timeout", request_timeout, above=0)
         if any(argument.replace("_", "-").startswith("--api-key") for argument in serve_args or ()):
-            raise ValueError("`serve_args` are printed and saved. Give the key as VLLM_API_KEY or `api_key` instead.")
+            raise ValueError(
+                "`serve_args` are printed and saved, so they must not hold the API key. Give the key as VLLM_API_KEY"
+                " or `api_key` instead."
+            )
         self._client = Client.of(url, api_key, request_timeout)
         url, self._api_key = self._client.url, self._client.api_key
         self._serving = ServeOptions(url, model, devices, gpu_memory_utilization, max_model_len, serve_args or [])
@@ -127,7 +143,7 @@ class VLLMServerEngine(Engine, WeightReceiver):
         self, requests: Sequence[Request], sampling: Sampling, stop_ids: frozenset[int]
     ) -> Callable[[], list[Completion]]:
         if self._push_if_stale is None:
-            self.refresh()  # Which explains what is missing.
+            self.refresh()  # Raises an error that says to add VLLMWeightSync.
         ending = Ending(stop_ids, sampling, self.tokenizer)
         shares = self._ranks.gather(list(requests))
         everything = [request for share in shares for request in share]
@@ -146,7 +162,7 @@ class VLLMServerEngine(Engine, WeightReceiver):
 
         def collect() -> list[Completion]:
             connection, job = launched
-            if connection != self._connections:  # Reconnecting has aborted it.
+            if connection != self._connections:  # Reconnecting has aborted the job, so start it again.
                 _, job = launch()
             return self._on_first_rank(lambda: job.result())
 
@@ -168,7 +184,8 @@ class VLLMServerEngine(Engine, WeightReceiver):
             try:
                 self._session.load_weights(buckets)
             except ServerError:
-                deque(buckets, maxlen=0)  # The other ranks are still gathering them.
+                # Consume the rest of the stream, because the other ranks are still gathering weights.
+                deque(buckets, maxlen=0)
                 raise
 
         if self._ranks.rank:
@@ -183,7 +200,7 @@ class VLLMServerEngine(Engine, WeightReceiver):
     def reset_prefix_cache(self) -> None:
         self._on_first_rank(lambda: self._session.reset_prefix_cache())
 
-    # Staying connected. All ranks learn of a failure, because all take part in the push that follows it.
+    # Staying connected. Every rank must learn of a failure, because all ranks take part in the push that follows.
 
     def _retrying(self, work: Callable[[], T]) -> T:
         for attempt in range(1, ATTEMPTS + 1):
@@ -219,7 +236,7 @@ class VLLMServerEngine(Engine, WeightReceiver):
         self.modalities, self.is_stale = abilities.modalities, True
 
     def _on_first_rank(self, work: Callable[[], T]) -> T:
-        """Give every rank the result of `work`, or its ServerError."""
+        """Run `work` on the first rank, and give every rank its result or raise its ServerError."""
         result: Any = None
         if self._ranks.rank == 0:
             try:

@@ -12,7 +12,7 @@ from grpo_lightning.engines.server.groups import GlooGroup
 
 
 class Extension:
-    """Naming this in `--worker-extension-cls` makes each worker import the module."""
+    """An empty class. Naming it in `--worker-extension-cls` makes each worker import and register this backend."""
 
 
 @dataclass
@@ -43,7 +43,7 @@ class GlooBackend(WeightTransferEngine):
         start_reload(self.model)
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
-        """Without the base class's wait for an accelerator."""
+        """Receive the weights. The base class also waits for an accelerator, which a CPU server does not have."""
         self.receive_weights(self.parse_update_info(update_info))
 
     def receive_weights(self, update_info: Manifest) -> None:

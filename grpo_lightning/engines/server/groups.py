@@ -18,10 +18,10 @@ class Group(Protocol):
 
 
 class GlooGroup:
-    """For CPUs. Both ends use this class."""
+    """The group for CPUs. The trainer and the server both use this class."""
 
     def __init__(self, host: str, port: int, rank: int, size: int) -> None:
-        # Left to itself, the store would listen on every interface.
+        # Bind the socket here, because by default the store would listen on every interface.
         listener = socket.create_server((host, port)).detach() if rank == 0 else None
         store = dist.TCPStore(host, port, size, rank == 0, TIMEOUT, master_listen_fd=listener, use_libuv=False)
         self._group: Any = dist.ProcessGroupGloo(store, rank, size, TIMEOUT)
@@ -39,7 +39,7 @@ class NCCLGroup:
     def __init__(self, host: str, port: int, size: int, device: torch.device) -> None:
         from vllm.distributed.weight_transfer.nccl_common import stateless_init_process_group
 
-        # A stream of its own, which only the sending thread waits for.
+        # A separate stream, so that only the sending thread waits for the transfer.
         self._device, self._stream = device, torch.cuda.Stream(device)
         with torch.cuda.device(device):
             self._communicator = stateless_init_process_group(host, port, 0, size, device.index)

@@ -13,12 +13,12 @@ from grpo_lightning.engines.server.client import ServerError
 
 log = logging.getLogger(__name__)
 
-# A server reports every variable whose name starts with CUDA, and nothing else that identifies its GPUs.
+# `serve` lists its GPUs' UUIDs here. A server reports its variables that start with CUDA, but no other GPU identity.
 UUIDS_VARIABLE = "CUDA_UUIDS_FOR_GRPO_LIGHTNING"
 
 
 class GPU(NamedTuple):
-    """`name` is what CUDA_VISIBLE_DEVICES calls it, which means something only on its `host`."""
+    """A GPU. `name` is its entry in CUDA_VISIBLE_DEVICES, which is meaningful only on its `host`."""
 
     uuid: str
     name: str
@@ -35,13 +35,16 @@ def visible_name(index: int) -> str:
 
 
 def server_devices(given: Sequence[int] | None, training: Iterable[int] = ()) -> list[int]:
-    """Those `given`. By default the last GPU that does not train, or else the last of all."""
+    """The server's GPUs: `given`, or else the last GPU that does not train, or else the last GPU."""
     everything = range(torch.cuda.device_count())
     return list(given or [max(set(everything) - set(training) or everything)])
 
 
 def check_apart(gpus: Sequence[GPU], server_info: Mapping[str, Any], is_local: bool, uses_nccl: bool) -> None:
-    """`gpus` are those of the trainer's ranks. A number proves nothing, because each container counts from 0."""
+    """Raise or warn if the server runs on one of the trainer's `gpus`.
+
+    Only an equal UUID is proof. An equal index gets a warning, because each container numbers its GPUs from 0.
+    """
     variables = dict(re.findall(r"^(\w+)=(.*)$", server_info.get("system_env", {}).get("env_vars") or "", re.MULTILINE))
     listed = variables.get(UUIDS_VARIABLE) or variables.get("CUDA_VISIBLE_DEVICES") or ""
     size = server_info["vllm_config"]["parallel_config"]["world_size"]
@@ -52,9 +55,9 @@ def check_apart(gpus: Sequence[GPU], server_info: Mapping[str, Any], is_local: b
         return
     problem = (
         f"The server {'runs' if certain else 'seems to run'} on GPU {gpus[shared[0]].name}, on which rank {shared[0]}"
-        " trains. NCCL cannot send weights within one GPU, and a server takes most of its memory. Leave that GPU out"
-        " of the Trainer's `devices`, which by default are all of them, or generate on the GPUs that train, with"
-        " VLLMEngine."
+        " trains. NCCL cannot send weights within one GPU, and the server takes most of that GPU's memory. Leave the"
+        " GPU out of the Trainer's `devices` (the default is all GPUs), or use VLLMEngine to generate on the GPUs"
+        " that train."
     )
     if certain and uses_nccl:
         raise SharedGPUError(problem)
@@ -62,4 +65,4 @@ def check_apart(gpus: Sequence[GPU], server_info: Mapping[str, Any], is_local: b
 
 
 class SharedGPUError(ServerError):
-    """Starting the server again would not help."""
+    """The server and the trainer share a GPU. This is reported without the advice to start the server again."""

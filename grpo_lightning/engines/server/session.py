@@ -1,4 +1,4 @@
-"""One connection to one running server, which only the first rank holds. A restart needs a new one."""
+"""The first rank's connection to a running server. After the server restarts, a new session is needed."""
 
 import ipaddress
 import json
@@ -33,7 +33,7 @@ from grpo_lightning.weight_sync.buckets import Bucket, keeps_head_tied
 
 log = logging.getLogger(__name__)
 
-# For calls that a healthy server answers at once.
+# The timeout for calls that a healthy server answers at once.
 HANDSHAKE_SECONDS = 120
 
 
@@ -50,7 +50,7 @@ class Abilities:
 
 
 class Session:
-    """Refuses a server that could not sample from `policy`, and claims one that can."""
+    """Checks that the server can sample from `policy`, and then marks the server as belonging to this run."""
 
     def __init__(
         self, client: Client, policy: nn.Module, name: str | None, folder: Path | None, port: int, gpus: Sequence[GPU]
@@ -61,7 +61,7 @@ class Session:
             info = client.get("/server_info?config_format=json")
             self._config, self._base_name = info["vllm_config"], card["id"]
         except (LookupError, TypeError):
-            raise ServerError(f"What answers at {client.url} is no vLLM server.") from None
+            raise ServerError(f"Something answers at {client.url}, but it is no vLLM server. Check `url`.") from None
         self._backend = (self._config["weight_transfer_config"] or {}).get("backend")
         # A quantized base is never sent, so only its adapter travels, through files.
         uses_nccl = self._backend == "nccl" and bool(gpus) and not quantization_of(policy)
@@ -69,7 +69,8 @@ class Session:
             check_apart(gpus, info, _is_local(client.url), uses_nccl)
         if uses_nccl and find_spec("vllm") is None:
             raise ServerError(
-                "The trainer sends weights with vLLM's NCCL code. Install it here too: `pip install vllm`."
+                "The trainer sends weights with vLLM's NCCL code, so the trainer's machine needs vLLM too. Install it"
+                " with `pip install vllm`."
             )
         self._check_model(policy, name or causal_lm(policy).name_or_path, card)
 
@@ -97,13 +98,13 @@ class Session:
         except ValueError as error:
             raise ServerError(str(error)) from None
         if self.abilities.ties_head and not keeps_head_tied(policy):
-            raise ServerError("The server ties its head to its embeddings, and the adapter trains them apart.")
+            raise ServerError("The server ties its head to its embeddings, but the adapter trains the two separately.")
         if (method := quantization_of(policy).get("quant_method")) and model_config["quantization"] != method:
-            raise ServerError(f"The policy's base is quantized with {method}, and the server's is not.")
+            raise ServerError(f"The policy's base model is quantized with {method}, but the server's model is not.")
         if not method and "mxfp4" in str(model_config["quantization"]):
             raise ServerError(
-                "The server's experts are in MXFP4, so it cannot take the policy's. Save the dequantized model with"
-                " `save_pretrained`, and give that folder as `model`."
+                "The server's experts are quantized in MXFP4, so it cannot load the policy's weights. Save the"
+                " dequantized model with `save_pretrained`, and give that folder as `model`."
             )
         if model_config["logprobs_mode"].endswith("logits"):
             raise ServerError("The server returns logits, not log-probs.")
@@ -114,18 +115,19 @@ class Session:
             raise ServerError("The server's log-probs ignore the temperature.")
 
     def expect_images(self, vision: Vision, settings: Mapping[str, Any]) -> None:
-        """`settings` are those of the processor that the model's files do not hold."""
+        """Check that the server processes images as the trainer does. `settings` override the saved processor's."""
         if not self._limit_per_prompt("image"):
-            raise ServerError("The prompts have images, and the server takes none.")
+            raise ServerError("The prompts have images, but the server accepts only text.")
         served = self._config["model_config"]["multimodal_config"]["mm_processor_kwargs"] or {}
         own = images.settings_of(vision.processor.image_processor) | json.loads(json.dumps(settings))
         names = {*settings, *served} & vision.processor.image_processor.valid_kwargs.__annotations__.keys()
         if other := sorted(name for name in names if served.get(name) != own.get(name)):
             raise ServerError(
-                f"The server's processor has other values of {other} than the trainer's, so it would see other images."
+                f"The server's processor has other values of {other} than the trainer's, so the two would see"
+                " different images."
             )
         self._vision = vision
-        self._probe()  # It may lack the route.
+        self._probe()  # Fails early if the server lacks the route for images.
 
     def check_is_current(self) -> None:
         if self._server_version() != self._version:
@@ -167,7 +169,7 @@ class Session:
         self._client.post("/pause")
         self._channel.send(buckets)
         if self._vision is not None:
-            self._client.post("/reset_encoder_cache")  # It holds what the old tower made of each image.
+            self._client.post("/reset_encoder_cache")  # That cache holds image features from the old weights.
         self._client.post("/resume")
 
     def load_adapter(self, adapter: Adapter) -> None:
@@ -189,7 +191,7 @@ class Session:
             self._folder.cleanup()
 
     def _claim(self) -> None:
-        """Leave a mark that a restart or another trainer would remove, and end whatever a crashed one left running."""
+        """Set a weight version that a restart or another trainer would change, and abort any leftover requests."""
         self._version = f"grpo-lightning-{uuid.uuid4().hex}"
         self._client.post("/update_weight_version", {"new_version": self._version})
         self._client.post("/pause")
@@ -217,7 +219,7 @@ class Session:
             self._client.post("/v1/load_lora_adapter", request)
         except ServerError as error:
             unread = f"The server must be able to read {folder}: see `shared_folder`."
-            fix = f"vLLM cannot adapt some layer. {MERGE_INSTEAD}" if "target modules" in str(error) else unread
+            fix = f"vLLM cannot adapt some layers. {MERGE_INSTEAD}" if "target modules" in str(error) else unread
             raise type(error)(f"{error} {fix}") from None
         self._adapter = folder
         if previous is not None:
@@ -227,9 +229,13 @@ class Session:
         if self._backend == "gloo" or (self._backend == "nccl" and self._device.type == "cuda"):
             return BroadcastChannel(self._client, self._backend, self._device, self._port)
         if self._folder is None or self._config["load_config"]["load_format"] == "dummy":
-            raise ServerError("The server has no weight transfer that this trainer can use, and no `shared_folder`.")
+            raise ServerError(
+                "The server offers no weight transfer (NCCL or gloo) that this trainer can use. Sending files instead"
+                " needs a `shared_folder`, and a server that was not started with `--load-format dummy`."
+            )
         log.warning(
-            "The server has no weight transfer that this trainer can use, so weights go, slowly, through files."
+            "The server offers no weight transfer (NCCL or gloo) that this trainer can use, so weights are sent"
+            " through files, which is slow. `grpo-lightning serve` starts a server that has one."
         )
         return FolderChannel(self._client, Path(self._folder.name).resolve())
 
@@ -238,15 +244,21 @@ class Session:
             return False
         offered = (self._config["lora_config"] or {}).get("max_lora_rank", 0)
         if offered < needed or not environment.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING"):
-            log.warning("The server takes no adapter of this rank, so it gets merged weights, which is slower.")
+            log.warning(
+                "The server cannot load a LoRA adapter of this rank, so it gets merged weights, which is slower."
+                " `grpo-lightning serve` starts a server that can, unless `serve_args` has `--no-enable-lora`."
+            )
         elif self._folder is None:
-            log.warning("With no `shared_folder` for the adapter, the server gets merged weights, which is slower.")
+            log.warning(
+                "The server gets merged weights, which is slower than sending only the adapter. To send the adapter,"
+                " give VLLMServerEngine a `shared_folder` that both machines can reach."
+            )
         else:
             return True
         return False
 
     def _check_model(self, policy: nn.Module, name: str, card: dict[str, Any]) -> None:
-        """Paths differ between machines, so only a name's last part counts."""
+        """Check that the server has the policy's model. Paths vary by machine, so only their last parts count."""
         served = {Path(card[key]).name for key in ("id", "root")}
         if name and Path(name).name not in served:
             raise ServerError(
@@ -263,7 +275,7 @@ class Session:
 
 
 def _ties_head(model_config: dict[str, Any], policy: nn.Module) -> bool:
-    """The server does not say, but it has the policy's config unless it has overridden that."""
+    """Whether the server ties its head. It does not report this, so use the policy's config and any overrides."""
     is_tied = getattr(causal_lm(policy).config, "tie_word_embeddings", False)
     overrides = model_config["hf_overrides"] if isinstance(model_config["hf_overrides"], dict) else {}
     return overrides.get("tie_word_embeddings", is_tied) and not model_config.get(
