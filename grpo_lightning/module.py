@@ -17,6 +17,7 @@ from grpo_lightning._common.interrupts import spoiled_by_stop
 from grpo_lightning._common.lazy import lightning_cli
 from grpo_lightning._common.modes import keeping_rotary_precision
 from grpo_lightning._common.stopwatch import Stopwatch
+from grpo_lightning._common.unknown_options import explains_unknown_options
 from grpo_lightning._compat.lightning import trainer_of, window_is_open
 from grpo_lightning._compat.torch import module_casts
 from grpo_lightning.callbacks import ReferencePolicy
@@ -54,59 +55,69 @@ from grpo_lightning.training.micro_batches import Plan, plan_steps
 from grpo_lightning.training.models import Models, add_frozen_models
 from grpo_lightning.training.moving import Move
 from grpo_lightning.training.optimization import Optimization
-from grpo_lightning.training.optimizer import Decay, OptimizerOptions
+from grpo_lightning.training.optimizer import OptimizerOptions
 from grpo_lightning.training.parts import Parts
 from grpo_lightning.training.rescue import Rescue
+from grpo_lightning.training.schedules import NamedSchedule
 from grpo_lightning.training.step import Step
 
 
 @module_casts
+@explains_unknown_options
 class GRPOModule(L.LightningModule):
     """Trains a causal language model with GRPO.
 
     To change the algorithm, override `generate`, `compute_rewards`, `compute_advantages` or `compute_loss`:
 
-        class Signed(GRPOModule):
-            def compute_advantages(self, inputs):
-                return super().compute_advantages(inputs).sign()
+    ```python
+    class Signed(GRPOModule):
+        def compute_advantages(self, inputs):
+            return super().compute_advantages(inputs).sign()
+    ```
 
-    Every rank calls the first three on all prompts. The first two also run in validation, `test` and `predict`.
+    With several ranks, every rank calls the first three of these methods on all prompts of the step. `generate` and
+    `compute_rewards` also run in validation, `test` and `predict`.
 
     Args:
-        model: A hub id, a folder or a built model. Any of them may be a trained adapter.
-        rewards: Functions, each bare or in a `Reward`, and `RewardModel`s. In YAML a function is its import path.
-        tokenizer: A tokenizer, processor, hub id or folder. Needed with a built model; otherwise the model's own.
-        peft_config: Train a new LoRA adapter, not the model's weights.
-        quantization_config: Load the base under the adapter in 4 bits: a `BitsAndBytesConfig`, or its arguments.
-        objective: What is optimised.
+        model: The model to train: a hub id, a folder or a loaded model. It may be a trained LoRA adapter.
+        rewards: The reward functions. Wrap one in a `Reward` to weight it, and use `RewardModel` for a classifier. In
+            YAML, give a function by its import path.
+        tokenizer: A tokenizer, a processor, a hub id or a folder. It is required if `model` is a loaded model.
+        peft_config: Train a new LoRA adapter with these settings, and leave the model's own weights frozen.
+        quantization_config: Load the frozen base model in 4 bits. Give a `BitsAndBytesConfig` or its arguments.
+        objective: The options of the advantages and the loss.
         sampling: How completions are sampled.
-        val_sampling: How they are sampled in validation, if otherwise. `top_k=1` is greedy.
-        engine: Who generates: `TorchEngine()`, the default, `VLLMEngine(...)` or `VLLMServerEngine(url)`.
-        optimizer: Builds the optimizer from the trainable parameters. Defaults to AdamW.
-        lr_scheduler: Builds a scheduler from the optimizer. It advances once per optimizer step.
-        learning_rate: The default optimizer's rate: 1e-6 if unset. LoRA needs 10 to 100 times that.
-        weight_decay: Weight decay, on everything but norms and biases. If unset: 0, or your `optimizer`'s own.
-        lr_scheduler_type: After the warm-up the rate stays "constant", or decays to 0: "linear" or "cosine".
-        warmup_ratio: The share of all steps over which the rate rises from 0.
-        model_init_kwargs: Passed to `from_pretrained`: `dtype` (default fp32), `attn_implementation`, `revision`...
-        trust_remote_code: Run Python code that comes with the model or tokenizer.
+        val_sampling: How completions are sampled in validation, `test` and `predict`. It defaults to `sampling`.
+        engine: What generates the completions: `TorchEngine()` (the default), `VLLMEngine` or `VLLMServerEngine`.
+        optimizer: A function that builds the optimizer from the trainable parameters. The default is AdamW.
+        lr_scheduler: A function that builds a scheduler from the optimizer. It advances once per optimizer step.
+        learning_rate: The learning rate of the default optimizer, 1e-6 if unset. LoRA needs 10 to 100 times that.
+        weight_decay: Weight decay, for all parameters but norms and biases. If unset, the default optimizer has none.
+        lr_scheduler_type: The schedule after the warm-up, by its name in transformers, such as "linear" or "cosine".
+        lr_scheduler_kwargs: That schedule's options, such as `{"min_lr_rate": 0.1}` for "cosine_with_min_lr".
+        warmup_ratio: The share of all steps over which the learning rate rises from 0.
+        warmup_steps: The same warm-up as a number of optimizer steps. A value below 1 is a share of all steps.
+        model_init_kwargs: Arguments for `from_pretrained`, such as `dtype` (fp32 by default) or `revision`.
+        trust_remote_code: Allow Python code that comes with the model or the tokenizer to run.
         gradient_checkpointing: Recompute each layer in the backward pass, to save memory.
-        fast_path: Compute each prompt once per group, where a check shows that the model allows it.
-        max_logprob_gap: Stop if sampler and trainer disagree by more than this per token, on average over a step.
-        val_every_n_steps: Validate every so many optimizer steps, not after each epoch.
-        seed: Decides the order of prompts, every sample and a new adapter's initial weights.
-        tools: Functions that the model may call, sync or async, each with type hints and a docstring.
-        environment_factory: Makes an object for each completion, whose public methods are tools. Or several, by name.
-        tool_timeout: Seconds that one call of a tool or an environment may take.
-        tool_concurrency: The most such calls that a rank waits for at once. A call's time starts when it does.
-        train_vision_tower: Train the part that reads images. If unset, it is frozen, but a built model stays as it is.
+        fast_path: Compute each prompt once for all its completions, if a check shows that the model allows it.
+        max_logprob_gap: Stop if the sampler's and the trainer's log-probs differ by more, on average over a step.
+        val_every_n_steps: Validate after this many optimizer steps, instead of after each epoch.
+        seed: Decides the order of the prompts, every sampled token and a new adapter's initial weights.
+        tools: Functions that the model may call, sync or async. Each needs type hints and a docstring.
+        environment_factory: Creates an environment for each completion: an object whose public methods are tools. For
+            several kinds of environment, give a dict of factories by name.
+        tool_timeout: The seconds that one call to a tool or an environment may take, not counting time in the queue.
+        tool_concurrency: The most calls to tools and environments that a rank runs at once.
+        train_vision_tower: Whether to train the part of the model that reads images. If unset, that part is frozen,
+            unless `model` is a loaded model, which is left as it is.
         processor_kwargs: Settings of the model's image processor, such as `max_pixels` or `do_image_splitting`.
-        agent: Your own function, sync or async, that is run for each completion and calls `policy.generate` as it
-            likes. It gets the policy, and the data's columns by name. A number that it returns is a reward.
-        agent_timeout: Seconds that the agent may take in one episode, not counting its waits for the policy.
-        agent_concurrency: The most episodes that a rank runs at once. By default, all of them.
-        teacher: A model to distil, with `Objective(distillation_coef=...)`: a hub id, a folder, a built model or the
-            URL of a vLLM server. `Teacher` and `VLLMTeacher` take more options.
+        agent: Your own function, sync or async, that plays one episode by calling `policy.generate`. It gets the
+            policy, and the data's columns by name. If it returns a number, that number is a reward.
+        agent_timeout: The seconds that the agent may take in one episode, not counting its waits for the policy.
+        agent_concurrency: The most episodes that a rank runs at once. By default there is no limit.
+        teacher: A model to distil from, together with `Objective(distillation_coef=...)`. Give a hub id, a folder, a
+            loaded model or the URL of a vLLM server. For more options, give a `Teacher` or a `VLLMTeacher`.
     """
 
     model: nn.Module
@@ -127,8 +138,10 @@ class GRPOModule(L.LightningModule):
         lr_scheduler: "lightning_cli.LRSchedulerCallable | None" = None,
         learning_rate: float | None = None,
         weight_decay: float | None = None,
-        lr_scheduler_type: Decay = "constant",
+        lr_scheduler_type: str = "constant",
+        lr_scheduler_kwargs: dict | None = None,
         warmup_ratio: float = 0.0,
+        warmup_steps: int | float = 0,
         model_init_kwargs: dict | None = None,
         trust_remote_code: bool = False,
         gradient_checkpointing: bool = False,
@@ -151,7 +164,8 @@ class GRPOModule(L.LightningModule):
         self.objective, self.sampling, self.val_sampling = objective, sampling, val_sampling
         self.engine, self.max_logprob_gap = engine or TorchEngine(), max_logprob_gap
         self.learning_rate, self.weight_decay = learning_rate, weight_decay
-        self.lr_scheduler_type, self.warmup_ratio = lr_scheduler_type, warmup_ratio
+        self.lr_scheduler_type, self.lr_scheduler_kwargs = lr_scheduler_type, lr_scheduler_kwargs
+        self.warmup_ratio, self.warmup_steps = warmup_ratio, warmup_steps
         self.val_every_n_steps, self.seed = val_every_n_steps, seed
         self._build_optimizer, self._build_scheduler = optimizer, lr_scheduler
 
@@ -177,7 +191,7 @@ class GRPOModule(L.LightningModule):
     # The algorithm.
 
     def training_step(self, batch: Tensor, batch_idx: int) -> dict[str, Any]:
-        """One rank's micro-batch of an optimizer step. `batch` is a placeholder: prompts follow from the step."""
+        """Train on one micro-batch. `batch` is a placeholder, because the step's number decides the prompts."""
         run, passes = self._run, self._rescue.passes
         place = passes.place(batch_idx % self.trainer.accumulate_grad_batches)
         with replicas_as_tensors(self):
@@ -202,7 +216,7 @@ class GRPOModule(L.LightningModule):
         return {"loss": loss} | ({"completions": self._finish_step(run, step)} if step.is_last(place) else {})
 
     def _generate_and_score(self, prompts: PromptBatch) -> Rollout:
-        """The ranks plan a step alike only from the same scores, so all take the first rank's."""
+        """Every rank takes the first rank's scores, because all ranks must make the same plan for the step."""
         ranks = self._run.ranks
         with self._rollout_generator.environments, replicas_as_tensors(self), spoiled_by_stop(ranks.gather):
             rollout = checked_rollout(self.generate(prompts), prompts, ranks)
@@ -215,22 +229,22 @@ class GRPOModule(L.LightningModule):
         return rollout
 
     def generate(self, prompts: PromptBatch) -> Rollout:
-        """Sample a group of completions for each prompt. The ranks share the work, and each gets all of the result."""
+        """Sample a group of completions for each prompt. The ranks share the work, and each gets the whole result."""
         require_instance("prompts", prompts, PromptBatch, "To sample from a trained model, use `Trainer.predict`.")
         return self._rollout_generator.generate(prompts, self._run, self.model)
 
     def compute_rewards(self, rollout: Rollout) -> dict[str, Tensor]:
-        """Each reward's scores by its name, [prompts, completions], with NaN for "not scored".
+        """Score the completions. Each reward's name maps to a [prompts, completions] tensor, with NaN for no score.
 
-        A name that a subclass adds has the weight 1.
+        A subclass may add a name of its own to the result. That reward gets the weight 1.
         """
         return score(rollout, self._parts.rewards, self._run, self._parts.agent.name)
 
     def compute_advantages(self, inputs: AdvantageInputs) -> Tensor:
         """How much better each completion is than the others of its prompt, [prompts, completions].
 
-        By default that is (reward - the group's mean) / the group's standard deviation, as objective/advantages.py
-        computes it. A subclass may instead return one for each token: [prompts, completions, the longest completion].
+        By default that is (reward - the group's mean) / the group's standard deviation. A subclass may instead return
+        an advantage for each token, with the shape [prompts, completions, tokens of the longest completion].
         """
         return advantages(inputs, self.objective)
 
@@ -243,9 +257,9 @@ class GRPOModule(L.LightningModule):
                     batch.record(reference=result.logprobs)
 
     def compute_teacher_logprobs(self, rollout: Rollout) -> None:
-        """Record each token's log-prob under the teacher, if there is one. The token's advantage then gains
+        """Record each token's log-prob under the teacher, if there is one.
 
-        distillation_coef * (that log-prob - the policy's)
+        The token's advantage then gains `distillation_coef * (the teacher's log-prob - the policy's log-prob)`.
         """
         if (teacher := self._parts.teacher) is not None:
             with self._stopwatch.phase("teacher"):
@@ -257,8 +271,8 @@ class GRPOModule(L.LightningModule):
 
             -min(ratio * advantage, clip(ratio) * advantage) + beta * KL(policy, reference)
 
-        as objective/loss.py computes it. Add any term of your own here, and never average: `loss_type` gives each token
-        a weight over the whole step. Under an override, completions whose advantage is 0 get a pass too.
+        A subclass may add terms, but must not average: the module then weights each token by `loss_type`, over the
+        whole step. Completions whose advantage is 0 are normally skipped, but not if this method is overridden.
         """
         return token_losses(inputs, self.objective)
 
@@ -300,7 +314,7 @@ class GRPOModule(L.LightningModule):
 
     def _finish_step(self, run: Run, step: Step) -> list[dict[str, Any]]:
         """Logs the step, and returns the completions that no earlier step has shown."""
-        if step.completions is not None:  # Memory ran out in its last backward pass, and it was done again.
+        if step.completions is not None:  # The step ran out of memory in its last backward pass, and is repeated.
             self._step_metrics.reset()
             return step.completions
         rollout, metrics = step.rollout, step.metrics()
@@ -311,7 +325,7 @@ class GRPOModule(L.LightningModule):
         self._step_metrics.log(self, metrics | {"num_tokens": self._queue.tally.current.num_tokens})
         return step.completions
 
-    # Lightning's hooks. If an override does not call one that always runs, it runs after the override.
+    # Lightning's hooks. A hook marked `always_runs` runs after any override that does not call it through `super()`.
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -319,7 +333,7 @@ class GRPOModule(L.LightningModule):
 
     @L.LightningModule.trainer.setter  # type: ignore[attr-defined]
     def trainer(self, trainer: L.Trainer | None) -> None:
-        """Lightning sets it before any hook runs, and before it gives a run with no length 1,000 epochs."""
+        """The checks run here, before any hook, and before Lightning replaces a missing run length by 1,000 epochs."""
         vars(L.LightningModule)["trainer"].fset(self, trainer)
         if trainer is not None and trainer.lightning_module is self:
             preflight.prepare_trainer(trainer, self.val_every_n_steps, self._optimizer_options)
@@ -335,6 +349,8 @@ class GRPOModule(L.LightningModule):
             self._models.continue_from(saved := schema.read(read_header(path)))
             self._run.data.held_out_rule = saved["held_out_rule"]
         longest = preflight.admit_data(self._run, stage, self._parts, self.val_every_n_steps)
+        if stage == "fit":
+            preflight.check_schedule(self._optimizer_options.schedule, self._run)
         self._models.expect(longest, is_fitting=stage == "fit")
         self._reference = wiring.add_callbacks(self._run, stage, self._reference, self._evaluation, self._rescue)
         self._rescue.passes.may_repeat = type(self).training_step is GRPOModule.training_step
@@ -372,7 +388,7 @@ class GRPOModule(L.LightningModule):
     def on_train_batch_end(self, outputs: Any, batch: Tensor, batch_idx: int) -> None:
         if not window_is_open(self.trainer):
             self._step_metrics.log(self, self._optimization.on_train_batch_end(self.trainer))
-            if step := self._rescue.passes.step:  # A subclass may have a `training_step` that is all its own.
+            if step := self._rescue.passes.step:  # None if a subclass has replaced `training_step` entirely.
                 self._step_metrics.log(self, self._stopwatch.metrics(step.plan.written))
 
     @always_runs
@@ -416,7 +432,7 @@ class GRPOModule(L.LightningModule):
         if weights.leftover_weights(state_dict, self):
             self.configure_model()  # A subclass may make its layers there.
         if strict:
-            # GRPOModule itself passes over a subclass's own weights, so that it can export any checkpoint.
+            # GRPOModule itself ignores the weights that a subclass added, so that it can export any checkpoint.
             prefix = "model." if type(self) is GRPOModule else ""
             leftover = [name for name in weights.leftover_weights(state_dict, self) if name.startswith(prefix)]
             weights.check_fits(state_dict, self, leftover)
@@ -427,11 +443,11 @@ class GRPOModule(L.LightningModule):
     def load_from_checkpoint(  # type: ignore[override]
         cls, checkpoint_path: str | Path, map_location: Any = None, strict: bool = True, **kwargs: Any
     ) -> Self:
-        """The trained module, unsharded, from any checkpoint. It is on the CPU unless `map_location` names a device.
+        """Load the trained module from any checkpoint, sharded or not. It is on the CPU unless `map_location` is set.
 
-        `kwargs` override the saved arguments. A checkpoint holds no code, so give `rewards` again, and any `optimizer`,
-        `lr_scheduler`, `engine`, `tools`, `environment_factory`, `agent`, `trust_remote_code`, `teacher` that is
-        an object, or `objective` with a function.
+        `kwargs` override the saved arguments. A checkpoint holds no code, so always give `rewards` again. If the run
+        used them, also give `optimizer`, `lr_scheduler`, `engine`, `tools`, `environment_factory`, `agent`,
+        `trust_remote_code`, a `teacher` that was an object, and an `objective` that held a function.
         """
         kwargs.pop("weights_only", None)  # Lightning's flag. An unsharded checkpoint is always read that way.
         verify(checkpoint_path)
@@ -473,8 +489,9 @@ class GRPOModule(L.LightningModule):
 
     @property
     def _optimizer_options(self) -> OptimizerOptions:
-        rates = self.learning_rate, self.weight_decay, self.lr_scheduler_type, self.warmup_ratio
-        return OptimizerOptions(self._build_optimizer, self._build_scheduler, *rates)
+        schedule = NamedSchedule(self.lr_scheduler_type, self.lr_scheduler_kwargs, self.warmup_ratio, self.warmup_steps)
+        builders = self._build_optimizer, self._build_scheduler
+        return OptimizerOptions(*builders, self.learning_rate, self.weight_decay, schedule)
 
     def _cast(self, inherited: Callable[..., Self], *args: Any, **kwargs: Any) -> Self:
         """`module_casts` sends every move or cast of the module through here."""

@@ -4,8 +4,9 @@ from functools import partial
 import pytest
 import torch
 from lightning.pytorch.cli import ReduceLROnPlateau
-from transformers import Adafactor
+from transformers import Adafactor, SchedulerType, get_scheduler
 
+from grpo_lightning.callbacks import AlignedCheckpoint
 from grpo_lightning.training.health import OVERFLOWS_BEFORE_STOPPING, GradientGuard
 from tests import tiny
 from tests.runs import fit, grpo, prompts, weights
@@ -91,3 +92,71 @@ def test_a_loss_scale_cannot_hide_a_gradient_that_is_never_finite():
         guard.observe(torch.nan, step, loss_is_scaled=True)
     with pytest.raises(FloatingPointError):
         guard.observe(torch.nan, 40, loss_is_scaled=True)
+
+
+SCHEDULE_OPTIONS = {
+    "cosine_with_min_lr": {"min_lr_rate": 0.1},
+    "cosine_warmup_with_min_lr": {"min_lr": 0.002, "warmup_lr_rate": 0.3},
+    "cosine_with_restarts": {"num_cycles": 2},
+    "polynomial": {"power": 2.0},
+    "warmup_stable_decay": {"num_decay_steps": 3},
+    "reduce_lr_on_plateau": {"patience": 0, "threshold": 1e9, "threshold_mode": "abs"},
+    "greedy": {"patience": 0, "threshold": 1e9, "min_lr": 0.0, "max_lr": 1.0},
+}
+
+
+@pytest.mark.parametrize("name", [kind.value for kind in SchedulerType if kind.value != "constant"])
+def test_every_schedule_of_transformers_gives_its_rates_and_resumes(name):
+    options, follows_reward = SCHEDULE_OPTIONS.get(name, {}), name in ("reduce_lr_on_plateau", "greedy")
+    schedule = {"lr_scheduler_type": name, "lr_scheduler_kwargs": options}
+    schedule |= {"val_every_n_steps": 1} if follows_reward else {"warmup_steps": 2}
+
+    def train(**trainer_options):
+        module = grpo(optimizer=None, learning_rate=0.01, **schedule)
+        return fit(module, prompts(val=["1"]), max_steps=6, **trainer_options).logger["learning_rate"]
+
+    optimizer, expected = torch.optim.SGD([torch.zeros(1)], lr=0.01), []
+    scheduler = get_scheduler(name, optimizer, 2, 6, options | ({"mode": "max"} if follows_reward else {}))
+    for _ in range(6):
+        expected.append(optimizer.param_groups[0]["lr"])
+        optimizer.step()
+        scheduler.step(*[0.0] * follows_reward)
+    assert len(set(expected)) > 1
+    saver = AlignedCheckpoint(".", "{step}", every_n_train_steps=3, save_top_k=-1)
+    assert train(callbacks=[saver], enable_checkpointing=True) == pytest.approx(expected)
+    assert train(ckpt_path="step=3.ckpt") == pytest.approx(expected[3:])
+
+
+def test_a_schedule_whose_options_change_on_resuming_applies_from_the_first_step():
+    def train(lowest, **trainer_options):
+        schedule = {"lr_scheduler_type": "cosine_with_min_lr", "lr_scheduler_kwargs": {"min_lr_rate": lowest}}
+        return rates({"max_steps": 4} | trainer_options, **schedule)
+
+    saver = AlignedCheckpoint(".", "{step}", every_n_train_steps=2, save_top_k=-1)
+    train(0.1, callbacks=[saver], enable_checkpointing=True)
+    assert train(0.5, ckpt_path="step=2.ckpt") == pytest.approx(train(0.5)[2:])
+
+
+@pytest.mark.parametrize("steps", [2, 0.5])
+def test_warmup_steps_are_a_count_or_a_share(steps):
+    assert rates({"max_steps": 4}, warmup_steps=steps) == pytest.approx([0, 0.005, 0.01, 0.01])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"lr_scheduler_type": "cosine_min_lr"}, "Did you mean `cosine_with_min_lr`"),
+        ({"lr_scheduler_type": "cosine_with_min_lr"}, "needs `min_lr` or `min_lr_rate`"),
+        ({"lr_scheduler_type": "polynomial", "lr_scheduler_kwargs": {"powr": 2}}, "Did you mean `power`"),
+        ({"lr_scheduler_kwargs": {"min_lr": 0.1}}, "It takes no options"),
+        ({"lr_scheduler_type": "warmup_stable_decay"}, "needs `num_decay_steps`"),
+        ({"lr_scheduler_type": "greedy"}, "needs `min_lr`"),
+        ({"lr_scheduler_type": "reduce_lr_on_plateau", "warmup_steps": 3}, "has no warm-up"),
+        ({"lr_scheduler_type": "reduce_lr_on_plateau"}, "needs held-out prompts"),
+        ({"warmup_steps": 3, "warmup_ratio": 0.1}, "not both"),
+        ({"warmup_steps": 2.5}, "whole number"),
+    ],
+)
+def test_a_schedule_that_cannot_work_is_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        rates({}, **options)

@@ -10,11 +10,16 @@ from typing import Any
 from torch import Tensor
 
 
+def nearest(name: object, choices: Iterable[object], similarity: float = 0.6) -> str | None:
+    """The choice that `name` is most likely a misspelling of, or None if no choice is that similar."""
+    spellings = {str(choice).lower(): str(choice) for choice in choices if choice != name}
+    found = difflib.get_close_matches(str(name).lower(), spellings, n=1, cutoff=similarity)
+    return spellings[found[0]] if found else None
+
+
 def did_you_mean(name: object, choices: Iterable[object]) -> str:
     """A sentence to append to a message, with the choice that is nearest to `name`. It is empty if none is near."""
-    spellings = {str(choice).lower(): choice for choice in choices if choice != name}
-    nearest = difflib.get_close_matches(str(name).lower(), spellings, n=1)
-    return f" Did you mean `{spellings[nearest[0]]}`?" if nearest else ""
+    return f" Did you mean `{choice}`?" if (choice := nearest(name, choices)) else ""
 
 
 def require_integer(name: str, value: object, minimum: int, reason: str = "") -> None:

@@ -14,6 +14,7 @@ from typing_extensions import override
 
 from grpo_lightning._common.arguments import require_choice, require_instance, require_integer, require_number
 from grpo_lightning._common.lazy import datasets, is_datasets_instance
+from grpo_lightning._common.unknown_options import explains_unknown_options
 from grpo_lightning.data.curriculum import Curriculum, CurriculumFn
 from grpo_lightning.data.held_out import BY_STRETCHES, is_held_out
 from grpo_lightning.data.lengths import LongPrompts, PromptEncoder
@@ -44,6 +45,7 @@ class HeldOutBatch(NamedTuple):
     indices: range
 
 
+@explains_unknown_options
 class PromptDataModule(L.LightningDataModule):
     """Prompts for `GRPOModule`.
 

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 from grpo_lightning._common.arguments import require_integer, require_number
+from grpo_lightning._common.unknown_options import explains_unknown_options
 
 
+@explains_unknown_options
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
     """How completions are sampled. Names and defaults are TRL's, and a checkpoint's own settings never apply.

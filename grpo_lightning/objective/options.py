@@ -4,12 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from grpo_lightning._common.unknown_options import explains_unknown_options
 from grpo_lightning.objective.checks import check_objective
 from grpo_lightning.objective.inputs import AdvantageInputs, LossInputs
 
 CISPO_RATIO_CAP = 5.0
 
 
+@explains_unknown_options
 @dataclass(frozen=True, kw_only=True)
 class Objective:
     """What is optimised. Where TRL has an option, the name and default are its. docs/objective.md has the formulas.

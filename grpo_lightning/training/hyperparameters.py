@@ -18,7 +18,7 @@ from grpo_lightning.policy.loading import ModelSource, absolute
 # These are attributes of the module too, which a user may assign.
 ATTRIBUTES = (
     *("objective", "sampling", "val_sampling", "seed", "max_logprob_gap", "val_every_n_steps"),
-    *("learning_rate", "weight_decay", "lr_scheduler_type", "warmup_ratio"),
+    *("learning_rate", "weight_decay", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_ratio", "warmup_steps"),
 )
 OTHER_OPTIONS = (
     "fast_path",
@@ -30,7 +30,7 @@ OTHER_OPTIONS = (
     "train_vision_tower",
     "processor_kwargs",
 )
-# Of these, only that they were given is saved.
+# These hold code, so a checkpoint records only that they were given.
 CODE = ("tools", "environment_factory", "agent", "teacher")
 # A secret, and a permission that whoever loads the checkpoint must give for themselves.
 NEVER_SAVED = ("token", "trust_remote_code")
@@ -41,15 +41,17 @@ UNSAVED = "<not saved>"
 
 
 class Hyperparameters:
-    """Made in GRPOModule's constructor, whose arguments it reads from there, as `save_hyperparameters` does.
+    """Must be created in GRPOModule's constructor: like `save_hyperparameters`, it reads the caller's arguments.
 
     Attributes:
-        fixed: The arguments that a subclass's constructor gave without having been given them.
+        fixed: The arguments that a subclass's constructor sets itself, and does not take from its caller.
     """
 
     def __init__(self, module: torch.nn.Module, source: ModelSource) -> None:
-        frame: Any = inspect.currentframe()
-        own, *of_subclasses = collect_init_args(frame.f_back, [], classes=(type(module),))
+        constructor: Any = inspect.currentframe().f_back  # type: ignore[union-attr]
+        [own] = collect_init_args(constructor, [], classes=(type(module),))
+        # `explains_unknown_options` puts one frame between the constructor and those of the subclasses.
+        of_subclasses = collect_init_args(constructor.f_back.f_back, [], inside=True, classes=(type(module),))
         adapter = source.built.active_peft_config if isinstance(source.built, PeftModel) else own["peft_config"]
         described = {
             "model": source.location,
@@ -63,14 +65,14 @@ class Hyperparameters:
             **({"teacher": absolute(own["teacher"])} if isinstance(own["teacher"], str) else {}),
         }
         self._names, self._described = set(own), _as_json(described)
-        defaults = frame.f_back.f_locals["__class__"].__init__.__kwdefaults__
-        if inspect.getfullargspec(type(module).__init__).varargs:
+        defaults = inspect.unwrap(constructor.f_locals["__class__"].__init__).__kwdefaults__
+        if inspect.getfullargspec(inspect.unwrap(type(module).__init__)).varargs:
             del own["model"], own["rewards"]  # They may have been passed on by position.
         given = {name for name, value in own.items() if name not in defaults or value != defaults[name]}
         self.fixed = sorted(given - of_subclasses[-1].keys()) if of_subclasses else []
 
     def describe(self, module: Any) -> dict[str, Any]:
-        """GRPOModule's own as they are now, and any that a subclass has saved."""
+        """GRPOModule's current arguments, and any that a subclass has saved with `save_hyperparameters`."""
         of_subclass = {name: x for name, x in module.hparams.items() if name not in {*self._names, *CLI_NOTES}}
         return _plain(of_subclass) | self._described | _as_json({name: getattr(module, name) for name in ATTRIBUTES})
 
@@ -85,7 +87,7 @@ def _is_no_secret(name: str, value: Any) -> bool:
 
 
 def _plain(hyperparameters: Mapping[str, Any]) -> dict[str, Any]:
-    """A secret counts as an object does: whoever loads the checkpoint gives it again."""
+    """Objects and secrets are left out. Whoever loads the checkpoint has to give them again."""
     return {
         name: value if is_plain(value) and _is_no_secret(name, value) else UNSAVED
         for name, value in hyperparameters.items()
@@ -122,7 +124,10 @@ def _replaced_by(given: Mapping[str, Any]) -> set[str]:
         ("tool_timeout", "tool_concurrency"): not (given.get("tools") or given.get("environment_factory")),
         ("agent_timeout", "agent_concurrency"): given.get("agent") is None,
         ("learning_rate",): given.get("optimizer") is not None,
-        ("lr_scheduler_type", "warmup_ratio"): given.get("lr_scheduler") is not None,
+        ("lr_scheduler_type", "warmup_ratio", "warmup_steps"): given.get("lr_scheduler") is not None,
+        ("lr_scheduler_kwargs",): given.get("lr_scheduler") is not None or "lr_scheduler_type" in given,
+        ("warmup_ratio",): "warmup_steps" in given,
+        ("warmup_steps",): "warmup_ratio" in given,
     }
     return {name for names, holds in conditions.items() if holds for name in names}
 

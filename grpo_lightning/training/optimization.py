@@ -10,6 +10,7 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from grpo_lightning._common.arguments import did_you_mean
 from grpo_lightning._compat.lightning import window_is_open
 from grpo_lightning.checkpoint_io.schema import Saved
 from grpo_lightning.distributed import fsdp, zero
@@ -17,12 +18,12 @@ from grpo_lightning.training.health import GradientGuard, gradient_norm, warn_of
 from grpo_lightning.training.moving import Move
 from grpo_lightning.training.optimizer import AFTER_VALIDATION
 
-# A fused optimizer keeps its state on other devices, so a resumed one has to stay as it was saved.
+# `fused` decides on which device an optimizer keeps its state, so a resumed optimizer keeps the saved value.
 NOT_SETTINGS = {"params", "fused"}
 
 
 class Optimization:
-    """The methods that are named after a hook of Lightning's are called in it. Two of them return metrics to log."""
+    """The module calls each `on_...` method from Lightning's hook of the same name. Two return metrics to log."""
 
     def __init__(self) -> None:
         self._guard = GradientGuard()
@@ -54,14 +55,14 @@ class Optimization:
             _step_plateau_schedulers(trainer, self._saved["plateau_readings"])
 
     def free_gradients(self, trainer: L.Trainer) -> None:
-        """Lightning clears the last step's only after the first forward pass. Generation has use for their memory."""
+        """Free the last step's gradients before generation. Lightning would keep them until the next forward pass."""
         if zero.engine_of(trainer) is None and not is_overridden("optimizer_zero_grad", trainer.lightning_module):
             trainer.optimizers[0].zero_grad()
 
     def on_before_optimizer_step(self, trainer: L.Trainer, optimizer: torch.optim.Optimizer) -> dict[str, float]:
         if window_is_open(trainer):  # Under DeepSpeed this hook runs after every batch.
             return {}
-        rate = optimizer.param_groups[0].get("lr")  # Adafactor finds its own.
+        rate = optimizer.param_groups[0].get("lr")  # Adafactor may have no learning rate.
         metrics = {} if rate is None else {"learning_rate": rate}
         if zero.engine_of(trainer) is None:
             norm = metrics["grad_norm"] = gradient_norm(trainer.lightning_module)
@@ -80,13 +81,18 @@ class Optimization:
         return {"grad_norm": norm}
 
     def on_validation_epoch_end(self, trainer: L.Trainer) -> None:
-        """Not `on_validation_end`, in which a checkpoint is saved first."""
+        """Steps the plateau schedulers. In `on_validation_end`, a checkpoint would be saved before they had stepped."""
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
             ours = [str(one.monitor) for one in trainer.lr_scheduler_configs if one.frequency == AFTER_VALIDATION]
+            for name in set(ours) - trainer.callback_metrics.keys():
+                raise ValueError(
+                    f"The learning rate scheduler follows `{name}`, but validation logs no such metric."
+                    f"{did_you_mean(name, trainer.callback_metrics)} Change the scheduler's `monitor`."
+                )
             _step_plateau_schedulers(trainer, {name: trainer.callback_metrics[name] for name in ours})
 
     def save(self, checkpoint: dict[str, Any], trainer: Any) -> tuple[dict[str, Any] | None, dict[str, float]]:
-        """The settings, and the metrics that a plateau scheduler is about to get: Lightning saves before it does."""
+        """Return the settings, and the metrics that plateau schedulers will get just after Lightning has saved."""
         if _is_fsdp_before_first_step(trainer) and "optimizer_states" in checkpoint:
             blank = [fsdp.blank_optimizer_state(trainer.strategy, optimizer) for optimizer in trainer.optimizers]
             checkpoint["optimizer_states"] = blank
@@ -108,7 +114,7 @@ class Optimization:
         return [names.get(id(one), "") for group in trainer.optimizers[0].param_groups for one in group["params"]]
 
     def restore(self, checkpoint: dict[str, Any], saved: Saved) -> None:
-        """The schedulers' states wait for `on_train_start`, when they are known to be of the same kind."""
+        """Hold the schedulers' states back until `on_train_start` has checked that the schedulers are unchanged."""
         self._saved = saved
         self._saved_schedules, checkpoint["lr_schedulers"] = checkpoint.get("lr_schedulers", []), []
 

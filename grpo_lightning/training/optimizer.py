@@ -1,74 +1,52 @@
 """Builds the optimizer and its schedule."""
 
-import math
 import sys
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any
 
 import torch
 from torch import nn
-from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from grpo_lightning._common.arguments import require_choice, require_number
+from grpo_lightning._common.arguments import require_number
 from grpo_lightning._common.lazy import lightning_cli
 from grpo_lightning._compat.torch import leave_unscaling_to_the_trainer
 from grpo_lightning.distributed.weights import whole_shape
+from grpo_lightning.training.schedules import NamedSchedule
 
-Decay = Literal["constant", "linear", "cosine"]
 DEFAULT_LEARNING_RATE = 1e-6
-# Lightning can only count steps or epochs. It never steps a scheduler of this frequency, so the module can.
+# Lightning steps a scheduler every so many steps or epochs. With this frequency it never does, so that the module can
+# step the scheduler after each validation.
 AFTER_VALIDATION = sys.maxsize
 
 
 @dataclass(frozen=True)
-class WarmupThenDecay:
-    """The factor on the learning rate. It rises from 0, and a decay reaches 0 just after the last step."""
-
-    decay: Decay
-    warmup_steps: int
-    total_steps: int
-
-    def __call__(self, step: int) -> float:
-        if step < self.warmup_steps:
-            return step / self.warmup_steps
-        progress = min(1.0, (step - self.warmup_steps) / max(1, self.total_steps - self.warmup_steps))
-        return {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[self.decay]
-
-
-@dataclass(frozen=True)
 class OptimizerOptions:
-    """`GRPOModule`'s arguments of the same names."""
+    """The arguments of `GRPOModule` that describe the optimizer and its schedule."""
 
     optimizer: "lightning_cli.OptimizerCallable | None"
     lr_scheduler: "lightning_cli.LRSchedulerCallable | None"
     learning_rate: float | None
     weight_decay: float | None
-    lr_scheduler_type: Decay
-    warmup_ratio: float
+    schedule: NamedSchedule
 
     def __post_init__(self) -> None:
-        require_choice("lr_scheduler_type", self.lr_scheduler_type, get_args(Decay))
-        require_number("warmup_ratio", self.warmup_ratio, minimum=0, maximum=1)
         for name in ("learning_rate", "weight_decay"):
             if getattr(self, name) is not None:
                 require_number(name, getattr(self, name), minimum=0)
         for name, example in (("optimizer", "params: SGD(params, lr=0.1)"), ("lr_scheduler", "opt: StepLR(opt, 10)")):
             if getattr(self, name) is not None and not callable(getattr(self, name)):
                 raise TypeError(f"`{name}` must be a function that builds one, such as `lambda {example}`.")
-        if self.lr_scheduler is not None and self.has_built_in_schedule:
-            raise ValueError("Give either `lr_scheduler`, or `lr_scheduler_type` and `warmup_ratio`, not both.")
+        if self.lr_scheduler is not None and self.schedule.changes_the_rate:
+            raise ValueError("Give either `lr_scheduler`, or `lr_scheduler_type` and a warm-up, not both.")
 
     def check_one_rate(self) -> None:
-        """For the constructor. A `learning_rate` that is assigned later applies to any optimizer."""
+        """Only the constructor checks this, because a `learning_rate` that is assigned later suits any optimizer."""
         if self.optimizer is not None and self.learning_rate is not None:
             raise ValueError(
                 "`learning_rate` is for the default optimizer. Give your `optimizer` its own `lr`, and leave"
                 " `learning_rate` unset (on the command line: --model.learning_rate null)."
             )
-
-    @property
-    def has_built_in_schedule(self) -> bool:
-        return self.lr_scheduler_type != "constant" or self.warmup_ratio > 0
 
     def build(self, module: nn.Module, total_steps: int | None) -> Any:
         """What `configure_optimizers` returns."""
@@ -77,9 +55,8 @@ class OptimizerOptions:
         scheduler: Any
         if self.lr_scheduler is not None:
             scheduler = self.lr_scheduler(optimizer)
-        elif self.has_built_in_schedule and total_steps is not None:
-            warmup_steps = math.ceil(round(self.warmup_ratio * total_steps, 9))
-            scheduler = LambdaLR(optimizer, WarmupThenDecay(self.lr_scheduler_type, warmup_steps, total_steps))
+        elif self.schedule.changes_the_rate and (total_steps is not None or not self.schedule.needs_total_steps):
+            scheduler = self.schedule.build(optimizer, total_steps)
         else:
             return optimizer
 
@@ -102,13 +79,14 @@ class OptimizerOptions:
         parameters = [parameter for _, parameter in _trainable(module)]
         optimizer = self.optimizer(parameters if self.weight_decay is None else decay_groups(module, self.weight_decay))
         if self.learning_rate not in (None, first := optimizer.param_groups[0].get("lr")):
-            for group in optimizer.param_groups:  # They keep their proportions.
+            for group in optimizer.param_groups:  # The groups' rates keep their proportions.
                 group["lr"] = self.learning_rate * (group["lr"] / first if first else 1)
+            optimizer.defaults["lr"] = self.learning_rate  # A schedule with a lowest rate reads this.
         return optimizer
 
 
 def _trainable(module: nn.Module) -> list[tuple[str, nn.Parameter]]:
-    """The policy's come first, whether it was loaded before or after a subclass added its own."""
+    """The policy's parameters come first, even if a subclass added parameters before the policy was loaded."""
     named = [(name, parameter) for name, parameter in module.named_parameters() if parameter.requires_grad]
     return sorted(named, key=lambda pair: not pair[0].startswith("model."))
 

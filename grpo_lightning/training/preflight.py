@@ -20,12 +20,13 @@ from grpo_lightning.teachers import Teacher, VLLMTeacher
 from grpo_lightning.training.optimizer import OptimizerOptions
 from grpo_lightning.training.parts import Parts
 from grpo_lightning.training.progress_bar import with_step_progress_bar
+from grpo_lightning.training.schedules import NamedSchedule
 
 SPLITS = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("test",)}
 
 
 def check_options(module: Any, parts: Parts) -> None:
-    """Those of `GRPOModule`, alone and together."""
+    """Check the options of `GRPOModule`, each alone and in combination."""
     objective, sampling, val_sampling, engine = module.objective, module.sampling, module.val_sampling, module.engine
     require_instance("objective", objective, Objective)
     require_instance("sampling", sampling, Sampling)
@@ -47,13 +48,13 @@ def check_options(module: Any, parts: Parts) -> None:
         raise ValueError("`overlap` trains on stale samples, so it needs `vllm_importance_sampling_correction`.")
     if engine.overlap and (parts.has_episodes or objective.dynamic_sampling_rounds):
         raise ValueError(
-            "`overlap` generates a rollout in one go while the trainer is busy, but with an agent, tools or dynamic"
-            " sampling what to generate depends on what came before. Switch one of them off."
+            "`overlap` sends all the prompts of a rollout to the engine at once. That cannot work with an agent, tools"
+            " or dynamic sampling, where the next prompt depends on earlier completions. Switch one of them off."
         )
     if corrects and objective.loss_type == "vespo" and "sequence" in objective.vllm_importance_sampling_mode:
         raise ValueError(
-            "VESPO multiplies the tokens' corrections up itself. Set `vllm_importance_sampling_mode` to"
-            ' "token_truncate" or "token_mask".'
+            "VESPO multiplies the tokens' corrections together, so it needs a correction for each token. Set"
+            ' `vllm_importance_sampling_mode` to "token_truncate" or "token_mask".'
         )
     if not parts.toolbox and any(
         one and one.max_tool_calling_iterations is not None for one in (sampling, val_sampling)
@@ -76,7 +77,7 @@ def _check_distillation(objective: Objective, parts: Parts) -> None:
 
 
 def prepare_trainer(trainer: Any, val_every_n_steps: int | None, optimizer: OptimizerOptions) -> None:
-    """What has to be settled before the ranks connect and the callbacks are set up."""
+    """Check and adjust the Trainer. This runs before the ranks connect and before the callbacks are set up."""
     forget_replacements(trainer)
     is_fitting, finders = trainer.state.fn == "fit", callbacks.LearningRateFinder | callbacks.BatchSizeFinder
     if any(isinstance(callback, finders) for callback in trainer.callbacks):
@@ -85,7 +86,12 @@ def prepare_trainer(trainer: Any, val_every_n_steps: int | None, optimizer: Opti
             "Lightning's Tuner cannot tune GRPO. The loss stays near 0 at any learning rate, so compare short runs by"
             " their reward. To fit a step into memory, raise `accumulate_grad_batches`, which never changes the update."
         )
-    if is_fitting and optimizer.has_built_in_schedule and trainer.max_steps == -1 and trainer.max_epochs in (None, -1):
+    if (
+        is_fitting
+        and optimizer.schedule.needs_total_steps
+        and trainer.max_steps == -1
+        and trainer.max_epochs in (None, -1)
+    ):
         raise ValueError("A warm-up or decay needs the run's length. Set `max_steps` or `max_epochs`.")
     is_loaded = "model" in dict(trainer.lightning_module.named_children())
     if not is_loaded and any(isinstance(one, callbacks.StochasticWeightAveraging) for one in trainer.callbacks):
@@ -102,7 +108,7 @@ def prepare_trainer(trainer: Any, val_every_n_steps: int | None, optimizer: Opti
     trainer.callbacks = with_step_progress_bar(trainer.callbacks)
     for callback in trainer.callbacks:
         if type(callback) is callbacks.ModelCheckpoint and vars(callback) == vars(callbacks.ModelCheckpoint()):
-            callback.__class__ = AlignedCheckpoint  # The same object, in case the user holds on to it.
+            callback.__class__ = AlignedCheckpoint  # It stays the same object, which the user may hold.
 
 
 def admit_data(run: Run, stage: str, parts: Parts, val_every_n_steps: int | None) -> int:
@@ -145,6 +151,14 @@ def admit_data(run: Run, stage: str, parts: Parts, val_every_n_steps: int | None
                 " prompts, or lower `prompts_per_step` or `steps_per_rollout`."
             )
     return longest
+
+
+def check_schedule(schedule: NamedSchedule, run: Run) -> None:
+    if (schedule.monitor or "").startswith("val/") and not run.data.has_val:
+        raise ValueError(
+            f'The "{schedule.name}" schedule follows `{schedule.monitor}`, so it needs held-out prompts. Give'
+            ' PromptDataModule `val`, or put {"monitor": "reward"} in `lr_scheduler_kwargs` to follow training.'
+        )
 
 
 def _check_teacher(run: Run, teacher: Teacher | VLLMTeacher, longest_sequence: int) -> None:

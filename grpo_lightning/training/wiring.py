@@ -15,7 +15,7 @@ from grpo_lightning.training.owed_validation import OwedValidation
 from grpo_lightning.training.rescue import Rescue
 from grpo_lightning.weight_sync.receiver import WeightReceiver
 
-# A step is whole only once these have had their turn.
+# A step is complete, and safe to save, only after these callbacks have run.
 FINISH_A_STEP = (Zero3Cleanup, ReferencePolicy, OwedValidation)
 
 
@@ -33,10 +33,10 @@ def add_callbacks(
         return [callback for callback in trainer.callbacks if isinstance(callback, kind)]
 
     def add(callback: L.Callback) -> None:
-        trainer.callbacks.insert(len(present(Zero3Cleanup)), callback)  # That one has to stay first.
+        trainer.callbacks.insert(len(present(Zero3Cleanup)), callback)  # Zero3Cleanup has to stay first.
         callback.setup(trainer, trainer.lightning_module, stage)
 
-    # Before the user's callbacks, as far as can be. Those that are added below end up before it.
+    # Rescue goes right after the callbacks that finish a step. The callbacks that are added below end up before it.
     trainer.callbacks = [callback for callback in trainer.callbacks if not isinstance(callback, Rescue)]
     finishers = [at for at, one in enumerate(trainer.callbacks, 1) if isinstance(one, FINISH_A_STEP)]
     trainer.callbacks.insert(max(finishers, default=0), rescue)
