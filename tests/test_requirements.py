@@ -10,7 +10,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 ROOT = Path(__file__).parents[1]
-FOR_DEVELOPERS = ("test", "dev")
+FOR_DEVELOPERS = ("test", "docs", "dev")
 DISTRIBUTIONS = {"PIL": "pillow", "yaml": "pyyaml"}
 
 
