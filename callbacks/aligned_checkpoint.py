@@ -43,7 +43,7 @@ class AlignedCheckpoint(ModelCheckpoint):
 
     Example:
         ```python
-        saver = AlignedCheckpoint("checkpoints", train_time_interval=timedelta(minutes=10))
+        saver = AlignedCheckpoint("checkpoints", train_time_interval=timedelta(minutes=10), save_last=True)
         L.Trainer(max_steps=200, callbacks=[saver]).fit(module, datamodule=data, ckpt_path="last")
         ```
     """
