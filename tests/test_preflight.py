@@ -22,7 +22,7 @@ def needs_answer(completions, answer):
 @pytest.mark.parametrize(
     ("module", "data", "options", "message"),
     [
-        ({}, {"train": [{"question": "1"}]}, {}, r"no `prompt` column, only \['question'\]. Name the one"),
+        ({}, {"train": [{"question": "1"}]}, {}, r"no `prompt` column.* are `question`. Set `prompt_column`"),
         ({}, {"train": []}, {}, "`train` has no prompts"),
         ({}, {"val": []}, {}, "`val` has no prompts"),
         ({}, {"train": ["1", "2" * 120]}, {}, "row 1 .* 121 tokens, and .* 128 positions leave 120"),

@@ -1,4 +1,4 @@
-"""Reading prompts, and deciding which of them each step trains on."""
+"""Reads the prompts, and decides which prompts each step trains on."""
 
 from grpo_lightning.data.datamodule import PromptDataModule
 from grpo_lightning.data.sources import HubDataset

@@ -1,4 +1,4 @@
-"""Finds the chat in a cell, and refuses the media that the model would never see."""
+"""Parses the chat in a cell, and refuses media that the model cannot receive, such as audio and video."""
 
 import ast
 import json
@@ -12,7 +12,7 @@ from grpo_lightning._common.messages import Message
 from grpo_lightning.data.rows import MAPPINGS, RowError
 
 PRINTED_CHAT = re.compile(r"""\s*\[\s*\{(?=.*?["']role["']\s*:)(?=.*?["']content["']\s*:).*\]\s*""", re.DOTALL)
-# NumPy prints an array with no commas between its members, and names itself around an inner one.
+# NumPy prints an array without commas between the items, and prints a nested array as "array(..., dtype=...)".
 STRING_OR_NUMPY = re.compile(
     r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|(\})(?=\s+\{)|array\(|,\s*dtype=\w+\)""", re.DOTALL
 )
@@ -21,12 +21,12 @@ MEDIA_COLUMNS = UNREAD_COLUMNS.union(IMAGE_COLUMNS)
 MEDIA_FILE = re.compile(r"^data:\w+/|^https?://|\.(png|jpe?g|webp|gif|bmp|tiff?|wav|mp3|flac|ogg|mp4|webm|mov)$", re.I)
 TEXT_PARTS = (None, "text", "input_text", "output_text")
 IMAGE_PARTS = ("image", "image_url", "input_image")
-# Where transformers and OpenAI let a part hold its own image.
+# The keys under which a content part can hold an image, in the formats of transformers and OpenAI.
 IMAGE_KEYS = ("image", "image_url", "url", "path")
 
 
 def chat_in(cell: Any) -> list[Message] | None:
-    """A table's cell holds it as JSON, or as pandas and datasets print it."""
+    """The cell's messages, or None if it is not a chat. Text may be JSON, or a list as pandas and datasets print it."""
     if isinstance(cell, str):
         if not cell.lstrip().startswith("["):
             return None
@@ -42,7 +42,7 @@ def chat_in(cell: Any) -> list[Message] | None:
 
 
 def refuse_media(fields: Mapping[str, Any]) -> None:
-    """In a row or a message. A column of that name may hold something else, such as a video's title."""
+    """Refuses audio and video in a row or a message. A `video` column with other values, such as titles, is allowed."""
     for name in UNREAD_COLUMNS.intersection(fields):
         refuse_media_in(name, fields[name])
 
@@ -50,8 +50,8 @@ def refuse_media(fields: Mapping[str, Any]) -> None:
 def refuse_media_in(name: str, cell: Any) -> None:
     if _is_media(cell):
         raise RowError(
-            f"has media in `{name}`, but only text and images reach the model. Remove it, or rename it if it is meant"
-            " for the rewards alone."
+            f"has media in `{name}`, but only text and images reach the model. Remove the column, or rename it if"
+            " only the rewards need it."
         )
 
 
@@ -62,7 +62,7 @@ def stands_for_image(part: Any) -> bool:
 
 
 def image_in(part: Mapping[str, Any]) -> Any:
-    """The image that a part brings, or None if it waits for one of the row's."""
+    """The image that a content part holds, or None if the part is a placeholder for one of the row's images."""
     if isinstance(part.get("base64"), str):
         return f"data:image/*;base64,{part['base64'].rpartition(',')[2]}"
     return next((part[key] for key in IMAGE_KEYS if part.get(key) is not None), None)

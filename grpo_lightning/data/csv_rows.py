@@ -1,4 +1,4 @@
-"""Reads a table as spreadsheets save it. Every cell stays the text that was typed."""
+"""Reads CSV and TSV files. Every cell stays text, so "007" does not become 7."""
 
 import csv
 import re
@@ -10,7 +10,14 @@ from typing import IO, NamedTuple
 
 from lightning.pytorch.utilities import rank_zero_warn
 
-from grpo_lightning.data.table_rows import MOST_LINES_ABOVE_HEADER, Fits, column_name, named_rows, no_header, width
+from grpo_lightning.data.table_rows import (
+    MOST_LINES_ABOVE_HEADER,
+    PromptColumns,
+    column_name,
+    named_rows,
+    no_header,
+    width,
+)
 from grpo_lightning.data.text_files import LARGEST_ROW, too_large
 
 DELIMITERS = ",;\t|"
@@ -18,7 +25,7 @@ MOST_LINES_IN_HEADER = 50
 
 
 class _Header(NamedTuple):
-    """Lines that have the prompt's column, which `beside` sets apart from the others."""
+    """A candidate for the header: lines that have the prompt column when they are split at the delimiter `beside`."""
 
     line: int
     lines: list[str]
@@ -26,39 +33,41 @@ class _Header(NamedTuple):
     beside: str
 
 
-def read_csv(file: IO[str], path: Path, fits: Fits) -> Iterator[tuple[int, dict[str, str]]]:
+def read_csv(file: IO[str], path: Path, form: PromptColumns) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row that is not blank, with the line on which it starts."""
     csv.field_size_limit(max(csv.field_size_limit(), LARGEST_ROW))
-    header = _find_header(file, path, fits)
-    # The sniffer goes by counts, so it is shown no prompts and no quotes, and a comma in a title is no candidate.
+    header = _find_header(file, path, form)
+    # csv.Sniffer guesses by counting characters. So it gets only the header, without quotes, and only one delimiter.
     sample = re.sub("[\"'\n]", "_", "".join(header.lines))
-    # A header of one column shows no delimiter, so it is given one.
+    # A header with one column contains no delimiter, and the sniffer needs to see a delimiter.
     dialect = csv.Sniffer().sniff(sample if header.beside in sample else sample + header.beside, header.beside)
     fix = (
-        f"Put a cell that holds {dialect.delimiter!r} or a line break in double quotes, give every column a title, and"
-        " remove any notes."
+        f"Put double quotes around each cell that contains {dialect.delimiter!r} or a line break. Give every column a"
+        " title, and remove any notes outside the table."
     )
     records = _records(file, path, header.line + len(header.lines), dialect)
     return named_rows(records, header.titles, header.line, path, "line", fix)
 
 
-def _find_header(file: IO[str], path: Path, fits: Fits) -> _Header:
+def _find_header(file: IO[str], path: Path, form: PromptColumns) -> _Header:
     lines = list(islice(_lines(file, path), MOST_LINES_ABOVE_HEADER + MOST_LINES_IN_HEADER))
     found: list[_Header] = []
     for start in range(min(len(lines), MOST_LINES_ABOVE_HEADER + 1)):
         if found and start + 1 < found[-1].line + len(found[-1].lines):
-            continue  # This line is the rest of a title.
+            continue  # This line continues a quoted column title.
         for beside in "\t" * (".tsv" in path.name.lower()) + DELIMITERS:
             cells, count = _first_record(lines[start:], beside)
-            if fits(titles := list(map(column_name, cells))):
+            if form.fits(titles := list(map(column_name, cells))):
                 found.append(_Header(start + 1, lines[start : start + count], titles, beside))
     if not found:
-        raise no_header(path, "".join(lines))
+        splits = ([_first_record([line], delimiter)[0] for delimiter in DELIMITERS] for line in lines)
+        top_rows = [max(split, key=len) for split in islice(splits, MOST_LINES_ABOVE_HEADER + 1)]
+        raise no_header(path, "line", enumerate(top_rows, start=1), form)
     return max(found, key=lambda header: width(header.titles))
 
 
 def _first_record(lines: list[str], delimiter: str) -> tuple[list[str], int]:
-    """Its cells, and how many lines it takes. Only a title that is properly quoted goes on to the next line."""
+    """The first record's cells, and its number of lines. Only a correctly quoted cell can span several lines."""
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         return next(reader), reader.line_num
@@ -76,7 +85,8 @@ def _records(file: IO[str], path: Path, first: int, dialect: type[csv.Dialect]) 
                 raise too_large(path, line)
             if dialect.delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
                 rank_zero_warn(
-                    f"{path}, line {line}, has a quoted cell with tabs and lines. Check that it is not two rows."
+                    f"{path}, line {line}, has a quoted cell with tabs and line breaks. Check that a stray double quote"
+                    " has not joined several rows into one."
                 )
             yield line, cells
             line = first + reader.line_num
@@ -84,8 +94,8 @@ def _records(file: IO[str], path: Path, first: int, dialect: type[csv.Dialect]) 
         if "field larger" in str(error):
             raise too_large(path, line) from None
         raise ValueError(
-            f'{path}, line {line}, has a misplaced double quote ({error}). A cell that starts with " must end with one,'
-            ' and write any other as "".'
+            f'{path}, line {line}, has a misplaced double quote ({error}). A cell that starts with " must also end with'
+            ' ". Inside such a cell, write each " as "".'
         ) from None
 
 

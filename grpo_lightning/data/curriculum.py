@@ -1,9 +1,12 @@
-"""A user's function that chooses among the prompts by step."""
+"""Calls the user's curriculum function, which weights the training prompts at each step."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+
+from grpo_lightning._common.arguments import did_you_mean
+from grpo_lightning.data.rows import listed
 
 # Takes the step and the columns, and returns a weight for each training prompt.
 CurriculumFn = Callable[..., Any]
@@ -19,13 +22,14 @@ class Curriculum:
         if weights.shape != (self._count,) or not (np.isfinite(weights).all() and weights.min() >= 0 < weights.max()):
             raise ValueError(
                 f"The curriculum `{self.name}` must return a weight for each of the {self._count:,} training prompts,"
-                f" none below 0 and at least one above. At step {step} it returned {weights!r:.100}."
+                f" with no weight below 0 and at least one above 0. At step {step} it returned {weights.size:,} values:"
+                f" {weights!r:.100}."
             )
         return weights
 
 
 class _Columns(Mapping[str, np.ndarray]):
-    """Each is read once, when it is first asked for. None can be written to, so no step depends on an earlier one."""
+    """The columns as arrays, each loaded on first use. They are read-only, so a step cannot affect later steps."""
 
     def __init__(self, prompts: Any) -> None:
         self._prompts = prompts
@@ -33,7 +37,10 @@ class _Columns(Mapping[str, np.ndarray]):
 
     def __getitem__(self, name: str) -> np.ndarray:
         if name not in self._prompts.columns:
-            raise KeyError(f"The training prompts have no column {name!r}, only {self._prompts.columns}.")
+            raise KeyError(
+                f"The training prompts have no column {name!r}, which the curriculum asks for."
+                f"{did_you_mean(name, self._prompts.columns)} Their columns are {listed(self._prompts.columns)}."
+            )
         if name not in self._read:
             cells = np.fromiter(self._prompts.column(name), dtype=object)
             are_numbers = all(isinstance(cell, int | float) for cell in cells)

@@ -1,4 +1,4 @@
-"""Fetches an image from a URL, within limits."""
+"""Downloads an image, with limits on its size and on the time taken."""
 
 import time
 from http.client import HTTPException
@@ -8,19 +8,19 @@ from grpo_lightning.data.pixels import ImageError
 
 MOST_SECONDS = 30
 MOST_BYTES = 50 * 2**20
-INSTEAD = "Download it, and give its path."
+INSTEAD = "Download the image yourself, and put its path in the row."
 
 
 def download(url: str) -> bytes:
     content, deadline = bytearray(), time.monotonic() + MOST_SECONDS
     try:
-        # Many hosts refuse Python's own name.
+        # Many hosts block urllib's default User-Agent.
         with urlopen(Request(url, headers={"User-Agent": "grpo-lightning"}), timeout=MOST_SECONDS) as response:
             while chunk := response.read1(2**16):
                 content += chunk
                 if len(content) > MOST_BYTES:
-                    raise ImageError(f"is more than the {MOST_BYTES:,} bytes that are fetched. {INSTEAD}")
-                if time.monotonic() > deadline:  # The socket's own timeout starts again with each byte.
+                    raise ImageError(f"is larger than the download limit of {MOST_BYTES:,} bytes. {INSTEAD}")
+                if time.monotonic() > deadline:  # The socket's timeout restarts with every byte received.
                     raise TimeoutError(f"it took more than {MOST_SECONDS} seconds")
     except (OSError, HTTPException, UnicodeError) as error:
         raise ImageError(f"could not be fetched: {error}. {INSTEAD}") from error

@@ -1,7 +1,6 @@
-"""Reads a workbook. Every cell is the text that the sheet shows, as it would be in CSV."""
+"""Reads an Excel workbook. Every cell becomes the text that the sheet displays, as if the sheet were saved as CSV."""
 
 import re
-import warnings
 from collections.abc import Iterator
 from contextlib import closing
 from datetime import datetime
@@ -13,20 +12,27 @@ from xml.etree.ElementTree import ParseError
 from zipfile import BadZipFile
 
 from grpo_lightning._common.lazy import openpyxl
-from grpo_lightning.data.table_rows import MOST_LINES_ABOVE_HEADER, Fits, column_name, named_rows, no_header, width
+from grpo_lightning.data.table_rows import (
+    MOST_LINES_ABOVE_HEADER,
+    PromptColumns,
+    column_name,
+    named_rows,
+    no_header,
+    width,
+)
 
-# Such as 000, 0.00, #,##0 and 0.0%.
+# The number formats that are applied, such as 000, 0.00, #,##0 and 0.0%.
 PLAIN_FORMAT = re.compile(r"(?P<thousands>#,##)?(?P<whole>0+)(?:\.(?P<decimals>0+))?(?P<percent>%?)")
 
 
-def read_excel(path: Path, fits: Fits) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row that is not blank, with its number, from the one visible sheet that has the prompt's column."""
+def read_excel(path: Path, form: PromptColumns) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row that is not blank, with its number, from the one visible sheet that has the prompt column."""
     try:
-        # A cell is read either as its value or as its formula, and only the two together show a missing value.
+        # openpyxl reads either values or formulas. Both are needed to find a formula that has no stored value.
         with closing(_open(path, data_only=True)) as values, closing(_open(path, data_only=False)) as formulas:
-            sheet, header, titles = _find_header(values, path, fits)
+            sheet, header, titles = _find_header(values, path, form)
             records = _records(values[sheet], formulas[sheet], path, header + 1, len(titles))
-            fix = "Give every column a title, and remove any notes."
+            fix = "Give every column a title, and remove any notes outside the table."
             yield from named_rows(records, titles, header, path, "row", fix)
     except (BadZipFile, KeyError, OSError, ParseError) as error:
         raise ValueError(
@@ -35,14 +41,13 @@ def read_excel(path: Path, fits: Fits) -> Iterator[tuple[int, dict[str, str]]]:
 
 
 def _open(path: Path, data_only: bool) -> Any:
-    with warnings.catch_warnings(action="ignore"):  # They are about styles that would be lost if it were saved.
-        book = openpyxl.load_workbook(path, read_only=True, data_only=data_only)
+    book = openpyxl.load_workbook(path, read_only=True, data_only=data_only)
     for sheet in book.worksheets:
         sheet.reset_dimensions()  # Some programs state a wrong size, which would cut rows off.
     return book
 
 
-def _find_header(book: Any, path: Path, fits: Fits) -> tuple[str, int, list[str]]:
+def _find_header(book: Any, path: Path, form: PromptColumns) -> tuple[str, int, list[str]]:
     tops = {
         sheet.title: [list(map(_text, cells)) for cells in islice(sheet.rows, MOST_LINES_ABOVE_HEADER + 1)]
         for sheet in book.worksheets
@@ -51,14 +56,14 @@ def _find_header(book: Any, path: Path, fits: Fits) -> tuple[str, int, list[str]
     headers = []
     for sheet, top in tops.items():
         rows = enumerate((_trimmed(list(map(column_name, cells))) for cells in top), start=1)
-        if fitting := [(sheet, number, titles) for number, titles in rows if fits(titles)]:
+        if fitting := [(sheet, number, titles) for number, titles in rows if form.fits(titles)]:
             headers.append(max(fitting, key=lambda header: width(header[2])))
     if not headers:
-        raise no_header(path, "\n".join(",".join(cells) for top in tops.values() for cells in top))
+        raise no_header(path, "row", (row for top in tops.values() for row in enumerate(top, start=1)), form)
     if len(headers) > 1:
         raise ValueError(
-            f"{path} has the prompt's column in several sheets: {', '.join(repr(sheet) for sheet, *_ in headers)}."
-            " Hide all but one, or save each as a file of its own."
+            f"{path} has the prompt column in several sheets: {', '.join(repr(sheet) for sheet, *_ in headers)}."
+            " Hide all of these sheets but one, or save each sheet as a separate file."
         )
     return headers[0]
 
@@ -79,7 +84,7 @@ def _records(values: Any, formulas: Any, path: Path, first: int, size: int) -> I
 
 
 def _trimmed(texts: list[str]) -> list[str]:
-    """Without the empty cells at the end, which a sheet keeps if they have a style."""
+    """Removes the empty cells at the end of a row. A sheet stores an empty cell if the cell has a style."""
     while texts and not texts[-1]:
         texts.pop()
     return texts

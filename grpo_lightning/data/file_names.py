@@ -1,14 +1,17 @@
-"""Tells the names of files from prompts, and finds what a glob matches."""
+"""Decides whether a string is a file name or a prompt, and expands globs."""
 
 import glob
 import os
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_warn
+
+from grpo_lightning.data.near_paths import suggest_path
 
 CSV_SUFFIXES = (".csv", ".tsv", ".txt")
 EXCEL_SUFFIXES = (".xlsx", ".xlsm")
@@ -23,7 +26,7 @@ FILE_SUFFIXES = (
 )
 # A folder or a hub id, such as "team/prompts". "1/2" and "x/y" are prompts.
 WITH_A_SLASH = re.compile(r"(?=.*/)(?=.*[a-zA-Z]{2})[\w.~*/-]+")
-AS_A_PROMPT = 'Write a prompt that looks like a name as {"prompt": "..."}.'
+AS_A_PROMPT = 'If a prompt looks like a file name, write it as {"prompt": "..."}.'
 
 
 def is_pattern(name: str | os.PathLike[str]) -> bool:
@@ -31,14 +34,18 @@ def is_pattern(name: str | os.PathLike[str]) -> bool:
 
 
 def matches(pattern: str | os.PathLike[str], role: str) -> list[Path]:
-    """The files in sorted order, or the folders if it matches no file."""
+    """The matching files, sorted. If the pattern matches only folders, returns those folders."""
     if not (paths := _glob(pattern)):
-        raise FileNotFoundError(f"`{role}` has the glob {os.fspath(pattern)}, which matches nothing from {Path.cwd()}.")
+        folder = Path(*takewhile(lambda part: not is_pattern(part), Path(pattern).parts))
+        raise FileNotFoundError(
+            f"`{role}` has the glob {os.fspath(pattern)}, which matches nothing.{suggest_path(folder)} Check its folder"
+            f" and its suffix. The working directory is {Path.cwd()}."
+        )
     return [path for path in paths if path.is_file()] or paths
 
 
 def lists_sources(items: Sequence[Any], role: str, is_source: Callable[[Any], bool]) -> bool:
-    """Whether a list is of sources and not of prompts. It may not be of both."""
+    """Whether a list holds sources (True) or prompts (False). A list that holds both is an error."""
 
     def is_surely_one(item: Any) -> bool:
         return _is_file_name(item) if isinstance(item, str) else type(item) not in (dict, list) and is_source(item)
@@ -52,10 +59,13 @@ def lists_sources(items: Sequence[Any], role: str, is_source: Callable[[Any], bo
         other = next(item for item in items if not may_be_one(item))
         named = os.fspath(source) if isinstance(source, str | os.PathLike) else f"a {type(source).__name__}"
         if _has_suffix(other):
-            raise FileNotFoundError(f"`{role}` lists files, such as {named}, but there is no {other!r:.200}.")
+            raise FileNotFoundError(
+                f"`{role}` lists files, such as {named}, but there is no {other!r:.200}.{suggest_path(Path(other))}"
+                " Correct the path."
+            )
         raise ValueError(
-            f"`{role}` lists {named} beside {other!r:.80}, which is no file or folder. Give a list of sources or a list"
-            f" of prompts, not both. {AS_A_PROMPT}"
+            f"`{role}` lists {named} beside {other!r:.80}, which is not a file or a folder. Give a list of sources or"
+            f" a list of prompts, not both. {AS_A_PROMPT}"
         )
     if all(map(_has_suffix, items)):
         rank_zero_warn(f"`{role}` is read as prompts, because there is no file called {items[0]!r:.200}. {AS_A_PROMPT}")
@@ -67,7 +77,7 @@ def _has_suffix(item: Any) -> bool:
 
 
 def _is_file_name(text: str) -> bool:
-    """A sentence may end in a file's name too, so with spaces it must exist, or start with a folder that does."""
+    """A prompt can also end in ".csv". So text with spaces is a file name only if it, or its first folder, exists."""
     if not _has_suffix(text) or "\n" in text:
         return False
     first, *rest = text.split(" ")
@@ -80,11 +90,11 @@ def _is_file_name(text: str) -> bool:
 
 
 def _exists(name: str | os.PathLike[str]) -> bool:
-    with suppress(OSError, RuntimeError):  # A prompt may be too long for a name, or start with a tilde.
+    with suppress(OSError, RuntimeError):  # A prompt may be too long for a path, or start with a tilde.
         return bool(name) and Path(name).expanduser().exists()
     return False
 
 
 def _glob(pattern: str | os.PathLike[str]) -> list[Path]:
-    # Unlike Path.glob, this takes an absolute pattern, and passes over hidden files as a shell does.
+    # Unlike Path.glob, glob.glob accepts an absolute pattern, and skips hidden files as a shell does.
     return sorted(set(map(Path, glob.glob(os.path.expanduser(pattern), recursive=True))))  # noqa: PTH111, PTH207

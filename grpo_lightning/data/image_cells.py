@@ -1,4 +1,4 @@
-"""Tells the images in a cell from whatever else a column of that name may hold."""
+"""Finds the images in a cell of the `image` or `images` column, which may also hold ordinary values."""
 
 import ast
 import json
@@ -17,7 +17,7 @@ from grpo_lightning.data.rows import RowError
 SUFFIX = r"\.(png|jpe?g|jfif|webp|gif|bmp|tiff?|avif|hei[cf]|jp2|p[bgp]m|svg)"
 IMAGE_NAME = re.compile(rf"^data:image/|^https?://|^file://|{SUFFIX}$", re.I)
 LISTS_IMAGES = re.compile(rf"data:image/|https?://|{SUFFIX}\b", re.I)
-# NumPy prints an array with no commas, and Python would join its strings into one.
+# NumPy prints an array without commas, and Python would concatenate the adjacent strings.
 BETWEEN_STRINGS = re.compile(r"""(?<=['"])\s+(?=['"])""")
 
 
@@ -32,7 +32,7 @@ def is_blank(cell: Any) -> bool:
 
 
 def pictures_in(cell: Any, name: str, origin: Origin, is_expected: bool) -> list[Picture]:
-    """Unless images are expected, text that names none is an ordinary value, such as the name of a container."""
+    """The cell's images. Unless `is_expected`, text that names no image (a Docker tag, say) gives an empty list."""
     if isinstance(cell, str) and cell.strip().startswith("[") and not IMAGE_NAME.search(cell.strip()):
         cell = _listed(cell.strip(), name) if is_expected or LISTS_IMAGES.search(cell) else None
     members = [one for one in (cell if isinstance(cell, list | tuple) else [cell]) if not is_blank(one)]
@@ -44,15 +44,15 @@ def pictures_in(cell: Any, name: str, origin: Origin, is_expected: bool) -> list
 
 def picture_of(value: Any, where: str, origin: Origin) -> Picture:
     source = value
-    if isinstance(value, Mapping):  # As `datasets` and OpenAI hold one.
+    if isinstance(value, Mapping):  # `datasets` and OpenAI's format both wrap an image in a dict.
         source = next((value[key] for key in ("bytes", "path", "url") if value.get(key) is not None), None)
     if isinstance(source, str | os.PathLike):
         return Picture(os.fspath(source).strip(), origin)
     if isinstance(source, bytes | bytearray | Image):
         return Picture(bytes(source) if isinstance(source, bytearray) else source, origin)
     raise RowError(
-        f"has {value!r:.80} in {where}, which is no image. Give a path, a file's bytes, or a PIL image, which"
-        " `PIL.Image.fromarray` makes of an array."
+        f"has {value!r:.80} in {where}, which is not an image. Give a path, a file's bytes or a PIL image. To"
+        " convert an array, use `PIL.Image.fromarray`."
     )
 
 
@@ -61,16 +61,16 @@ def _is_image(value: Any, origin: Origin) -> bool:
         return not isinstance(value, int | float | list | tuple)
     if IMAGE_NAME.search(value.strip()):
         return True
-    with suppress(OSError, ValueError):  # A file with no suffix is known by its header.
+    with suppress(OSError, ValueError):  # An image file without a suffix is recognized by its header.
         return path_of(value.strip(), origin.folder).is_file() and bool(Picture(value.strip(), origin).size())
     return False
 
 
 def _listed(text: str, name: str) -> Any:
-    """A table's cell holds a list as JSON, or as pandas prints it."""
+    """Parses a list in a table's cell. The list may be JSON, or the text that pandas prints."""
     with suppress(ValueError, RecursionError):
         return json.loads(text)
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         if "\\" not in text.replace("\\\\", ""):  # Python would read "a\b.png" with a backspace in it.
             return ast.literal_eval(BETWEEN_STRINGS.sub(",", text))
-    raise RowError(f'has {text!r:.80} in `{name}`, which is no JSON list. Write it like ["a/1.png", "a/2.png"].')
+    raise RowError(f'has {text!r:.80} in `{name}`, which is not a JSON list. Write ["a/1.png", "a/2.png"].')

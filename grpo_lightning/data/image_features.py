@@ -1,4 +1,4 @@
-"""Keeps `datasets` from opening images, which it would do for every row that is read, and from any URL."""
+"""Stops `datasets` from decoding images. By default it decodes them on every read of a row, and fetches any URL."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,17 +10,17 @@ from grpo_lightning.data.pictures import NOT_FETCHED, WEB_URL
 from grpo_lightning.data.prompt_format import PromptFormat
 from grpo_lightning.data.table_rows import column_name
 
-# In place of a thousand, each of which may hold megabytes.
+# Rows with images are read in small batches, because each row may hold megabytes.
 ROWS_AT_ONCE = 8
 
 
 def image_columns(rows: Any) -> list[str]:
-    """Those of a data set or a stream that have an Image feature, at any depth."""
+    """The columns of a data set or a stream that have an Image feature, at any depth."""
     return [name for name, feature in (rows.features or {}).items() if _has_image(feature)]
 
 
 def undecoded(rows: Any, name: str, form: PromptFormat) -> Any:
-    """The prompt's images become {"bytes", "path"} cells. A column for the rewards alone is decoded as ever."""
+    """Makes the prompt's images come as {"bytes", "path"} dicts. `datasets` still decodes images in other columns."""
     if not is_datasets_instance(rows, "Dataset", "IterableDataset") or not (columns := image_columns(rows)):
         return rows
     as_read = str if form.fits(list(rows.features)) else column_name
@@ -50,7 +50,7 @@ def _urls(cell: Any) -> Iterator[str]:
 
 
 def _with_features(rows: Any, columns: list[str]) -> Any:
-    """`cast` would write a copy of every image. The table is the same either way."""
+    """Replaces only the features. `Dataset.cast` would give the same table, but would copy every image."""
     rows = rows.with_format(None)
     rows.info.features = _features(rows, columns)
     return rows

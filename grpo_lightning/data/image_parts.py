@@ -1,4 +1,4 @@
-"""Gives each of a row's images its place in the chat, by TRL's rules."""
+"""Decides where in the chat each of a row's images goes, by the same rules as TRL."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -12,30 +12,33 @@ from grpo_lightning.data.rows import RowError
 
 
 def with_images_placed(row: dict[str, Any], origin: Origin, expected: Collection[str] = ()) -> dict[str, Any]:
-    """Each image becomes a bare part of the prompt, and a `Picture` in one column, in the order of those parts.
+    """Gives the prompt one {"type": "image"} placeholder per image, and puts the `Picture`s in one column, in order.
 
-    `expected` names the columns that are known to hold images. A row with no images is returned as it is.
+    `expected` names the columns that are known to hold images. A row without images is returned unchanged.
     """
     prompt = row["prompt"]
     own = [] if isinstance(prompt, str) else [image_in(part) for part in _parts(prompt) if stands_for_image(part)]
     bare = sum(one is None for one in own)
     name, given = _column(row, origin, expected)
-    if bare and not given:  # Then whatever the column holds was meant as an image.
+    if bare and not given:  # The prompt has placeholders, so the column's value was meant as an image.
         name, given = _column(row, origin, IMAGE_COLUMNS)
     if not own and not given:
         return row
     if isinstance(prompt, str):
         raise RowError(
-            f"has an image in `{name}`, but its prompt is plain text, which has no place for one. Give `chat=True`, or"
-            " rename the column if it is meant for the rewards alone."
+            f"has an image in `{name}`, but its prompt is plain text, and only a chat can hold images. Give"
+            " `chat=True`, or rename the column if only the rewards need it."
         )
     if bare and bare != len(given):
         raise RowError(
-            f'has {bare} of the part {{"type": "image"}} in its prompt, and {len(given)} in `{name}` to fill them. Give'
-            " one image for each part."
+            f"has {bare} image placeholder{'s' * (bare != 1)} in its prompt, but {len(given)}"
+            f' image{"s" * (len(given) != 1)} in `{name}`. Give one image for each part {{"type": "image"}}.'
         )
     if not given and not is_blank(row.get(name)):
-        raise RowError(f"has images in its prompt, which the rewards get as `{name}`. Rename the column of that name.")
+        raise RowError(
+            f"has images in its prompt, which the rewards get as `{name}`, but it already has a column `{name}` with"
+            " other values. Rename that column."
+        )
     chat = [_as_parts(message) for message in prompt]
     if not bare and given:
         chat, own = _before_first_question(chat, own, len(given))
@@ -61,7 +64,10 @@ def _parts(chat: list[Message]) -> list[Any]:
 
 
 def _as_parts(message: Message) -> Message:
-    """With no other keys: a table gives every part those of all the others, and templates look for them."""
+    """The message with its content as a list of parts that have no extra keys.
+
+    Arrow gives every part the keys of all other parts. A chat template would then take a text part for an image.
+    """
     if (content := message.get("content")) is None:
         return message
     parts = [
@@ -74,10 +80,13 @@ def _as_parts(message: Message) -> Message:
 
 
 def _before_first_question(chat: list[Message], own: list[Any], count: int) -> tuple[list[Message], list[Any]]:
-    """With `count` more bare parts at the start of the first user message."""
+    """Inserts `count` image placeholders at the start of the first user message."""
     first = next((place for place, message in enumerate(chat) if message["role"] == "user"), None)
     if first is None:
-        raise RowError('has images, but no user message to put them in. Add one, or a part {"type": "image"} for each.')
+        raise RowError(
+            'has images, but no user message to put them in. Add a user message, or a part {"type": "image"} for each'
+            " image."
+        )
     before = sum(map(stands_for_image, _parts(chat[:first])))
     message = chat[first] | {"content": [*(dict(IMAGE_PART) for _ in range(count)), *chat[first]["content"]]}
     return [*chat[:first], message, *chat[first + 1 :]], [*own[:before], *[None] * count, *own[before:]]

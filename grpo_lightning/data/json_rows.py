@@ -14,28 +14,28 @@ from grpo_lightning.data.latex_escapes import SLIP
 from grpo_lightning.data.table_rows import Fits, column_name
 from grpo_lightning.data.text_files import LARGEST_ROW, too_large
 
-# Files that were joined keep a byte-order mark at each seam.
+# Concatenated files have a byte-order mark where each original file began.
 SPACE = re.compile(r"[\s\ufeff]*")
 
 
 def read_json(file: IO[str], path: Path, fits: Fits) -> Iterator[tuple[int, Any]]:
-    """Each row, with the line on which it starts. What the file holds decides how it is read, not its name."""
+    """Each row, with the line on which it starts. The content, not the suffix, tells JSON from JSON Lines."""
     reader = _Reader(file, path)
     reader.warn_of_latex()
     if reader.peek() == "[" and not reader.has_a_list_a_line():
         yield from reader.items()
         if reader.peek():
-            raise reader.broken("there is more after the array's end")
+            raise reader.broken("there is more text after the end of the array")
     elif reader.peek() == "{" and not reader.starts_with_a_row(fits):
         yield from _unwrapped(reader, path, fits)
         if reader.peek():
-            raise reader.broken("there is more after the end of the object that holds the rows")
+            raise reader.broken("there is more text after the end of the object that holds the rows")
     while reader.peek():
         yield reader.line, reader.value()
 
 
 def _unwrapped(reader: "_Reader", path: Path, fits: Fits) -> Iterator[tuple[int, Any]]:
-    """The rows in an object such as {"version": 2, "data": [...]}. One that holds none is itself a row."""
+    """The rows in an object such as {"version": 2, "data": [...]}. An object without rows is itself a row."""
     start, holder = reader.line, None
     others: dict[str, Any] = {}
     lists: dict[str, list[tuple[int, Any]]] = {}
@@ -48,14 +48,16 @@ def _unwrapped(reader: "_Reader", path: Path, fits: Fits) -> Iterator[tuple[int,
         if not (first and _is_row(first[0][1], fits)):
             lists[key] = [*first, *items]
         elif holder is not None:
-            raise ValueError(f"{path} has two lists of rows, {holder!r} and {key!r}. Save each as a file of its own.")
+            raise ValueError(
+                f"{path} has two lists of rows, {holder!r} and {key!r}. Save each list as a separate file."
+            )
         else:
             holder = key
             yield from chain(first, items)
-    if fits([*others, *lists, holder or ""]):  # It is a row after all, and only its size kept it from being read.
+    if fits([*others, *lists, holder or ""]):  # The object is a row, which was too large to parse at once.
         raise too_large(path, start)
     if holder is None and len(lists) == 1 and not others:
-        # Bare prompts count only if they stand alone, or else a question's choices could be taken for them.
+        # A list of strings counts as prompts only if it is the only key. Otherwise it could be a question's choices.
         yield from chain(*lists.values())
     elif holder is None:
         yield start, others | {key: [item for _, item in items] for key, items in lists.items()}
@@ -72,7 +74,7 @@ def _has_prompt(row: dict[str, Any], fits: Fits) -> bool:
 
 
 class _Reader:
-    """Always holds a whole row ahead, if it is of an allowed size."""
+    """An incremental JSON parser. Its buffer always holds the whole next row, unless the row exceeds LARGEST_ROW."""
 
     def __init__(self, file: IO[str], path: Path) -> None:
         self._file, self._path = file, path
@@ -81,12 +83,12 @@ class _Reader:
         self.line = 1
 
     def peek(self) -> str:
-        """The next character that is not space, or "" at the end."""
+        """The next character that is not whitespace, or "" at the end of the file."""
         while True:
             if len(self._text) - self._place <= LARGEST_ROW and not self._is_exhausted:
                 more = self._file.read(2 * LARGEST_ROW)
                 self._text, self._place, self._is_exhausted = self._text[self._place :] + more, 0, not more
-            elif self._text.startswith("{", self._place):  # Nearly every row, so it is spared the search for space.
+            elif self._text.startswith("{", self._place):  # The usual case skips the search for whitespace.
                 return "{"
             elif (end := self._after_space(self._place)) > self._place:
                 self._move_to(end)
@@ -94,7 +96,7 @@ class _Reader:
                 return self._text[self._place : self._place + 1]
 
     def items(self) -> Iterator[tuple[int, Any]]:
-        """Those of the list that comes next, each with its line."""
+        """The items of the list that comes next, each with its line number."""
         self.skip("[")
         while self.peek() != "]":
             yield self.line, self.value()
@@ -103,7 +105,7 @@ class _Reader:
         self.skip("]")
 
     def members(self) -> Iterator[str]:
-        """The keys of the object that comes next. The caller reads the value after each."""
+        """The keys of the object that comes next. The caller must read the value after each key."""
         seen = set()
         self.skip("{")
         while self.peek() != "}":
@@ -137,11 +139,11 @@ class _Reader:
             raise self.broken(str(error)) from None
         if end - self._place > LARGEST_ROW:
             raise too_large(self._path, self.line)
-        self._move_to(end + self._text.startswith("\n", end))  # With its line's end, which spares a search for space.
+        self._move_to(end + self._text.startswith("\n", end))  # Skipping the newline saves a regex search.
         return value
 
     def has_a_list_a_line(self) -> bool:
-        """Whether the first list is one of several, and so a bare chat and not the table."""
+        """Whether a second list follows the first. Each list is then one chat, and not the array of all rows."""
         try:
             end = self._decode(self._text, self._place)[1]
         except (ValueError, RecursionError):
@@ -149,11 +151,11 @@ class _Reader:
         return self._text.startswith("[", self._after_space(end))
 
     def starts_with_a_row(self, fits: Fits) -> bool:
-        """Whether the first object has a prompt or is one of several, and so does not wrap the rows."""
+        """Whether the first object is a row and not a wrapper of rows: it has a prompt, or more values follow it."""
         try:
             value, end = self._decode(self._text, self._place)
         except json.JSONDecodeError as error:
-            # Only an object too large to be a row is cut off by the end of what has been read.
+            # The end of the buffer can cut off only an object that is too large to be a row.
             return self._reach(error) - self._place <= LARGEST_ROW
         except (ValueError, RecursionError):
             return True
@@ -161,12 +163,12 @@ class _Reader:
 
     def broken(self, cause: str) -> ValueError:
         return ValueError(
-            f"{self._path}, line {self.line}, is not valid JSON: {cause}. Write one object a line, such as"
-            ' {"prompt": "..."}, or one array of them.'
+            f"{self._path}, line {self.line}, is not valid JSON: {cause}. Write one object per line, such as"
+            ' {"prompt": "..."}, or one array of such objects.'
         )
 
     def warn_of_latex(self) -> None:
-        """Only what has been read so far is searched, so that a large file takes no longer."""
+        """Warns of a LaTeX command with an unescaped backslash. For speed, only the first buffer is searched."""
         if slip := SLIP.search(self._text):
             line = self._text.count("\n", 0, slip.start()) + 1
             rank_zero_warn(

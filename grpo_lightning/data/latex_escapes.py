@@ -1,8 +1,8 @@
-"""Finds LaTeX commands that YAML's and JSON's double quotes turn into control characters."""
+"""Finds LaTeX commands whose backslash YAML or JSON would read as an escape, inside double quotes."""
 
 import re
 
-# A line break, a tab or a return is often meant, so after these only a command's whole name counts.
+# \n, \t and \r are often intended, so they match only as the start of one of these complete command names.
 COMMANDS = (
     "nabla|natural|nearrow|neg|neq|newcommand|newline|newpage|nexists|ngeq|nleq|nmid|noindent|nolimits|nonumber|notin"
     "|nparallel|nsubseteq|nwarrow|rangle|rbrace|rbrack|rceil|ref|renewcommand|rfloor|rho|right|rightarrow"
@@ -10,9 +10,9 @@ COMMANDS = (
     "|textsf|textstyle|texttt|tfrac|therefore|theta|tilde|times|tiny|to|top|triangle|triangleq"
 )
 SLIP = re.compile(
-    # A backslash that is not itself escaped. It comes first, so that text without one is passed over quickly.
+    # A backslash that is not itself escaped. It comes first, so that text without backslashes is skipped quickly.
     r"\\(?<!\\\\)(?:b[a-zA-Z]*|[aefvLNP][a-z]+"
     rf"|(?:{COMMANDS})(?![a-zA-Z])"
-    # These also start ordinary lines, as in "\ne.g.", so mathematics must follow.
+    # \ne, \ni, \nu and \not can also be a newline before a word, as in "\ne.g.", so maths must follow them.
     r"|n(?:e|i|u|ot)(?= ?[$^_{\d]|\\[a-z]{2}))"
 )

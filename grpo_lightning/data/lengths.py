@@ -1,4 +1,4 @@
-"""Prompts as tokens, and what becomes of those that are too long."""
+"""Tokenizes prompts, and refuses, drops or truncates the prompts that are too long."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -17,21 +17,21 @@ from grpo_lightning.policy.types import PromptImage
 from grpo_lightning.policy.vision import SMALL_IMAGE, Size, Vision
 
 LongPrompts = Literal["refuse", "drop", "truncate"]
-# Beyond so many, only those prompts are tokenized beforehand that might be too long.
+# In a larger data set, only the prompts that might be too long are tokenized before training.
 MOST_PROMPTS_ALL_MEASURED = 10_000
 
 
 @dataclass(frozen=True)
 class PromptEncoder:
-    """Checks a table's prompts beforehand, and encodes each when its step comes.
+    """Checks the prompts before training, and tokenizes each prompt when a step uses it.
 
     Attributes:
-        limit: The most tokens in a prompt, if there is a limit.
-        why: Where the limit comes from.
+        limit: The maximum number of tokens in a prompt, if there is a limit.
+        why: A clause for messages that says where the limit comes from.
         vocabulary_size: The number of tokens that the model has embeddings for.
-        exact_beyond: A length below the limit beyond which a bound will not do, because it decides something.
-        use_vision: Gives the model's processor, which is loaded only for data with images.
-        has_images: Whether the run has some. A text must then not hold their placeholder.
+        exact_beyond: A prompt that might be longer than this is tokenized, because the caller needs its exact length.
+        use_vision: Returns the model's processor, which is loaded only for data with images.
+        has_images: Whether the run has images. If so, no prompt's text may contain the image placeholder token.
     """
 
     template: ChatTemplate
@@ -44,13 +44,13 @@ class PromptEncoder:
     has_images: bool = False
 
     def __call__(self, prompt: Prompt, sizes: Sequence[Size] = ()) -> list[int]:
-        """`sizes` are those of its images. The end stays, where the question and the start of the answer are."""
+        """The prompt's token ids, given its images' `sizes`. Truncation keeps the end, where the question is."""
         token_ids = self.whole(prompt, sizes)
         start = max(0, len(token_ids) - self.limit) if self.limit and self.long_prompts == "truncate" else 0
         if sizes and len(token_ids) - start > (self.limit or UNKNOWN_SIZE):
             raise ValueError(
-                f"A prompt with its images has {len(token_ids)} tokens, and {self.why}: {readable(prompt)!r:.200}. Give"
-                ' them fewer tokens with `processor_kwargs`, or set `long_prompts` to "drop" or "truncate".'
+                f"A prompt with its images has {len(token_ids)} tokens, and {self.why}: {readable(prompt)!r:.200}. Use"
+                ' `processor_kwargs` to lower the tokens per image, or set `long_prompts` to "drop" or "truncate".'
             )
         for span in self._vision.spans(token_ids, sizes) if sizes else ():
             start = span.stop if span.start < start < span.stop else start
@@ -58,7 +58,7 @@ class PromptEncoder:
 
     def whole(self, prompt: Prompt, sizes: Sequence[Size] = ()) -> list[int]:
         if sizes:
-            _ = self._vision  # It may bring the chat template.
+            _ = self._vision  # Loading the processor may replace the tokenizer's chat template.
         return self.expanded(self.checked(encode_prompt(self.template, prompt)), sizes)
 
     def expanded(self, token_ids: list[int], sizes: Sequence[Size]) -> list[int]:
@@ -77,7 +77,7 @@ class PromptEncoder:
             raise ValueError(
                 f"the token {self.template.tokenizer.convert_ids_to_tokens(last)!r} has the id {last}, and the model"
                 f" has embeddings for only {self.vocabulary_size} tokens. Use the model's own tokenizer, or call"
-                " `model.resize_token_embeddings(len(tokenizer))` and train the new rows"
+                " `model.resize_token_embeddings(len(tokenizer))` and train the new embeddings"
             )
         return token_ids
 
@@ -86,14 +86,15 @@ class PromptEncoder:
             return self
         if "tools" in self.template.options:
             raise ValueError(
-                "The module's `tools` are described to the model. Take `tools` out of `chat_template_kwargs`."
+                "The module already passes its `tools` to the chat template. Take `tools` out of"
+                " `chat_template_kwargs`."
             )
         return replace(self, template=ChatTemplate(self.template.tokenizer, self.template.options | {"tools": schemas}))
 
     def admit(self, prompts: Prompts) -> tuple[Prompts, int]:
-        """The prompts that stay, and a length that none of them exceeds."""
+        """Applies `long_prompts`. Returns the remaining prompts, and an upper bound on their length in tokens."""
         if prompts.has_images and not self.has_images:
-            # A model that takes no images is refused by a row that has some, before any text is blamed for it.
+            # Check a row with images first, so that the error for a text-only model names such a row.
             self._length(prompts, next(index for index, row in enumerate(prompts) if pictures_of(row)))
             return replace(self, has_images=True).admit(prompts)
         lengths = self._lengths(prompts)
@@ -106,17 +107,19 @@ class PromptEncoder:
         )
         count = f"{is_long.sum():,} of {len(prompts):,} prompts"
         if self.long_prompts == "refuse":
-            raise ValueError(f'{found} That goes for {count}. Set `long_prompts` to "drop" or "truncate" to go on.')
+            raise ValueError(f'{found} In all, {count} are too long. Set `long_prompts` to "drop" or "truncate".')
         if self.long_prompts == "truncate":
-            rank_zero_warn(
-                f"{found} {count} lose their start{', and any image that reaches into it' * prompts.has_images}."
-            )
+            images = " An image that would be cut is removed completely." * prompts.has_images
+            rank_zero_warn(f"{found} {count} lose their start.{images}")
             return prompts, self.limit
         rank_zero_warn(f"{found} {count} are dropped.")
         return prompts.select(~is_long), int(lengths[~is_long].max(initial=0))
 
     def _lengths(self, prompts: Prompts) -> np.ndarray:
-        """Exact, or too high but within the limit. A token is at least a byte, and equal roles get equal markup."""
+        """Each prompt's length in tokens, or an upper bound on it that is within the limit.
+
+        The bound holds because a token covers at least one byte, and chats with the same roles get the same markup.
+        """
         unsure = np.arange(len(prompts))
         lengths = np.zeros_like(unsure)
         if len(prompts) > MOST_PROMPTS_ALL_MEASURED:
@@ -127,7 +130,7 @@ class PromptEncoder:
         return lengths
 
     def _bound(self, prompt: Prompt, sizes: Sequence[Size]) -> int | None:
-        """For images of ever new sizes, each of which takes long to measure, if it is within the limit."""
+        """An upper bound on the length, if it is within the limit. Measuring every new image size would be slow."""
         if not sizes or None in (bounds := list(map(self._vision.most_tokens, sizes))):
             return None
         bound = len(self.whole(prompt, [SMALL_IMAGE] * len(sizes))) + sum(filter(None, bounds))
@@ -136,7 +139,7 @@ class PromptEncoder:
     def _length(self, prompts: Prompts, index: int) -> int:
         row = prompts[index]
         pictures = pictures_of(row) if prompts.has_images else []
-        # Only dropping rows is worth downloading all of them for. Otherwise the limit is applied at their step.
+        # Only "drop" must download every image before training. Otherwise the limit applies when a step uses the row.
         is_unknown = self.long_prompts != "drop" and any(picture.is_fetched for picture in pictures)
         sizes = [SMALL_IMAGE if is_unknown else picture.size() for picture in pictures]
         try:

@@ -1,4 +1,4 @@
-"""Gives the rows of pandas and torch as plain Python values."""
+"""Converts the rows of pandas DataFrames and torch data sets to plain Python values."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -36,7 +36,7 @@ class FrameRows:
 
 
 def plain(value: Any) -> Any:
-    """With lists for arrays and tensors, and None for NaN, at any depth."""
+    """Converts arrays and tensors to lists, and NaN to None, at any depth."""
     if isinstance(value, np.ndarray | np.generic | torch.Tensor):
         value = value.tolist()
     if isinstance(value, Mapping):

@@ -1,4 +1,4 @@
-"""Several named sets of training prompts as one."""
+"""Joins several named sets of training prompts into one sequence."""
 
 from collections.abc import Iterator, Mapping
 from itertools import chain
@@ -10,7 +10,7 @@ from grpo_lightning.data.prompts import Prompts
 
 
 class Mix:
-    """The prompts of `sets`, one set after another. All have the same columns."""
+    """The prompts of `sets`, one set after another. All the sets have the same columns."""
 
     def __init__(self, sets: Mapping[str, Prompts]) -> None:
         self.sets, self._names = dict(sets), list(sets)
@@ -18,7 +18,10 @@ class Mix:
         self.has_images = any(prompts.has_images for prompts in sets.values())
         self._starts = np.cumsum([0, *map(len, sets.values())])
         if len({prompts.are_chats for prompts in sets.values()}) > 1:
-            raise ValueError(f"The sets {self._names} mix chat and plain prompts. Give `chat=True` for all chats.")
+            raise ValueError(
+                f"The sets {self._names} mix chat and plain prompts. Give `chat=True` to turn the plain prompts into"
+                " chats."
+            )
 
     def __len__(self) -> int:
         return int(self._starts[-1])

@@ -21,16 +21,19 @@ from grpo_lightning.data.pixels import ImageError, check_header, read_header, up
 
 URL = re.compile(r"(?!file:)[a-z][a-z0-9+]+://", re.I)
 WEB_URL = re.compile(r"https?://", re.I)
-NOT_FETCHED = "is a URL. Download it and give its path, or give PromptDataModule `fetch_image_urls=True`."
+NOT_FETCHED = (
+    "is a URL, and URLs are not fetched by default. Give PromptDataModule `fetch_image_urls=True`, or download the"
+    " image and put its path in the row."
+)
 
 
 class Origin(NamedTuple):
-    """Of a row.
+    """Where a row comes from.
 
     Attributes:
-        place: Where the user finds it, as the start of a sentence.
-        folder: What its paths are relative to.
-        may_fetch: Whether its URLs may be fetched.
+        place: The row's location as the start of a message, such as "a.csv, line 7,".
+        folder: The folder that the row's paths are relative to.
+        may_fetch: Whether the row's URLs may be fetched.
     """
 
     place: str
@@ -54,7 +57,7 @@ class Picture:
 
     @property
     def checksum(self) -> int:
-        """Of a path as it is written, so that the data's folder may move. Nothing is read or decoded for it."""
+        """Reads no file and decodes nothing. A path is hashed as the row spells it, so the data folder can be moved."""
         source = repr(self) if isinstance(self.source, Image) else self.source
         return zlib.crc32(source if isinstance(source, bytes) else source.encode(errors="replace"))
 
@@ -63,7 +66,7 @@ class Picture:
         return isinstance(self.source, str) and bool(WEB_URL.match(self.source)) and self.origin.may_fetch
 
     def check(self) -> None:
-        """All that is cheap, which fetching is not."""
+        """Checks the image's header. A URL is skipped, because fetching is slow."""
         if not self.is_fetched:
             self.size()
 
@@ -72,7 +75,7 @@ class Picture:
             return upright_size(image)
 
     def open(self) -> Image:
-        """Its `info["source"]` is its path or URL, if it has one."""
+        """Decodes the image to RGB. `info["source"]` of the result is the path or URL, if there is one."""
         with self._header() as header:
             image = upright_rgb(header)
         if isinstance(source := self.source, str) and not source.startswith("data:"):
@@ -93,7 +96,7 @@ class Picture:
             raise ValueError(f"{start} {error}") from None
         except MemoryError:
             raise
-        except Exception as error:  # Each of Pillow's decoders has its own kinds of error.
+        except Exception as error:  # Pillow's decoders raise many different exception types.
             raise ValueError(f"{start} cannot be read: {error}. Replace it, or remove the row.") from error
 
 
@@ -107,7 +110,7 @@ def sizes_of(row: Mapping[str, Any]) -> list[tuple[int, int]]:
 
 
 def opened(row: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy whose images are new RGB images."""
+    """A copy of the row in which each `Picture` is decoded to a new RGB image."""
     row = dict(row)
     for name in IMAGE_COLUMNS:
         if images := [picture.open() for picture in _pictures_in(row.get(name))]:
@@ -117,10 +120,10 @@ def opened(row: Mapping[str, Any]) -> dict[str, Any]:
 
 def path_of(text: str, folder: Path) -> Path:
     name = unquote(text.removeprefix("file://")) if text.startswith("file://") else text
-    name = os.path.expanduser(name)  # noqa: PTH111 (Path's raises for a name such as "~copy.png".)
+    name = os.path.expanduser(name)  # noqa: PTH111 (Path.expanduser raises for a name such as "~copy.png".)
     if name.isascii():
         return folder / name
-    # macOS spells the accents in a file's name another way than they are typed.
+    # macOS stores accents in file names decomposed (NFD), while typed text is usually composed (NFC).
     spellings = [folder / one for one in (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))]
     return next(filter(Path.is_file, spellings), spellings[0])
 
@@ -139,7 +142,7 @@ def _file_of(source: str | bytes, origin: Origin) -> IO[bytes]:
             raise ImageError(NOT_FETCHED)
         return io.BytesIO(download(source))
     if URL.match(source):
-        raise ImageError(f"is a URL of a kind that is never fetched. {INSTEAD}")
+        raise ImageError(f"is not supported: only http and https URLs can be fetched. {INSTEAD}")
     if not (path := path_of(source, origin.folder)).is_file():
         slashes = " Write / for each backslash." if "\\" in source else ""
         several = ' Write several as a JSON list: ["a.png", "b.png"].' if re.search(r"\.\w+[,;|\s]", source) else ""

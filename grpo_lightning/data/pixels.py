@@ -1,4 +1,4 @@
-"""From an image file or a PIL image to upright RGB pixels. Pillow does all the decoding."""
+"""Converts an image file or a PIL image to upright RGB pixels. Pillow does all the decoding."""
 
 import os
 import warnings
@@ -6,13 +6,13 @@ from typing import IO
 
 from PIL import ExifTags, Image
 
-# 8,000 by 8,000, which takes 256 MB once it is opened. Cameras make less, and no model reads nearly so many.
+# 8,000 by 8,000 pixels take 256 MB once decoded. Most photos are smaller, and models use far fewer pixels.
 MOST_PIXELS = 64_000_000
-# Not all that Pillow knows: it reads EPS by running it in Ghostscript. HEIF is there if the user has registered it.
+# An allowlist, because Pillow reads EPS by running it in Ghostscript. HEIF works if the user has registered a plugin.
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG2000", "PPM")
 LAST_MARKS = {"PNG": b"IEND", "JPEG": b"\xff\xd9", "MPO": b"\xff\xd9"}
 TAIL_BYTES = 4096
-# What each EXIF orientation asks for. From 5 on, width and height change places.
+# The transposition for each EXIF orientation. Orientations 5 to 8 swap width and height.
 TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -29,7 +29,7 @@ class ImageError(ValueError):
 
 
 def read_header(file: IO[bytes]) -> Image.Image:
-    """It is decoded only if its end is not what its format's should be, which may mean that it was cut short."""
+    """Opens the image without decoding it, unless the file may be truncated or has its EXIF data at the end."""
     file.seek(max(0, file.seek(0, os.SEEK_END) - TAIL_BYTES))
     tail = file.read()
     Image.init()
@@ -39,7 +39,7 @@ def read_header(file: IO[bytes]) -> Image.Image:
     except Image.DecompressionBombError:
         raise ImageError(f"has too many pixels. Scale it down to at most {MOST_PIXELS:,}.") from None
     except Image.UnidentifiedImageError:
-        raise ImageError("is damaged, or is no image of a kind that is read. Save it again as PNG or JPEG.") from None
+        raise ImageError("is damaged, or is not in a supported image format. Save it again as PNG or JPEG.") from None
     check_header(image)
     has_late_orientation = image.format == "PNG" and b"eXIf" in tail and "exif" not in image.info
     if LAST_MARKS.get(image.format or "", b"") not in tail or has_late_orientation:
@@ -53,7 +53,7 @@ def check_header(image: Image.Image) -> None:
     if not image.width * image.height:
         raise ImageError("has no pixels. Replace it, or remove the row.")
     if image.mode in ("I", "F") and image.format != "PPM":
-        raise ImageError("holds 32-bit numbers, so which of them is white is unknown. Convert it to 8 or 16 bits.")
+        raise ImageError("has 32-bit pixels, for which the value of white is unknown. Convert it to 8 or 16 bits.")
 
 
 def upright_size(image: Image.Image) -> tuple[int, int]:
@@ -61,9 +61,9 @@ def upright_size(image: Image.Image) -> tuple[int, int]:
 
 
 def upright_rgb(image: Image.Image) -> Image.Image:
-    """A new image, with no metadata by which something else might turn it again."""
+    """A new RGB image without metadata, so that no other library applies the EXIF orientation a second time."""
     turn = TURNS.get(_orientation(image))
-    if image.mode.startswith("I"):  # Pillow's own conversion of 16-bit grey makes all above 255 white.
+    if image.mode.startswith("I"):  # Pillow's conversion of 16-bit grey would clip every value above 255 to white.
         image = image.convert("I").point(lambda value: value / 257 + 0.5).convert("L")
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
@@ -73,8 +73,8 @@ def upright_rgb(image: Image.Image) -> Image.Image:
 
 
 def _orientation(image: Image.Image) -> int:
-    if image.format == "TIFF":  # Pillow turns these itself.
+    if image.format == "TIFF":  # Pillow applies a TIFF's orientation itself.
         return 1
-    # A PNG's own method would decode the whole image.
+    # The PNG subclass's `getexif` would decode the whole image.
     orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
     return int(orientation) if orientation in TURNS else 1

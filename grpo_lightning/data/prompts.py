@@ -22,26 +22,26 @@ MOST_CELLS_REMEMBERED = 10_000
 
 
 class Prompts:
-    """Rows that each have a `prompt`, and the same other columns.
+    """Validated rows. Every row has a `prompt`, and all rows have the same columns.
 
     Attributes:
         columns: Every column that any row has.
-        sizes: The bytes of each prompt's text, or `UNKNOWN_SIZE` if it has more than text, or none.
-        shapes: For each prompt, a number that it shares with those whose messages have the same roles.
-        images_checksum: Of all the images as the rows give them, or None if there are none.
+        sizes: Each prompt's size in bytes, or `UNKNOWN_SIZE` if the prompt is blank or holds more than plain text.
+        shapes: An id for each prompt's sequence of roles. Prompts with the same roles have the same id.
+        images_checksum: A checksum of all the images, or None if no row has an image.
     """
 
     def __init__(self, rows: Any, name: str, form: PromptFormat = PromptFormat(), first_number: int = 0) -> None:
         self.name, self._rows, self._form, self._first_number = name, rows, form, first_number
         if not len(rows):
-            raise ValueError(f"{name} has no prompts. Give it at least one.")
+            raise ValueError(f"{name} has no prompts. Add at least one row.")
         self._kept = np.arange(len(rows))
         sizes, shape_numbers = array("q"), array("q")
         self._folder = Path.cwd()
         self.images_checksum: int | None = None
         self._image_columns: set[str] = set()
-        ordinary: dict[str, int] = {}  # The first row in which a column of such a name holds something else.
-        imageless: set[tuple[str | None, ...]] = set()  # Such cells repeat, and looking for a file is slow.
+        ordinary: dict[str, int] = {}  # For `image` and `images`, the first row whose value is not an image.
+        imageless: set[tuple[str | None, ...]] = set()  # Cells known to name no image. Looking for a file is slow.
 
         columns: dict[str, Any] = {}
         shapes: dict[tuple[str, ...], int] = {}
@@ -60,8 +60,10 @@ class Prompts:
             sizes.append(size)
             shape_numbers.append(shapes.setdefault(roles, len(shapes)))
             if len(shapes) > 1 and () in shapes:
+                own, earlier = ("a chat", "plain text") if roles else ("plain text", "chats")
                 raise ValueError(
-                    f"{self.describe(index)} mixes chat and plain prompts. Give `chat=True` for all chats."
+                    f"{self.describe(index)} mixes chat and plain prompts: this prompt is {own}, and the earlier"
+                    f" prompts are {earlier}. Give `chat=True` to turn the plain prompts into chats."
                 )
         self.sizes, self.shapes = np.asarray(sizes), np.asarray(shape_numbers)
         self.columns, self.are_chats = list(columns), () not in shapes
@@ -79,7 +81,7 @@ class Prompts:
         return len(self._kept)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        """Its images are unopened `Picture`s."""
+        """The row at `index`. Its images are `Picture`s, which are not decoded yet."""
         number = int(self._kept[index])
         return dict.fromkeys(self.columns) | self._row(self._rows[number], number)
 
@@ -88,8 +90,8 @@ class Prompts:
         return (blank | row for row in map(self._row, self._kept_items(), map(int, self._kept)))
 
     def column(self, name: str) -> Iterator[Any]:
-        """Many times faster than reading whole rows."""
-        is_made = name in ("prompt", "answer")  # Such an answer is cut from the end of a chat.
+        """One column's values. This is many times faster than reading whole rows."""
+        is_made = name in ("prompt", "answer")  # `answer` may come from the last message of a chat.
         for item in self._kept_items():
             cell = item.get(name) if isinstance(item, MAPPINGS) and name != "prompt" else None
             yield self._form.apply(item).get(name) if cell is None and is_made else cell
@@ -99,7 +101,7 @@ class Prompts:
         if not self.has_images:
             return row
         row = self._form.place_images(row, self._origin(number), self._image_columns)
-        # A table's empty cell is text, which a reward might take for a list of images.
+        # Rewards get None for an empty image cell, and not the "" or NaN that a table holds.
         return row | {name: None for name in self._image_columns if isinstance(row.get(name), str | float | dict)}
 
     def _with_checked_images(self, row: dict[str, Any], number: int, ordinary: dict[str, int]) -> dict[str, Any]:
@@ -128,7 +130,7 @@ class Prompts:
         return part
 
     def describe(self, index: int) -> str:
-        """Where the user finds this row."""
+        """The row's location as the start of a message, such as "a.csv, line 7,"."""
         return self._place(int(self._kept[index]))
 
     def _place(self, number: int) -> str:
@@ -138,7 +140,7 @@ class Prompts:
 
 
 def _texts(row: dict[str, Any]) -> tuple[str | None, ...] | None:
-    """The cells in which images would be, if they hold text or nothing."""
+    """The `image` and `images` cells as a cache key, or None unless both are text or missing."""
     cells = row.get("image"), row.get("images")
     return cells if isinstance(cells[0], str | None) and isinstance(cells[1], str | None) else None
 

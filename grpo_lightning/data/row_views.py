@@ -1,4 +1,4 @@
-"""Rows that are made from other rows as they are read."""
+"""Lazy views that join, convert or annotate rows without copying them."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
@@ -13,7 +13,7 @@ from grpo_lightning.data.table_rows import Fits, column_name
 
 
 class Joined:
-    """The rows of several sources, each given after its name, one source after the other."""
+    """The rows of several sources, one source after another. Each of `parts` is a source's name and its rows."""
 
     def __init__(self, parts: list[tuple[str, Any]]) -> None:
         self._parts = parts
@@ -47,7 +47,7 @@ class Joined:
 
 
 class Mapped:
-    """What `change` makes of each row. It knows their places if they do."""
+    """Applies `change` to each row as it is read. It has a `place` method if `rows` has one."""
 
     def __init__(self, rows: Any, change: Callable[[Any], Any]) -> None:
         self._rows, self._change = rows, change
@@ -65,7 +65,7 @@ class Mapped:
 
 
 class InFolder:
-    """The rows of a file in `folder`, to which the paths in them are relative."""
+    """Rows whose image paths are relative to `folder`."""
 
     def __init__(self, rows: Any, folder: Path) -> None:
         self._rows, self._folder = rows, folder
@@ -92,20 +92,20 @@ def folder_of(rows: Any, index: int) -> Path | None:
 def each_row(rows: Any) -> Iterator[Any]:
     if not is_datasets_instance(rows, "Dataset"):
         return iter(rows)
-    # Many times faster than a row at a time.
+    # Reading in batches is many times faster than reading single rows.
     batches = rows.iter(batch_size=ROWS_AT_ONCE if _may_hold_images(rows) else 1000)
     return (dict(zip(batch, cells, strict=True)) for batch in batches for cells in zip(*batch.values(), strict=True))
 
 
 def _may_hold_images(rows: Any) -> bool:
-    """Text does not, unless a transform opens what it names."""
+    """Whether the rows may hold image data. A column of paths counts only if a transform could open the files."""
     named = [rows.features[name] for name in IMAGE_COLUMNS if name in rows.features]
     is_text = rows.format["type"] != "custom" and all("string" in getattr(one, "dtype", "") for one in named)
     return bool(image_columns(rows) or (named and not is_text))
 
 
 def with_column_names(rows: Any, name: str, fits: Fits) -> Any:
-    """With columns named as a table's are, if only then they have the prompt's. Otherwise they are left as they are."""
+    """Renames all columns with `column_name`, but only if the prompt column cannot be found without renaming."""
     first = rows[0] if len(rows) else None
     if not isinstance(first, dict) or fits(list(first)) or not fits([column_name(str(key)) for key in first]):
         return rows
@@ -124,5 +124,5 @@ def with_column_names(rows: Any, name: str, fits: Fits) -> Any:
 
 
 def part_sizes(rows: Any) -> list[int]:
-    """How many of the rows each of their sources has."""
+    """The number of rows from each source."""
     return rows.sizes if isinstance(rows, Joined) else [len(rows)]

@@ -1,4 +1,4 @@
-"""What the readers of a row share."""
+"""Helpers for the modules that read rows."""
 
 import json
 import zlib
@@ -8,16 +8,17 @@ from typing import Any
 from grpo_lightning.data.csv_rows import column_name
 from grpo_lightning.data.pictures import Picture
 
-# `dict` comes first because it is checked far more quickly, for each of what may be millions of rows.
+# `dict` comes first because `isinstance` checks it much faster, and the check may run for millions of rows.
 MAPPINGS = (dict, Mapping)
+MOST_CHARACTERS_LISTED = 120
 
 
 class RowError(ValueError):
-    """Its message continues a sentence that begins by saying where the row is."""
+    """An error in one row. The caller puts the row's location, such as "a.csv, line 7,", before the message."""
 
 
 def checksum(rows: Iterable[Mapping[str, Any]]) -> int:
-    """It ignores the order of the columns, and the values that JSON has no form for, which may differ at each start."""
+    """Ignores the order of the columns. A non-JSON value counts only by its type, as its repr may differ per run."""
     encode, total = json.JSONEncoder(skipkeys=True, default=_stand_in).encode, 0
     for row in rows:
         cells = sorted((str(name), cell) for name, cell in row.items() if cell is not None)
@@ -29,8 +30,18 @@ def _stand_in(value: object) -> int | str:
     return value.checksum if isinstance(value, Picture) else type(value).__name__
 
 
+def listed(names: Collection[object]) -> str:
+    """Names for a message, such as "`a`, `b` and 38 more". A long list is cut, so that the message stays short."""
+    shown: list[str] = []
+    for name in names:
+        if len(", ".join(shown)) > MOST_CHARACTERS_LISTED:
+            return f"{', '.join(shown)} and {len(names) - len(shown):,} more"
+        shown.append(f"`{name!s:.60}`")
+    return ", ".join(shown) or "none"
+
+
 def find_column(name: str, columns: Collection[str]) -> str | None:
-    """As it is written, or as a table's title is read."""
+    """The column called `name`, or else the column called `column_name(name)`, or else None."""
     if name in columns:
         return name
     return column_name(name) if column_name(name) in columns else None

@@ -1,4 +1,4 @@
-"""Which prompts each optimizer step trains on: a function of the step's number, with no state to lose."""
+"""Decides which prompts each optimizer step trains on, from the step's number alone, so resuming needs no state."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -19,8 +19,9 @@ class Place(NamedTuple):
     """Where a step lies in its rollout.
 
     Attributes:
-        is_first: Whether the step generates it.
-        part: Which of the rollout's `parts`, of `prompts_per_step` prompts each, the step trains on.
+        is_first: Whether this step generates the rollout.
+        part: The index of the part that this step trains on.
+        parts: The number of parts in the rollout. Each part has up to `prompts_per_step` prompts.
     """
 
     is_first: bool
@@ -30,12 +31,13 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
-    """An epoch has as many places as there are prompts. Its last rollout is short if the numbers do not divide.
+    """Maps a step's number to the indices of its prompts.
 
-    Each prompt gets one of those places, unless there are `shares` or a `curriculum`.
+    An epoch draws `num_prompts` prompts, so its last rollout may be smaller than the others. Each prompt is drawn once
+    per epoch, unless there are `shares` or a `curriculum`.
 
     Attributes:
-        shares: The size of each set in a mix, and its share of the places.
+        shares: For each set in a mix, its number of prompts and the fraction of all draws that it gets.
     """
 
     num_prompts: int
@@ -57,11 +59,11 @@ class Schedule:
         return Place(offset == 0, offset % parts, parts)
 
     def prompt_indices(self, step: int) -> list[int]:
-        """Those of the step's whole rollout."""
+        """The indices of all prompts in the rollout that this step belongs to."""
         epoch, positions, offset = self._locate(step)
         if self.curriculum:
             rng = np.random.default_rng(derive_seed(self.seed, Stream.CURRICULUM, step - offset))
-            # Prompts repeat if too few have a weight.
+            # Prompts repeat if too few have a weight above 0.
             return np.resize(_choose(rng, self._weights(step - offset), len(positions)), len(positions)).tolist()
         if self.shares:
             places = _interleaved([share for _, share in self.shares], epoch * self.num_prompts, positions)
@@ -71,7 +73,7 @@ class Schedule:
         return _permutation(self.num_prompts, derive_seed(self.seed, Stream.SHUFFLE, epoch))[positions].tolist()
 
     def spare_indices(self, step: int, rounds: int) -> list[int]:
-        """Other prompts, at random: enough to replace the whole rollout `rounds` times, or else all of them."""
+        """Random spare prompts for dynamic sampling: enough to replace the rollout `rounds` times, if so many exist."""
         own = self.prompt_indices(step)
         rng, count = np.random.default_rng(derive_seed(self.seed, Stream.SPARES, step)), len(own) * (rounds + 1)
         if self.curriculum or self.shares:
@@ -81,7 +83,7 @@ class Schedule:
         return [index for index in chosen.tolist() if index not in own]
 
     def _weights(self, step: int) -> np.ndarray:
-        """A set keeps its share while the curriculum leaves it any prompt."""
+        """Each prompt's sampling weight. A set keeps its share as long as any of its prompts has a weight above 0."""
         weights = self.curriculum.weights(step) if self.curriculum else np.ones(self.num_prompts)
         if not self.shares:
             return weights
@@ -90,7 +92,7 @@ class Schedule:
         return np.concatenate([part * share / (part.sum() or 1) for part, share in parts])
 
     def _member_of_set(self, number: int, count: int) -> int:
-        """The prompt that a set gives after `count` earlier ones. It gives all of them before any comes again."""
+        """The prompt for draw `count` from set `number`. Every prompt of the set is drawn before any is repeated."""
         size, start = self.shares[number][0], sum(size for size, _ in self.shares[:number])
         repeat, position = divmod(count, size)
         if self.shuffle:
@@ -98,7 +100,7 @@ class Schedule:
         return start + position
 
     def _locate(self, step: int) -> tuple[int, range, int]:
-        """The epoch, the positions in it of the rollout's prompts, and how many steps ago the rollout began."""
+        """The epoch, the positions of the rollout's prompts in that epoch, and how many steps ago the rollout began."""
         epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
         rollout, offset = divmod(step_in_epoch, self.steps_per_rollout * self.num_iterations)
         size = self.steps_per_rollout * self.prompts_per_step
@@ -106,9 +108,9 @@ class Schedule:
 
 
 def _interleaved(shares: Sequence[float], before: int, positions: range) -> list[tuple[int, int]]:
-    """For each position, a set and how many prompts it has given before.
+    """For each position, the number of the set to draw from, and the count of earlier draws from that set.
 
-    A set's prompts fall due at even intervals, and take the positions in that order. So the shares hold over any few
+    Each set is scheduled at even intervals of 1 / share, and the schedules are merged. So the shares hold over any few
     steps, and not only on average.
     """
     start, end = before + positions.start - len(shares), before + positions.stop + len(shares)
@@ -131,10 +133,10 @@ def _permutation(length: int, seed: int) -> np.ndarray:
 
 
 class Tickets:
-    """A loader whose batches carry nothing but a size, by which `self.log` weighs a mean over the epoch.
+    """A data loader of placeholder batches. A batch has only a size, which `self.log` uses to weight epoch means.
 
-    It is endless, so Lightning can pick it up anywhere in an epoch, and not a `DataLoader`, into which Lightning
-    would put a distributed sampler.
+    The iterator is endless, so that Lightning can resume anywhere in an epoch. This class is not a `DataLoader`,
+    because Lightning would add a distributed sampler to a `DataLoader`.
     """
 
     def __init__(self, per_epoch: int, sizes: Sequence[int] = (1,)) -> None:
@@ -147,7 +149,7 @@ class Tickets:
         return map(torch.zeros, cycle(self._sizes))
 
     def state_dict(self) -> dict[str, Any]:
-        """Having this tells Lightning that resuming inside an epoch is safe."""
+        """The presence of this method tells Lightning that resuming inside an epoch is safe."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

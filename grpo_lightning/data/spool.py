@@ -9,18 +9,18 @@ from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import Any
 
-# A copy on disk keeps a file open, and a glob may match more small files than a process can have open.
+# Small files stay in memory: a copy on disk needs a file descriptor, and a glob may match thousands of files.
 MOST_BYTES_IN_MEMORY = 2**21
 ROWS_AT_ONCE = 64
 
 
 class Spool:
-    """A private copy, so that memory stays small and an edit to the file cannot change a run that is under way.
+    """A temporary copy of a file's rows. It keeps memory use low, and editing the file cannot affect a running job.
 
     Args:
-        rows: Each row, after the number of the line on which it starts.
-        name: The file's.
-        unit: What the numbers count.
+        rows: Pairs of the number of the line on which a row starts, and that row.
+        name: The file's name, for messages.
+        unit: What messages call the numbers: "line", or "row" for a workbook.
     """
 
     def __init__(self, rows: Iterable[tuple[int, Any]], name: str, unit: str = "line") -> None:
@@ -50,11 +50,11 @@ class Spool:
             yield from [marshal.loads(content[start - base : end - base]) for start, end in pairwise(offsets)]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A descriptor means nothing to another process, so a copy is made from the rows."""
+        """Pickles the rows themselves, because a file descriptor is not valid in another process."""
         return Spool, (list(zip(self._lines, self, strict=True)), self._name, self._unit)
 
     def place(self, index: int) -> str:
-        """Where the user finds this row, such as "b.csv, line 7"."""
+        """The row's location for a message, such as "b.csv, line 7"."""
         return f"{self._name}, {self._unit} {self._lines[index]}"
 
     def _read(self, start: int, end: int) -> bytes:

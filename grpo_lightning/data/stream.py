@@ -20,7 +20,7 @@ BLOCK_ROWS = 1000
 
 
 class PromptStream:
-    """What is at a position depends on nothing but the stream and the seed, so a resumed run reads up to its place."""
+    """The prompt at a position depends only on the stream and the seed, so resuming just reads up to that position."""
 
     _start: int
     _block: list[dict[str, Any]]
@@ -34,7 +34,7 @@ class PromptStream:
         seed: int | None,
         folder: Path | None = None,
     ) -> None:
-        """`admit` checks a block, and returns what stays of it. With no `seed`, the order is the stream's own."""
+        """`admit` checks a block of rows, and returns the rows to keep. If `seed` is None, nothing is shuffled."""
         self._rows, self._name, self._form, self._admit, self._seed = rows, name, form, admit, seed
         self._folder = folder or Path.cwd()
         self._restart()
@@ -42,7 +42,7 @@ class PromptStream:
 
     @property
     def has_images(self) -> bool:
-        """Whether the first block has. A later one may have some even if it has none."""
+        """Whether the first block has images. Later blocks may have images even if this is False."""
         return any(map(pictures_of, self.first_block))
 
     def __len__(self) -> int:
@@ -74,4 +74,4 @@ class PromptStream:
                     has_prompts = True
                     yield block
             if not has_prompts:
-                raise ValueError(f"{self._name} has no prompts that fit. Give it at least one.")
+                raise ValueError(f"{self._name} has no prompts that fit: it is empty, or every prompt is too long.")

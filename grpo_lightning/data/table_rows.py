@@ -1,7 +1,7 @@
-"""From a table's header and cells to rows. The rules are the same for CSV and for a workbook."""
+"""Turns a table's header and cells into rows. CSV files and Excel workbooks share these rules."""
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import TypeAlias
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Protocol, TypeAlias
 
 from lightning.pytorch.utilities import rank_zero_warn
 
@@ -10,27 +10,39 @@ MOST_LINES_ABOVE_HEADER = 20
 Fits: TypeAlias = Callable[[list[str]], bool]
 
 
+class PromptColumns(Protocol):
+    """The part of `PromptFormat` that the table readers use."""
+
+    def fits(self, columns: Collection[str]) -> bool: ...
+
+    def is_misspelt_in(self, columns: Collection[str]) -> bool: ...
+
+    def explain_missing(self, columns: Collection[str]) -> str: ...
+
+
 def column_name(title: str) -> str:
-    """What a title is called as a keyword of a reward: "Final Answer " is `final_answer`."""
+    """The keyword under which rewards get a column: the title "Final Answer " becomes `final_answer`."""
     return "_".join(title.replace("\ufeff", "").lower().split())
 
 
 def width(titles: list[str]) -> int:
-    """Of the lines that have the prompt's column, the header is the first of the widest."""
+    """The number of non-empty titles. If several lines have the prompt column, the widest line is the header."""
     return sum(map(bool, titles))
 
 
-def no_header(name: object, start: str) -> ValueError:
-    return ValueError(
-        f"{name} has no header with the prompt's column. It starts with {start.strip()[:100]!r}. Add a header, or name"
-        " the column with `prompt_column`."
-    )
+def no_header(name: object, unit: str, top_rows: Iterable[tuple[int, list[str]]], form: PromptColumns) -> ValueError:
+    """The error for a table without the prompt column. `top_rows` are the numbered rows that could be its header."""
+    rows = [(number, titles) for number, cells in top_rows if (titles := list(filter(None, map(str.strip, cells))))]
+    if not rows:
+        return ValueError(f"{name} is empty. Add a header, and one {unit} for each prompt.")
+    number, titles = next((row for row in rows if form.is_misspelt_in(row[1])), rows[0])
+    return ValueError(f"{name}, {unit} {number}, {form.explain_missing(titles)} If the file has no header, add one.")
 
 
 def named_rows(
     records: Iterable[tuple[int, list[str]]], titles: list[str], header: int, name: object, unit: str, fix: str
 ) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each record that is not blank, with its number. `fix` says what to do about one of another width."""
+    """Each non-blank record as a dict, with its number. `fix` is the advice for a record with a wrong cell count."""
     if header > 1:
         rank_zero_warn(f"{name} has its header on {unit} {header}. The {unit}s above it are not read.")
     names = [title or f"column_{number}" for number, title in enumerate(titles, start=1)]

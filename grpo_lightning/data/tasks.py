@@ -12,18 +12,25 @@ from grpo_lightning._common.lazy import datasets
 
 
 class Task(ABC):
-    """Prompts that need no file."""
+    """The base class of the built-in data sets, which need no data file."""
 
     @abstractmethod
     def rows(self) -> list[dict[str, Any]]:
-        """The same rows on every call."""
+        """Returns the task's rows, which are the same on every call."""
 
 
 class Addition(Task):
-    """Chat prompts that ask for a small sum, with the sum in the column `answer`.
+    """A built-in data set of small sums, for trying the trainer without any data.
+
+    Each row has a chat prompt such as "What is 12 + 7? Reply with only the number.", and the sum in the column
+    `answer`. The reward `last_number` can score it.
+
+    ```python
+    data = PromptDataModule(Addition("train"), val=Addition("val"))
+    ```
 
     Args:
-        split: "train" has 128 sums. "val" has 24 others, none of which is a training sum in reverse.
+        split: "train" has 128 sums. "val" has 24 other sums, which are not in "train" in either order.
     """
 
     HELD_OUT = 24
@@ -47,10 +54,17 @@ class Addition(Task):
 
 
 class CountDots(Task):
-    """Chat prompts with a generated picture of one to six dots, and their number in the column `answer`.
+    """A built-in data set of generated pictures, for trying a vision-language model without any data.
+
+    Each row has a picture of one to six dots in the column `image`, a chat prompt that asks how many dots there are,
+    and the count in the column `answer`. The reward `last_number` can score it.
+
+    ```python
+    data = PromptDataModule(CountDots("train"), val=CountDots("val"))
+    ```
 
     Args:
-        split: "train" has 240 pictures, and "val" has 48 others.
+        split: "train" has 240 pictures, and "val" has 48 other pictures.
     """
 
     MOST_DOTS = 6
@@ -74,7 +88,7 @@ class CountDots(Task):
         ]
 
     def _picture(self, count: int, generator: random.Random) -> Image.Image:
-        """Each dot has a cell of a 4 by 4 grid to itself."""
+        """Each dot is drawn in a different cell of a 4 by 4 grid, so that no dots overlap."""
         picture = Image.new("RGB", (128, 128), "white")
         for cell in generator.sample(range(16), count):
             left, top = (32 * place + generator.randint(2, 12) for place in divmod(cell, 4))
@@ -83,7 +97,14 @@ class CountDots(Task):
 
 
 class GSM8K(Task):
-    """OpenAI's grade-school maths problems (MIT licence) from the hub, as chat prompts with a worked `answer`.
+    """OpenAI's grade-school maths problems (MIT licence), downloaded from `openai/gsm8k` on the Hugging Face Hub.
+
+    Each row has the problem as a chat prompt, and the worked solution in the column `answer`. The rewards `math_answer`
+    and `last_number` read the final number from that solution.
+
+    ```python
+    data = PromptDataModule(GSM8K("train"), val=GSM8K("test"))
+    ```
 
     Args:
         split: "train" has 7,473 problems, and "test" has 1,319.

@@ -1,4 +1,4 @@
-"""Opens a text file however it was saved."""
+"""Opens a text file, gzipped or not, and detects its encoding."""
 
 import gzip
 import re
@@ -13,7 +13,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from grpo_lightning._common.lazy import chardet
 
-# About a million tokens, so more is a broken file and not a long prompt.
+# In characters. This is about a million tokens, so a larger row means a broken file and not a long prompt.
 LARGEST_ROW = 4_000_000
 # Older encodings are not guessed, because a few accented letters fit a dozen of them equally well.
 UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
@@ -22,14 +22,14 @@ BLOCK = 2**20
 
 @contextmanager
 def open_text(path: Path, encoding: str | None) -> Iterator[IO[str]]:
-    """`encoding` is for a file that is not Unicode. Every kind of line end reads as a newline."""
+    """`encoding` is used only if the file is not Unicode. Every kind of line ending is read as a newline."""
     sample = _sample(path, lines=1000 if encoding else 1)
     found = chardet.detect(sample, max_bytes=len(sample) - 1, include_encodings=UNICODE, no_match_encoding=None)
     codec = found["encoding"] or encoding or "Windows-1252"
     if not (found["encoding"] or encoding or sample.isascii()):
         rank_zero_warn(
-            f"{path}, line {_first_bad_line(path, 'utf-8')}, is not UTF-8, so the file is read as {codec}. Unless it is"
-            " Western text that was saved so, its letters come out wrong: save it as UTF-8, or give `encoding=`."
+            f"{path}, line {_first_bad_line(path, 'utf-8')}, is not UTF-8, so the file is read as {codec}. If the file"
+            " has another encoding, some letters will be wrong. In that case, save it as UTF-8, or give `encoding=`."
         )
     try:
         with _open(path, "rt", encoding=codec) as file:
@@ -37,7 +37,7 @@ def open_text(path: Path, encoding: str | None) -> Iterator[IO[str]]:
     except UnicodeDecodeError:
         raise ValueError(
             f"{path}, line {_first_bad_line(path, codec)}, is not {codec.upper()} text. Save the file as UTF-8, or give"
-            " `encoding`."
+            " its real encoding as `encoding`."
         ) from None
 
 
@@ -53,15 +53,16 @@ def _open(path: Path, mode: str, **options: Any) -> Any:
 
 
 def _sample(path: Path, lines: int) -> bytes:
-    """What tells the encoding, since the file may not fit in memory: up to `lines` from the first that is not ASCII.
+    """A sample for detecting the encoding, which ends `lines` lines after the first non-ASCII byte.
 
-    One line is enough for Western text, and then a stray byte further on is an error and does not garble the rest.
+    The whole file may not fit in memory. One line is enough for Western text. With so short a sample, a stray byte
+    later in a UTF-8 file raises an error, and does not make the whole file look like Windows-1252.
     """
     with _open(path, "rb") as file:
         first = block = file.read(BLOCK)
         while block and block.isascii():
             block = file.read(BLOCK)
-        # Without a line end after it, a last accented letter could be the start of a UTF-8 character.
+        # Newlines are added because an accented letter at the very end could pass for the start of a UTF-8 character.
         sample = ((block + file.read(BLOCK) or first) + b"\n\n")[: 2 * BLOCK]
     telling = block and re.search(rb"[\x80-\xff](?:.*\n){1,%d}" % lines, sample + b"\n")
     return sample[: telling.end() + 1] if telling else sample

@@ -133,7 +133,7 @@ def test_spaces_after_commas_and_a_title_that_looks_like_a_header(text):
 
 
 def test_stray_quotes_that_join_two_rows_are_pointed_out():
-    with pytest.warns(UserWarning, match="line 2, has a quoted cell with tabs and lines"):
+    with pytest.warns(UserWarning, match="line 2, has a quoted cell with tabs and line breaks"):
         read_file("rows.tsv", 'prompt\tanswer\n"To be\t1\nIt is 5"\t2\n')
 
 
@@ -189,7 +189,7 @@ def test_any_text_comes_back_as_it_was_typed(seed, monkeypatch):
         ("a.jsonl", "\n", "has no prompts"),
         ("a.json", '[\n{"prompt": "1"},\n{"prompt": "2"}', "line 3, .* ends inside its array"),
         ("a.json", '[\n{"prompt": "1"}\n{"prompt": "2"}]', "line 3, .* ',' is missing"),
-        ("a.csv", "question,answer\n1,2\n", "has no header .* 'question,answer.* `prompt_column`"),
+        ("a.csv", "question,answer\n1,2\n", "line 1, has no `prompt` column.* `question`, `answer`.* `prompt_column`"),
         ("a.csv", 'prompt,answer\n"1\n1",2\n3, or 4,5\n', "line 4, has 3 cells, and the header has 2"),
         ("a.csv", "prompt,answer\n1\n", "line 2, has 1 cells"),
         ("a.csv", 'prompt,answer\n1,2\n"3,4\n5,6\n', "line 3, has a misplaced double quote"),
@@ -197,7 +197,7 @@ def test_any_text_comes_back_as_it_was_typed(seed, monkeypatch):
         ("a.csv", "prompt,answer\n1,2\n\ufeffprompt,answer\n", "line 3, repeats the header"),
         ("a.csv", "prompt,answer\n,2\n", "line 2, has the prompt ''"),
         ("a.parquet", "prompt\n1\n", "cannot be read as parquet"),
-        ("a.csv.gz", gzip.compress(b"prompt\n1\n", mtime=0)[:-5], "is not a whole gzip file"),
+        ("a.csv.gz", gzip.compress(b"prompt\n1\n", mtime=0)[:-5], "is not a complete gzip file"),
         ("a.ods", "", "is a spreadsheet"),
         ("a.xlsx", "", "cannot be read as a workbook"),
         ("a.feather", "prompt\n1\n", "cannot be read as feather"),

@@ -213,7 +213,7 @@ def test_template_fields_are_written_as_the_titles_are(text, expected):
     ["{Answer Options}", "{q.text}", "{q[0]}", "{q:.2f}", "{sub-topic}", "{Question #}", "{2nd part}", "{{ q }}"],
 )
 def test_a_field_that_is_not_filled_is_an_error(field):
-    with pytest.raises(ValueError, match=r"has no `.*` for `prompt_template`|is not Jinja"):
+    with pytest.raises(ValueError, match=r"has no `.*` column for `prompt_template`|is not Jinja"):
         read([{"q": 1}], prompt_template="{q} " + field)
 
 

@@ -274,7 +274,7 @@ def test_a_formula_is_its_stored_value():
         ([["prompt", "answer"], ["a", "=1+1"]], "row 2, has a formula with no stored value in B2"),
         ([["prompt"], ["a", "a note"]], "row 2, has 2 cells, and the header has 1"),
         ([["prompt", "Prompt"], ["a", "b"]], "row 1, has two columns called `prompt`"),
-        ([["question"], ["a"]], "has no header with the prompt's column"),
+        ([["question"], ["a"]], "row 1, has no `prompt` column"),
     ],
 )
 def test_a_broken_workbook_is_named_with_its_row(rows, message):
