@@ -1,4 +1,4 @@
-"""An adapter that acts on its base as that is on disk, and in the class that servers build from it."""
+"""Writes an adapter that works on the base model as it is stored on disk, in the class that inference servers build."""
 
 import warnings
 from pathlib import Path
@@ -17,14 +17,14 @@ from grpo_lightning.export.read_back import check_placed, check_same, reading_ba
 
 WEIGHTS_FILE = "adapter_model.safetensors"
 PREFIX = "base_model.model."
-# These start the adapter as a part that they take out of the base.
+# These initializations split the base weights: they subtract a low-rank part and start the adapter from that part.
 SPLITTING_INITS = ("pissa", "olora", "corda", "astra", "lora_ga")
-# The dimension of each factor whose size is the rank.
+# For each LoRA matrix, the dimension whose size is the rank.
 RANK_DIMENSIONS = {".lora_A.weight": 0, ".lora_B.weight": 1, ".lora_embedding_A": 0, ".lora_embedding_B": 1}
 
 
 def compared_layers(model: Any) -> dict[str, Any]:
-    """The layers that are compared with the base on disk: the first and last with LoRA, or all if they were split."""
+    """The LoRA layers to compare with the base on disk: all if the base was split, or else the first and the last."""
     layers = [
         (name, layer)
         for name, layer in causal_lm(model).named_modules()
@@ -36,13 +36,14 @@ def compared_layers(model: Any) -> dict[str, Any]:
 
 
 def check_can_undo_split(model: Any) -> None:
-    """PEFT can repeat an exact PiSSA or OLoRA when it loads the adapter, but none of the others."""
+    """PEFT can repeat the split of exact PiSSA and OLoRA at load time. Any other split needs the stored base."""
     config = model.active_peft_config
     is_repeatable = not _splits_base(config) or config.init_lora_weights.lower() in ("pissa", "olora")
     if not is_repeatable and not StoredBase(causal_lm(model), config.revision).has_weights:
         raise ValueError(
-            f"{config.init_lora_weights!r} takes a part out of the base, which an exported adapter can put back only if"
-            " the base is at the top of its folder or hub repository, as safetensors. Give HFExport `merge=True`."
+            f"`init_lora_weights={config.init_lora_weights!r}` changes the base weights. Exporting such an adapter"
+            " needs the original base as safetensors files at the top level of its folder or hub repository, and they"
+            " were not found. Give HFExport `merge=True` to export all weights."
         )
 
 
@@ -50,7 +51,7 @@ def write_adapter(model: Any, folder: Path) -> None:
     stored = StoredBase(causal_lm(model), model.active_peft_config.revision)
     model.save_pretrained(str(folder), save_embedding_layers=stored.is_resized or "auto")
     if list(model.peft_config) != ["default"] or model.active_peft_config.is_prompt_learning:
-        return  # Those have layouts of their own, which stay as PEFT writes them.
+        return  # Named adapters and prompt tuning have other file layouts, which stay as PEFT writes them.
     with reading_back(folder):
         config, written = type(model.active_peft_config).from_pretrained(str(folder)), load_file(folder / WEIGHTS_FILE)
         weights = {name: weight.clone() for name, weight in written.items()}
@@ -65,7 +66,8 @@ def write_adapter(model: Any, folder: Path) -> None:
         old, new = stored.renaming
         if old != new or auto_class_for(causal_lm(model).config) is not AutoModelForCausalLM:
             weights = {name.replace(PREFIX + old, PREFIX + new, 1): weight for name, weight in weights.items()}
-            # With whole names, loading it onto the language model alone is an error, and does not silently do nothing.
+            # With full names, loading the adapter onto the language model alone raises an error. With short names,
+            # PEFT would silently ignore the adapter's weights.
             config.target_modules = {_renamed(name, old, new) for name in model.base_model.targeted_module_names}
             config.auto_mapping = config.layers_to_transform = config.layers_pattern = None
         save_file(weights, folder / WEIGHTS_FILE, {"format": "pt"})
@@ -82,12 +84,12 @@ def _splits_base(config: Any) -> bool:
 
 
 def _make_plain_lora(config: Any, weights: dict[str, Tensor], layers: dict[str, Any], stored: StoredBase) -> None:
-    """Doubles the rank, to also subtract what was taken out of the base. vLLM would never take that out itself."""
+    """Double the rank, so that the adapter also subtracts the part that was split off the base. vLLM does not split."""
     undone = {}
     for name, layer in layers.items():
         rest, rank = layer.get_base_layer().weight.detach(), layer.r["default"]
         if (whole := stored.weight(f"{name}.weight", rest)) is None:
-            raise FileNotFoundError("its base has no safetensors, so only PEFT can load it and repeat its split")
+            raise FileNotFoundError("the base has no safetensors files, so the adapter works only in PEFT, not in vLLM")
         taken = whole.to(rest.dtype).float() - rest.float()
         left, sizes, right = torch.svd_lowrank(taken.T if layer.fan_in_fan_out else taken, 2 * rank + 8, niter=4)
         roots = (sizes[:rank] / layer.scaling["default"]).sqrt()
@@ -103,20 +105,27 @@ def _make_plain_lora(config: Any, weights: dict[str, Tensor], layers: dict[str, 
 
 
 def _warn_of_a_changed_base(config: Any, layers: dict[str, Any], stored: StoredBase) -> None:
-    """As after an earlier adapter was merged into it. LoftQ changes it on purpose, and does so again when loaded."""
+    """Warn if the base in memory differs from the base on disk, for example after an earlier adapter was merged in.
+
+    LoftQ is exempt: it changes the base on purpose, and repeats that change when the adapter is loaded.
+    """
     for name, layer in layers.items() if getattr(config, "init_lora_weights", None) != "loftq" else ():
         weight = layer.get_base_layer().weight
         if (whole := stored.weight(f"{name}.weight", weight)) is not None and not whole.to(weight.dtype).equal(weight):
             warnings.warn(
-                f"The base's `{name}` differs from that in {stored.name}, so the exported adapter gives the trained"
-                " model only on the base as you changed it. To export the whole model, set `merge`.",
+                f"The base's weight `{name}` was changed in memory and differs from the one in {stored.name}. The"
+                " exported adapter gives the trained model only on the base as you changed it. To export all weights,"
+                " set `merge`.",
                 stacklevel=1,
             )
             return
 
 
 def _untie(config: Any, weights: dict[str, Tensor], trained_config: Any) -> None:
-    """PEFT ties the factors of the head and the embeddings by shared memory, which sharding or a move to a GPU ends."""
+    """Mark the LoRA matrices of the output head and the embeddings as untied if their values differ.
+
+    PEFT ties them through shared memory. Sharding or a move to a GPU breaks that tie, and they then train separately.
+    """
     heads = getattr(trained_config, "target_modules_to_tie", None) or ()
     embedded = [weight.T for name, weight in sorted(weights.items()) if ".lora_embedding_" in name][::-1]
     for head in heads:
@@ -127,7 +136,7 @@ def _untie(config: Any, weights: dict[str, Tensor], trained_config: Any) -> None
 
 
 def _check_loads(skeleton: Any, config: Any, folder: Path) -> None:
-    with warnings.catch_warnings(action="ignore"):  # They are about the skeleton, such as its having no weights.
+    with warnings.catch_warnings(action="ignore"):  # The warnings are about the skeleton having no weights.
         loaded = get_peft_model(skeleton, config, low_cpu_mem_usage=True)
         options = {"torch_device": "cpu", "low_cpu_mem_usage": True, "strict_adapter_check": "ignore"}
         report = loaded.load_adapter(str(folder), "default", **options)

@@ -1,4 +1,4 @@
-"""The base of an adapter as it is on disk, which is where the export's users will get it."""
+"""Reads an adapter's base model from disk. The users of an export get that version, not the one in memory."""
 
 import copy
 import json
@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import validate_repo_id
 from safetensors import safe_open
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
@@ -17,8 +19,17 @@ from grpo_lightning._common.models import auto_class_for, decoder_name
 from grpo_lightning._compat.transformers import NONE_IF_MISSING
 
 
+def is_hub_id(name: str) -> bool:
+    """Whether a model's `name_or_path` is the id of a repository on the Hub, as opposed to a local folder."""
+    try:
+        validate_repo_id(name)
+    except HFValidationError:
+        return False
+    return not Path(name).is_dir()
+
+
 class StoredBase:
-    """`model` is the one in memory. Nothing is downloaded, and no more weights are read than are asked for."""
+    """The files that `model` was loaded from. Nothing is downloaded, and weights are read one at a time on request."""
 
     def __init__(self, model: Any, revision: str | None = None) -> None:
         self._model, self.name, self._revision = model, model.name_or_path, revision
@@ -27,7 +38,7 @@ class StoredBase:
         options = {"revision": self._revision, "local_files_only": True, **NONE_IF_MISSING}
         try:
             path = cached_file(self.name, filename, **options) if self.name else None
-        except (OSError, ValueError):  # The name is that of no folder and of nothing in the cache.
+        except (OSError, ValueError):  # The name is neither a folder nor a model in the Hugging Face cache.
             return None
         return Path(path) if path else None
 
@@ -40,8 +51,19 @@ class StoredBase:
         stored = self._config.get("text_config") or self._config
         return stored.get("vocab_size") not in (None, getattr(self._model.config.get_text_config(), "vocab_size", None))
 
+    @property
+    def has_wrapper(self) -> bool:
+        """Whether the stored model has a vision tower that `model` was loaded without."""
+        try:
+            return self._wrapper_config is not None
+        except (OSError, ValueError):  # The stored config needs remote code.
+            return False
+
     def skeleton(self) -> Any:
-        """With no weights, in the class that servers build. Of Qwen3.5, `model` may be only the language model."""
+        """The base model without weights, in the class that inference servers build.
+
+        That class can differ from the class of `model`: for Qwen3.5, `model` may be the language model alone.
+        """
         with torch.device("meta"):
             if self._wrapper_config is None:
                 return type(self._model)(copy.deepcopy(self._model.config))
@@ -49,13 +71,13 @@ class StoredBase:
 
     @cached_property
     def renaming(self) -> tuple[str, str]:
-        """The start of some weights' names in `model`, and what stands for it in the skeleton."""
+        """The prefix of the language model's weight names in `model`, and the matching prefix in the skeleton."""
         if self._wrapper_config is None:
             return "", ""
         return f"{decoder_name(self._model)}.", f"{decoder_name(self.skeleton())}."
 
     def weight(self, name: str, like: Tensor) -> Tensor | None:
-        """None unless the base is in safetensors files, and has the weight as a tensor of its own."""
+        """The stored weight. None if the base is not in safetensors files, or stores this weight fused with others."""
         keys = list(revert_weight_conversion(self._model, {name: like}))
         index = self.file(SAFE_WEIGHTS_INDEX_NAME)
         shards = json.loads(index.read_bytes())["weight_map"] if index else {}

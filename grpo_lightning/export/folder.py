@@ -1,4 +1,4 @@
-"""Writes an export, reads it back, and only then puts it in place."""
+"""Writes an export to a temporary folder, checks it, and only then moves it into place."""
 
 import copy
 import shutil
@@ -14,6 +14,7 @@ from grpo_lightning._common.models import causal_lm, quantization_of
 from grpo_lightning.distributed import fsdp
 from grpo_lightning.distributed.weights import unsharded_copy
 from grpo_lightning.export.adapter import check_can_undo_split, compared_layers, write_adapter
+from grpo_lightning.export.manifest import Manifest
 from grpo_lightning.export.processor import OWN_TEMPLATE_FILE
 from grpo_lightning.export.read_back import ExportError
 from grpo_lightning.export.text import write_text_files
@@ -22,7 +23,7 @@ from grpo_lightning.export.whole import write_whole
 if TYPE_CHECKING:
     from grpo_lightning.checkpoint_io.schema import TextSettings
 
-# An earlier export that was split differently leaves these, and a loader might prefer them to the new files.
+# An earlier export with another number of shards leaves these files, and a loader might prefer them to the new ones.
 WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
 
 
@@ -33,6 +34,11 @@ def dtype_named(name: str | torch.dtype | None) -> torch.dtype | None:
     return getattr(torch, short)
 
 
+def adapter_base(model: Any) -> str | None:
+    """The hub id or folder of the base model under an adapter. None if `model` has no adapter."""
+    return str(getattr(model, "name_or_path", None) or "") if isinstance(model, PeftModel) else None
+
+
 def check_can_export(model: Any, folder: Path, merge: bool, dtype: torch.dtype | None = None) -> None:
     is_adapter = isinstance(model, PeftModel) and not merge
     if any(folder.glob("model*.safetensors" if is_adapter else "adapter_config.json")):
@@ -40,9 +46,8 @@ def check_can_export(model: Any, folder: Path, merge: bool, dtype: torch.dtype |
         raise FileExistsError(
             f"{folder} holds {found}, which loaders would mix up with {new}. Export to another folder."
         )
-    base = model.name_or_path if isinstance(model, PeftModel) else ""
-    if base and Path(str(base)).resolve() == folder.resolve():
-        raise FileExistsError(f"{folder} holds the base that this run's checkpoints need. Export to another folder.")
+    if (base := adapter_base(model)) and Path(base).resolve() == folder.resolve():
+        raise FileExistsError(f"{folder} holds the base model, which the checkpoints need. Export to another folder.")
     if merge and isinstance(model, PeftModel) and quantization_of(model):
         raise ValueError(
             "Merging into quantized weights would round the adapter away. Export the adapter, and merge it into the"
@@ -51,11 +56,17 @@ def check_can_export(model: Any, folder: Path, merge: bool, dtype: torch.dtype |
     if is_adapter:
         check_can_undo_split(model)
     if is_adapter and dtype is not None:
-        raise ValueError("`dtype` applies to whole weights, and an adapter is small. Leave it unset, or set `merge`.")
+        raise ValueError(
+            "`dtype` does not apply to an adapter. Leave `dtype` unset, or set `merge` to export all weights."
+        )
 
 
 def copy_for_export(model: Any, merge: bool, device: str) -> Any:
-    """An unsharded copy. Of an adapter's base it has only the embeddings, which PEFT may save, and a few layers."""
+    """An unsharded copy of the model.
+
+    For an adapter, the copy leaves out most base weights. It keeps the embeddings, which PEFT may save, and the layers
+    that are compared with the base on disk.
+    """
     if merge or not isinstance(model, PeftModel):
         return unsharded_copy(model, device)
     fsdp.reshard(model)
@@ -76,9 +87,13 @@ def write_export(
     dtype: torch.dtype | None,
     processor: Any = None,
 ) -> None:
-    """It consumes `model`. An earlier export in `folder` stays whole until the new one is on disk and checked."""
+    """Write everything but the model card. This changes `model` in place, so pass a copy if training goes on.
+
+    An earlier export in `folder` stays intact until the new export is on disk and has been checked.
+    """
     is_adapter, base = isinstance(model, PeftModel) and not merge, causal_lm(model)
     draft, generation = folder / ".partial", getattr(base, "generation_config", None)
+    base_name = adapter_base(model)
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
     if text and text["long_rope"]:
@@ -92,37 +107,38 @@ def write_export(
         except ExportError as error:
             shutil.rmtree(kept := folder / "unverified", ignore_errors=True)
             draft.rename(kept)
-            raise ExportError(f"The export is not the model that was trained: {error}. It is in {kept}.") from None
-        # An adapter is written for the class with the tower, even if it was trained on the language model alone.
+            raise ExportError(f"The export differs from the trained model: {error}. It is in {kept}.") from None
+        # An adapter is written for the class with the vision tower, even if it was trained without that tower.
         takes_images = is_adapter or hasattr(getattr(base, "config", None), "vision_config")
         write_text_files(base, generation, tokenizer, processor if takes_images else None, text, draft)
-        _move_in(draft, folder, is_adapter)
+        Manifest(_move_in(draft, folder, is_adapter), base_name).write(folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
 
 def _keep_long_frequencies(model: Any, is_adapter: bool) -> None:
-    """transformers would give a short text LongRoPE's short ones, with which the model was not trained."""
+    """transformers would use LongRoPE's short frequencies for a short text, but training used only the long ones."""
     model.config = copy.deepcopy(model.config)
     rope = model.config.get_text_config().rope_parameters
     rope["short_factor"] = rope["long_factor"]
     if is_adapter:
         warnings.warn(
-            "The adapter was trained with LongRoPE's long frequencies, as vLLM serves it by default. To load it in"
-            " transformers, set its base's `short_factor` to the `long_factor`, or export it with `merge`.",
+            "The adapter was trained with LongRoPE's long frequencies, which vLLM also uses by default. To use it in"
+            " transformers, set `short_factor` equal to `long_factor` in the base's config, or export with `merge`.",
             stacklevel=1,
         )
 
 
-def _move_in(draft: Path, folder: Path, is_adapter: bool) -> None:
+def _move_in(draft: Path, folder: Path, is_adapter: bool) -> list[str]:
+    """Returns the names of the files that were moved."""
+    (draft / "README.md").unlink(missing_ok=True)  # PEFT's blank model card.
     written = {path.relative_to(draft) for path in draft.rglob("*") if path.is_file()}
     for name in written:
-        # PEFT's blank card must not replace a real one.
-        if name.name != "README.md" or not (folder / name).exists():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (draft / name).replace(folder / name)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (draft / name).replace(folder / name)
     if Path("processor_config.json") in written and Path(OWN_TEMPLATE_FILE) not in written:
         (folder / OWN_TEMPLATE_FILE).unlink(missing_ok=True)
     for stale in [path for pattern in WEIGHT_FILES for path in folder.glob(pattern)]:
         if Path(stale.name) not in written and not is_adapter:
             stale.unlink()
+    return sorted(name.as_posix() for name in written)

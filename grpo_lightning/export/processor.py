@@ -1,4 +1,4 @@
-"""The files that make a vision-language model read images as it did in training."""
+"""Writes the processor's files, so that an exported vision-language model reads images as it did in training."""
 
 import copy
 import json
@@ -12,14 +12,14 @@ from grpo_lightning.export.base import StoredBase
 if TYPE_CHECKING:
     from grpo_lightning.policy.loading import ModelSource
 
-# Servers do not start a model that has a vision tower without these.
+# Inference servers need these files to start a model that has a vision tower.
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
-# A processor prefers this to the tokenizer's template.
+# If this file exists, a processor uses its chat template in place of the tokenizer's.
 OWN_TEMPLATE_FILE = "chat_template.json"
 
 
 def processor_of(source: "ModelSource") -> Any:
-    """A run on text has not needed it, so one that cannot be loaded here must not cost that run its export."""
+    """The model's processor, or None. A text-only run never loaded it, so a failure to load it is only a warning."""
     if not getattr(source.config, "vision_config", None):
         return None
     try:
@@ -28,13 +28,19 @@ def processor_of(source: "ModelSource") -> Any:
         if source.processor_kwargs:
             raise
         reason = " ".join(str(error).split())
-        warnings.warn(f"The export gets the base's processor files as they are, because: {reason:.200}", stacklevel=1)
+        warnings.warn(
+            f"The export gets a copy of the base's processor files, because the processor did not load: {reason:.200}",
+            stacklevel=1,
+        )
         return None
 
 
 def write_processor(processor: Any, tokenizer: Any, folder: Path) -> None:
-    """With `tokenizer`, as it was trained, and its chat template too unless only the processor's shows images."""
-    from grpo_lightning._common.images import IMAGE_PART  # A model for text alone never needs these.
+    """Save the processor with the run's tokenizer and chat template.
+
+    If the run's template cannot show images, the processor keeps its original template.
+    """
+    from grpo_lightning._common.images import IMAGE_PART  # Imported here because text-only models do not need them.
     from grpo_lightning.policy.chat_template import ChatTemplate
 
     processor, own = copy.copy(processor), processor.chat_template
@@ -47,7 +53,7 @@ def write_processor(processor: Any, tokenizer: Any, folder: Path) -> None:
 
 
 def copy_processor(model: Any, folder: Path) -> None:
-    """From the files of `model`'s base."""
+    """Copy the processor's files from the folder that `model` was loaded from."""
     for filename in PROCESSOR_FILES if hasattr(getattr(model, "config", None), "vision_config") else ():
         if path := StoredBase(model).file(filename):
             shutil.copyfile(path, folder / filename)

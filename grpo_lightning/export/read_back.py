@@ -1,6 +1,6 @@
-"""Compares an export, as its users will load it, with what was trained.
+"""Loads an export as its users will, and compares it with the trained model.
 
-It compares weights and not logits, because the kernels that a model was loaded with may not run on the CPU.
+Weights are compared, not logits, because the kernels that the model was loaded with may not run on the CPU.
 """
 
 import warnings
@@ -20,7 +20,7 @@ class ExportError(RuntimeError):
 
 @contextmanager
 def reading_back(folder: Path) -> Iterator[None]:
-    """A model that cannot be loaded here, such as a class with arguments of its own, is exported with a warning."""
+    """Turn a failure to load the export into a warning. A custom class may need arguments that we do not know."""
     try:
         with torch.device("cpu"), torch.random.fork_rng([]), partitioning_paused():
             yield
@@ -31,7 +31,7 @@ def reading_back(folder: Path) -> Iterator[None]:
 
 
 def check_placed(strays: Collection[str]) -> None:
-    """`strays` are the weights that a loader found only in the files, or only in the model."""
+    """`strays` are the names of the weights that are only in the files or only in the model."""
     if strays:
         raise ExportError(f"{len(strays)} weights, such as `{min(strays)}`, are not where a loader looks for them")
 

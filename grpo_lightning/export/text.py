@@ -1,4 +1,4 @@
-"""The files that make a model read prompts and end its answers as it did in training."""
+"""Writes the tokenizer, chat template and stop tokens, so that an export handles text as the model did in training."""
 
 import copy
 from pathlib import Path

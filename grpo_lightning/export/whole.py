@@ -1,4 +1,4 @@
-"""All of a model's weights, with any adapter merged in."""
+"""Writes all of a model's weights, with its adapter merged in if it has one."""
 
 import copy
 import warnings
@@ -15,7 +15,7 @@ from grpo_lightning.export.read_back import check_placed, check_same, reading_ba
 
 
 def write_whole(model: Any, folder: Path, dtype: torch.dtype | None) -> None:
-    """With no `dtype`, weights stay as they were trained, and merged ones are fp32."""
+    """Without a `dtype`, the weights keep the dtype of training, and merged weights are fp32."""
     before: dict[nn.Parameter, Tensor] = {}
     if isinstance(model, PeftModel):
         if dtype is not None:
@@ -26,8 +26,9 @@ def write_whole(model: Any, folder: Path, dtype: torch.dtype | None) -> None:
     if not isinstance(model, PreTrainedModel):
         model.save_pretrained(str(folder))
         return
-    model.config = copy.deepcopy(model.config)  # Saving notes the dtype there, and the trained model shares it.
-    if model.can_generate():  # transformers refuses to save some that it loads. The real one is written afterwards.
+    model.config = copy.deepcopy(model.config)  # Saving writes the dtype into the config, which training shares.
+    # transformers refuses to save some generation configs that it loads. `write_text_files` writes the real one.
+    if model.can_generate():
         model.generation_config = GenerationConfig()
     model.save_pretrained(str(folder))
     if quantization_of(model):
@@ -40,14 +41,14 @@ def write_whole(model: Any, folder: Path, dtype: torch.dtype | None) -> None:
 
 
 def _merged(model: Any) -> nn.Module:
-    """In fp32 or wider: most of what an adapter adds to a weight is below the weight's last bit in bf16."""
+    """Merge in fp32 or wider, because bf16 would round away most of what an adapter adds to a weight."""
     base, seen = model.get_base_model(), set()
-    # PEFT may untie the config, which a copy shares with the model that is being trained.
+    # PEFT may change `tie_word_embeddings` in the config, which this copy shares with the model in training.
     base.config = copy.deepcopy(base.config)
     was_tied = getattr(base.config, "tie_word_embeddings", False)
     for module in model.modules():
         for name, parameter in module.named_parameters(recurse=False):
-            # PEFT merges in place, so an adapter on one of two tied weights would change the other too.
+            # PEFT merges in place, so an adapter on one of two tied weights would change both.
             if id(parameter) in seen:
                 setattr(module, name, nn.Parameter(parameter.detach().clone(), parameter.requires_grad))
             elif parameter.is_floating_point():
@@ -66,7 +67,11 @@ def _merged(model: Any) -> nn.Module:
 
 @torch.no_grad()
 def _round(model: nn.Module, dtype: torch.dtype, before: dict[nn.Parameter, Tensor]) -> None:
-    """Says what that costs, against the adapter's change to the weights `before` or, with none, against the weights."""
+    """Cast the weights to `dtype`, and warn with the size of the rounding error.
+
+    `before` holds the base weights from before a merge. The error is relative to the change that the merge made. If
+    `before` is empty, the error is relative to the weights themselves.
+    """
     error = size = 0.0
     for weight in filter(torch.is_floating_point, model.parameters()):
         exact, weight.data = weight.data.float(), weight.data.to(dtype)
@@ -76,9 +81,9 @@ def _round(model: nn.Module, dtype: torch.dtype, before: dict[nn.Parameter, Tens
         if change.any():
             error, size = error + float((weight - exact).square().sum()), size + float(change.square().sum())
     if error:
-        whole = "what the adapter had learned" if before else "the weights, and so any smaller update"
+        whole = "what the adapter had learned" if before else "the weights"
         warnings.warn(
             f"Exporting in {str(dtype).removeprefix('torch.')} adds a rounding error of {(error / size) ** 0.5:.2%} of"
-            f" the size of {whole}. Leave `dtype` unset to lose nothing.",
+            f" the size of {whole}. Leave `dtype` unset to export without rounding.",
             stacklevel=1,
         )

@@ -1,0 +1,5 @@
+from tests import hub
+
+
+def prepare(request):
+    hub.for_test(request)
