@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 OLDEST := .venv-oldest
 DOCS := .venv-docs
-# None of these needs TRL or vLLM: the few cases that compare with one are skipped.
+# These tests run without TRL and vLLM. The few cases that need either library are skipped.
 CORE_TESTS := tests/gpu tests/cli tests/data tests/objective tests/policy tests/rewards tests/weight_sync \
 	tests/test_exact.py tests/test_resume.py tests/test_module.py tests/test_qlora.py tests/test_lazy.py \
 	tests/test_subclasses.py tests/test_lightning_habits.py tests/releases \
@@ -26,7 +26,7 @@ test-oldest: $(OLDEST)/installed
 	-.ci/install-bubblewrap $(OLDEST)
 	$(OLDEST)/bin/python -m pytest --numprocesses 2 --dist loadfile $(CORE_TESTS)
 
-# Installs nothing, because a machine with GPUs may have no network, and its own versions are the ones to check.
+# Installs nothing: a machine with GPUs may have no network, and the check is about the versions that it already has.
 gpu-check:
 	$(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check --report gpu-check.md
 

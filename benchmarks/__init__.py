@@ -1,1 +1,1 @@
-"""Timings. None of these is a test."""
+"""Scripts that measure speed, memory and learning. Run each with `python -m benchmarks.NAME`."""

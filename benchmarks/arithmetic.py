@@ -1,4 +1,4 @@
-"""The matrix products that a step needs, and the rate at which this machine can do them."""
+"""Counts the floating-point operations that a step needs, and measures how fast the hardware can do them."""
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +14,7 @@ from grpo_lightning.policy.tokens import encode_prompt
 
 
 def best_gigaflops() -> float:
-    """On a large square product, with the faster of a CPU's two libraries."""
+    """The best GFLOP/s in a product of large square matrices. On a CPU, it tries both torch's default and oneDNN."""
     size = 8192 if ON_GPU else 2048
     matrix = torch.randn(size, size, device="cuda", dtype=torch.bfloat16) if ON_GPU else torch.randn(size, size)
     fastest = float("inf")
@@ -26,7 +26,10 @@ def best_gigaflops() -> float:
 
 
 def needed_gigaflop(workload: Workload, rows: Rows, meter: Meter) -> float:
-    """For a Llama-like model, with shared text computed once per pass and nothing recomputed. LoRA's own are few."""
+    """The GFLOP that the measured steps need in a Llama-like model.
+
+    Shared text counts once in each pass, and nothing is recomputed. LoRA's own products are small, and are left out.
+    """
     config, tokenizer = AutoConfig.from_pretrained(workload.model), AutoTokenizer.from_pretrained(workload.model)
     width, queries = config.hidden_size, config.num_attention_heads * config.head_dim
     keys = config.num_key_value_heads * config.head_dim

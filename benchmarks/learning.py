@@ -1,4 +1,7 @@
-"""The quick start's time to a held-out reward, beside TRL. Run `python -m benchmarks.learning` on an idle machine."""
+"""Compares how long grpo-lightning and TRL take to reach a held-out reward on the quick start's task.
+
+Run `python -m benchmarks.learning` on an idle machine.
+"""
 
 import argparse
 import random
@@ -38,7 +41,7 @@ class SumsMeter(Meter):
 
 @dataclass
 class UntilLearned(SumsMeter):
-    """Both trainers' models are examined by the same code, with the same seeds."""
+    """Stops training at the target reward. It evaluates both trainers' models with the same code and seeds."""
 
     held_out_reward: float = 0.0
 
@@ -69,7 +72,7 @@ class UntilLearned(SumsMeter):
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="One run of each trainer for each.")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="Each trainer runs once per seed.")
     print_header("seed", "trainer", "steps", "held-out reward", "seconds of training")
     for seed in parser.parse_args().seeds:
         for name, train in TRAINERS.items():

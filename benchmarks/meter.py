@@ -1,4 +1,4 @@
-"""How every trainer is measured."""
+"""Measures time, tokens and memory in the same way for every trainer."""
 
 import contextlib
 import os
@@ -17,10 +17,10 @@ import psutil
 import torch
 from torch import nn
 
-# TRL's Trainer would spread itself over all GPUs.
+# Only one GPU stays visible, because TRL's Trainer would use all of them.
 os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
 ON_GPU = torch.cuda.is_available()
-# If a virtual machine loses more of its time than this to its neighbours, a timing says little.
+# A timing is unreliable if the host gave more than this share of the CPU time to other virtual machines.
 DISTURBED = 0.05
 
 
@@ -32,10 +32,10 @@ def now() -> float:
 
 @dataclass
 class Meter:
-    """Counts tokens from inside the reward, and is told when training starts and when each step ends.
+    """Acts as the reward function, to count tokens. The trainer calls `start` once, and `end_step` after each step.
 
     Attributes:
-        lengths: Those of each step's completions.
+        lengths: For each step, the lengths of its completions.
         logged: Each step's metrics, from grpo-lightning only.
         gigabytes: The peak memory of the process or its GPU, once `in_new_process` has run.
     """
@@ -50,11 +50,11 @@ class Meter:
         return self.score(completion_ids, columns)
 
     def score(self, completion_ids: list[list[int]], columns: dict[str, Any]) -> list[float | None]:
-        """A hash, so that no group ties and no trainer can skip work."""
+        """Scores each completion with a hash, so that no group's rewards tie and no trainer can skip work."""
         return [zlib.crc32(repr(token_ids).encode()) / 2**32 for token_ids in completion_ids]
 
     def is_done(self, model: nn.Module) -> bool:
-        """Asked after each step, off the clock."""
+        """Whether training should stop. It is called after each step, and its time is not counted."""
         return False
 
     def start(self) -> None:
@@ -80,7 +80,7 @@ class Meter:
 
 
 def in_new_process(run: Callable[..., Meter], *arguments: Any) -> Meter:
-    """So that the peak memory is this run's alone."""
+    """Calls `run` in a new process, so that the peak memory belongs to this run alone."""
     with ProcessPoolExecutor(1, get_context("spawn")) as process:
         return process.submit(_with_memory, run, *arguments).result()
 
@@ -91,7 +91,7 @@ def _with_memory(run: Callable[..., Meter], *arguments: Any) -> Meter:
         meter = run(*arguments)
     stolen = getattr(psutil.cpu_times_percent(), "steal", 0.0) / 100
     if stolen > DISTURBED:
-        print(f"The host took {stolen:.0%} of the processors' time from the next row's run.", flush=True)
+        print(f"The next row is unreliable: other virtual machines took {stolen:.0%} of the CPU time.", flush=True)
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     meter.gigabytes = (torch.cuda.max_memory_allocated() if ON_GPU else resident) / 1e9
     return meter

@@ -1,4 +1,7 @@
-"""What a push to vLLM costs the trainer, beside TRL's. Run `python -m benchmarks.push` on an idle Linux machine."""
+"""Compares the time and memory that grpo-lightning and TRL need to send weights to vLLM.
+
+Run `python -m benchmarks.push` on an idle Linux machine.
+"""
 
 import argparse
 import os
@@ -36,7 +39,7 @@ def megabytes(field: str) -> float:
 
 
 def cost(push: Callable[[], None]) -> tuple[float, float]:
-    """The median seconds, and the most memory that any push added. The first is not counted: it sets things up."""
+    """The median seconds of a push, and the most MB that any push added. The first push is an untimed warm-up."""
     push()
     seconds, extra = [], []
     for _ in range(REPEATS):
@@ -49,7 +52,7 @@ def cost(push: Callable[[], None]) -> tuple[float, float]:
 
 
 def trl_sync(model: Any, llm: Any) -> Callable[[], None]:
-    """TRL's own routine, pointed at the same engine. Its constructor would start a second one."""
+    """TRL's weight sync, pointed at our engine. We skip TRL's constructor, which would start a second engine."""
     from accelerate import Accelerator
     from trl.generation import vllm_generation
 
@@ -82,7 +85,7 @@ def measure(kind: str, url: str | None) -> list[str]:
 
     sent = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad == (kind != "merged"))
     pushes = {"grpo-lightning": push}
-    if not url and kind != "adapter":  # TRL has no adapter push, and no gloo for a server.
+    if not url and kind != "adapter":  # TRL cannot send only an adapter, or reach a server on CPUs.
         pushes["TRL"] = trl_sync(model, engine.llm)
     costs = {trainer: cost(routine) for trainer, routine in pushes.items()}
     engine.stop()
@@ -100,7 +103,7 @@ def report(url: str | None) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES, help="Which to time.")
+    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES, help="The engines to time.")
     engines = parser.parse_args().engines
     print("| engine | push | trainer | seconds | MB sent | peak extra MB |\n" + "| --- " * 6 + "|")
     if "colocated" in engines:

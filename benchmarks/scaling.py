@@ -14,7 +14,7 @@ from grpo_lightning.policy.chat_template import ChatTemplate
 from grpo_lightning.policy.tokens import encode_prompt
 
 SMALL = Workload(worked_examples=0, max_completion_length=32, beta=0.0, lora=True)
-# The accumulation grows with the completions, as a user's would.
+# Gradient accumulation grows with the number of completions, as a user would set it.
 GROWN = {
     "base": SMALL,
     "10x the prompts": replace(SMALL, prompts_per_step=20, accumulation=20),
@@ -36,7 +36,7 @@ def grow_a_step(problems: list[dict[str, str]], steps: int) -> None:
 
 
 def grow_the_completions(problems: list[dict[str, str]]) -> None:
-    """A thin random model with a large vocabulary, which almost never draws its stop token."""
+    """Uses a small random model with a large vocabulary, which almost never samples its stop token."""
     print_header("completion length", "tokens trained", "their logits, GB", "seconds", "peak GB")
     with tempfile.TemporaryDirectory() as folder:
         torch.manual_seed(0)

@@ -1,4 +1,7 @@
-"""A long ZeRO-3 run on two CPU ranks, ended in every way, beside an unbroken one. Run `python -m benchmarks.soak`."""
+"""Interrupts and resumes a long ZeRO-3 run on two CPU ranks many times, and compares it with an uninterrupted run.
+
+Run `python -m benchmarks.soak`.
+"""
 
 import argparse
 import logging
@@ -29,7 +32,8 @@ from tests.runs import TOLERANCE, fit, grpo, hashed, prompts, update_error
 
 # Memory is flat if it grows by less than this between the run's first fifth and its end.
 FLAT_MEGABYTES = 20
-# Rounding soon changes a sampled token, and two runs then part for good. So the moves come at the end.
+# A move to another strategy changes the rounding. That soon changes a sampled token, and the two runs then diverge.
+# So the moves come in the last steps.
 STEPS_AFTER_A_MOVE = 10
 SIGNALS = "SIGTERM", "SIGINT", "SIGHUP"
 MISHAPS = "a reward raises", "a reward hangs", "a callback raises", "memory runs out"
@@ -39,7 +43,7 @@ Weights = dict[str, torch.Tensor]
 
 
 class Fate(L.Callback):
-    """Brings about `mishap` after so many steps, and stops the run at step `last`."""
+    """Causes `mishap` after `after_steps` steps, and stops the run at step `last`."""
 
     def __init__(self, mishap: str = "", after_steps: int = 0, last: int | None = None) -> None:
         self._mishap, self._after_steps, self._last = mishap, after_steps, last
@@ -70,7 +74,7 @@ class Fate(L.Callback):
 
 
 class Calm(Fate):
-    """Only notes each step's memory, and the weights at step `watched`."""
+    """Causes no mishap. It records each step's memory, and the weights at step `watched`."""
 
     def __init__(self, watched: int) -> None:
         super().__init__()
@@ -108,7 +112,7 @@ def saved_weights(folder: Path) -> tuple[int, Weights]:
 
 
 def train_under_fire(folder: Path, steps: int, last: int, chance: random.Random) -> Counter[str]:
-    """End the run in each way in turn, and continue it, until step `last` is saved."""
+    """Interrupts the run with each of the `ENDINGS` in turn, and resumes it, until step `last` is saved."""
     endings: Counter[str] = Counter()
     for ending in cycle(ENDINGS):
         job = Job(partial(train, folder, steps, Fate(ending, chance.randint(5, 40), last)))
@@ -123,7 +127,7 @@ def train_under_fire(folder: Path, steps: int, last: int, chance: random.Random)
             job.results()
         except RankFailure as failure:
             is_saved = f"Step {saved_weights(folder)[0]} is safe" in str(failure) and "not be saved" not in str(failure)
-            if ending in MISHAPS and not is_saved:  # A signal before training has started is a plain kill.
+            if ending in MISHAPS and not is_saved:  # A signal may come before training starts, and then saves nothing.
                 raise
         if checkpoints_in(folder) and saved_weights(folder)[0] == last:
             break
@@ -138,7 +142,7 @@ def train_under_fire(folder: Path, steps: int, last: int, chance: random.Random)
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=1000, help="Optimizer steps in each of the two runs.")
-    parser.add_argument("--seed", type=int, default=0, help="Decides when the endings come.")
+    parser.add_argument("--seed", type=int, default=0, help="Decides when the run is interrupted.")
     options = parser.parse_args()
     steps, last = options.steps, options.steps - 2 * STEPS_AFTER_A_MOVE
     torch.set_num_threads(1)

@@ -1,4 +1,7 @@
-"""Tokens per second and memory beside TRL, on a GPU if there is one. Run `python -m benchmarks.speed` when idle."""
+"""Compares the tokens per second and the memory of grpo-lightning and TRL, on a GPU if there is one.
+
+Run `python -m benchmarks.speed` on an idle machine.
+"""
 
 from dataclasses import replace
 
@@ -10,8 +13,8 @@ from benchmarks.trainers import TRAINERS
 from benchmarks.workloads import MODEL, WORKLOADS, gsm8k, option_parser
 from grpo_lightning._common.stopwatch import PHASES
 
-# Each side is credited with its fastest. On a CPU, TRL's few-shot step does not fit in 24 GB below 4, and at 16
-# it is no faster. Its hybrid step needs 11 GB at 8.
+# The gradient accumulations to try. Each trainer's fastest result counts. On a CPU, TRL's few-shot step does not fit in
+# 24 GB with an accumulation below 4, and is no faster with 16. TRL's hybrid step needs 11 GB with an accumulation of 8.
 CPU_ACCUMULATIONS = {
     "few-shot": {"grpo-lightning": [2, 4], "TRL": [4]},
     "zero-shot": {"grpo-lightning": [2, 4], "TRL": [2, 4]},
@@ -24,9 +27,13 @@ GPU_ACCUMULATIONS = (1, 2, 4)
 
 def main() -> None:
     parser = option_parser(__doc__, steps=3)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="Which to run.")
-    parser.add_argument("--trainers", nargs="+", choices=TRAINERS, default=list(TRAINERS), help="Which to time.")
-    parser.add_argument("--accumulations", type=int, nargs="+", help="To try in place of the usual ones.")
+    parser.add_argument(
+        "--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="The workloads to run."
+    )
+    parser.add_argument("--trainers", nargs="+", choices=TRAINERS, default=list(TRAINERS), help="The trainers to time.")
+    parser.add_argument(
+        "--accumulations", type=int, nargs="+", help="Gradient accumulations to try, instead of the defaults."
+    )
     options = parser.parse_args()
     problems, machine_rate = gsm8k(options.gsm8k), best_gigaflops()
     machine = torch.cuda.get_device_name() if ON_GPU else f"{torch.get_num_threads()} CPU threads"

@@ -1,4 +1,7 @@
-"""What each technique saves: a step with it switched off. Run `python -m benchmarks.techniques` on an idle machine."""
+"""Measures what each speed-up saves, by timing a step with that speed-up switched off.
+
+Run `python -m benchmarks.techniques` on an idle machine.
+"""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -19,7 +22,7 @@ DROPPING = "Dropping finished rows"
 PRODUCTS = "oneDNN and in-place adapters in training"
 ATTENTION = "Attention in blocks"
 SKIPPING = "Skipping zero advantages"
-# Where each one is, and what stands in for it.
+# For each technique: the functions to patch, and the replacement that switches the technique off.
 SWITCHES: dict[str, tuple[list[str], Callable[..., Any]]] = {
     DECODING: (["policy.decoding.decoding_linears"], lambda *_: {}),
     DROPPING: (["engines.sampler.Sampler.finished"], lambda _, rows: torch.zeros_like(rows).bool()),
@@ -32,7 +35,7 @@ QUICK_START_STEPS = 15
 
 
 def run_without(technique: str | None, workload: Workload, rows: Rows, meter: Meter) -> Meter:
-    if technique == SHARED_PROMPTS:  # A row for each completion needs smaller micro-batches.
+    if technique == SHARED_PROMPTS:  # Without shared prompts, micro-batches must be smaller to fit.
         return run_grpo_lightning(replace(workload, accumulation=16), rows, meter, fast_path=False)
     if technique is None:
         return run_grpo_lightning(workload, rows, meter)

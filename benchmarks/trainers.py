@@ -1,4 +1,7 @@
-"""The same steps with each trainer: AdamW, clipping at 1, no gradient checkpointing, and fp32 or, on a GPU, bf16."""
+"""Runs the same steps with each trainer.
+
+Both use AdamW, gradient clipping at 1 and no gradient checkpointing. They compute in fp32 on a CPU and bf16 on a GPU.
+"""
 
 import tempfile
 from collections.abc import Callable
@@ -16,7 +19,7 @@ from tests.runs import Log
 
 
 def run_grpo_lightning(workload: Workload, rows: Rows, meter: Meter, warms_up: bool = True, **options: Any) -> Meter:
-    """If it `warms_up`, the one check of the fast path is made before the clock starts."""
+    """With `warms_up`, the one-time check of the fast path runs before the timing starts."""
 
     class Marks(L.Callback):
         def on_train_start(self, *_: Any) -> None:

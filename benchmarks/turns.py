@@ -1,4 +1,7 @@
-"""Episodes of several turns beside TRL, and how their cost grows. Run `python -m benchmarks.turns` when idle."""
+"""Compares grpo-lightning and TRL on episodes of several turns, and shows how the cost grows with the turns.
+
+Run `python -m benchmarks.turns` on an idle machine.
+"""
 
 import json
 import statistics
@@ -15,9 +18,9 @@ from benchmarks.trainers import TRAINERS
 from benchmarks.workloads import MODEL, Rows, Workload, gsm8k, option_parser
 
 TURNS = {"grpo-lightning": [2, 4, 8, 16], "TRL": [8]}
-# TRL needs 10 GB at 8 already.
+# TRL needs 10 GB even with a gradient accumulation of 8.
 ACCUMULATIONS = {"grpo-lightning": 4, "TRL": 8}
-# Enough for a call and a problem, so that no episode is cut off.
+# Enough for a tool call and the tool's answer, so that no episode is cut off.
 TOKENS_PER_TURN = 160
 LESSONS, TURNS_IN_A_LESSON = 24, 4
 CALL = {"type": "function", "function": {"name": "next_problem", "arguments": {}}}
@@ -39,7 +42,7 @@ def prompt_about(question: str) -> list[dict[str, Any]]:
 
 
 def save_a_model_that_calls(folder: str, questions: list[str]) -> None:
-    """SmolLM2, with Qwen's chat template and taught to call the tool in every turn, so that no episode ends early."""
+    """Saves SmolLM2 with Qwen's chat template, fine-tuned to call the tool in every turn, so no episode ends early."""
     from trl.chat_template_utils import add_response_schema, qwen2_5_chat_template
 
     tokenizer, model = (
@@ -80,9 +83,9 @@ def run(trainer: str, workload: Workload, rows: Rows, questions: list[str]) -> M
 
 def main() -> None:
     parser = option_parser(__doc__, steps=2)
-    parser.add_argument("--turns", type=json.loads, default=TURNS, help="For each trainer, the lengths to time.")
+    parser.add_argument("--turns", type=json.loads, default=TURNS, help="JSON: the turn counts for each trainer.")
     parser.add_argument("--examples", type=int, default=0, help="Worked examples in the system prompt.")
-    parser.add_argument("--words", type=int, help="The most words in an answer of the tool.")
+    parser.add_argument("--words", type=int, help="Cuts each answer of the tool to this many words.")
     options = parser.parse_args()
     problems = gsm8k(options.gsm8k)
     questions = [problem["question"] for problem in problems]

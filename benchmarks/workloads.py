@@ -1,4 +1,4 @@
-"""What the benchmarks train."""
+"""The models, prompts and settings that the benchmarks train with."""
 
 import argparse
 import json
@@ -18,7 +18,7 @@ from grpo_lightning.data import CountDots
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-# One tile an image. The default is 17, and the tower takes seconds for each on a CPU.
+# Each image becomes one tile. The default is 17 tiles, and on a CPU the vision tower takes seconds for each tile.
 PROCESSOR_OPTIONS = {"do_image_splitting": False}
 # Qwen3.5's layers at about the size of `MODEL`, with its tokenizer. The weights are random, which changes no timing.
 HYBRID = "a random Qwen3.5"
@@ -54,7 +54,7 @@ class Workload:
 
     @contextmanager
     def with_its_model(self) -> Iterator["Workload"]:
-        """The same workload, whose `model` every trainer can load."""
+        """Yields this workload with a `model` that can be loaded by name. The random hybrid model is saved first."""
         if self.model != HYBRID:
             yield self
             return
@@ -68,7 +68,7 @@ class Workload:
             yield replace(self, model=folder)
 
     def prompts(self, problems: list[dict[str, str]], steps: int) -> Rows:
-        """Problems in file order. Unless it `shares_examples`, no two prompts have one in common."""
+        """Builds prompts from the problems in file order. They share worked examples only with `shares_examples`."""
         if self.has_images:
             question = [{"role": "user", "content": "Describe this picture in detail."}]
             pictures = CountDots().rows()[: steps * self.prompts_per_step]

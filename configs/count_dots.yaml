@@ -4,7 +4,7 @@ model:
   rewards:
     - grpo_lightning.rewards.last_number
   processor_kwargs:
-    do_image_splitting: false # One tile of 64 tokens for a picture, and not 17.
+    do_image_splitting: false # Each picture becomes one tile of 64 tokens. The default is 17 tiles.
   peft_config:
     r: 16
     lora_alpha: 32

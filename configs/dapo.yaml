@@ -1,6 +1,7 @@
-# DAPO (arXiv 2503.14476). Give it after the run's own config: --config my_run.yaml --config dapo
-# The paper draws 512 prompts at once, which is `prompts_per_step: 32`. It sets no limit on the rounds, and judges ties
-# by correctness alone. Here they are judged by the total reward.
+# DAPO (arXiv 2503.14476). Pass it after your own config: --config my_run.yaml --config dapo
+# The paper generates for 512 prompts at once. To match it, set `prompts_per_step: 32`, since a rollout lasts 16 steps.
+# Dynamic sampling differs from the paper in two ways. It stops after 10 rounds, where the paper has no limit. And it
+# replaces groups whose total rewards are equal, where the paper looks at correctness alone.
 model:
   objective:
     loss_type: dapo
@@ -13,7 +14,7 @@ model:
   sampling:
     num_generations: 16
     max_completion_length: 20480
-  # For shorter completions, scale these two with the limit above.
+  # If you lower `max_completion_length`, lower `free_tokens` and `max_tokens` in proportion.
   rewards+:
     - fn: grpo_lightning.rewards.length_penalty
       kwargs: {free_tokens: 16384, max_tokens: 20480}

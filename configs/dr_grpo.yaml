@@ -1,4 +1,4 @@
-# Dr. GRPO (arXiv 2503.20783). Give it after the run's own config: --config my_run.yaml --config dr_grpo
+# Dr. GRPO (arXiv 2503.20783). Pass it after your own config: --config my_run.yaml --config dr_grpo
 model:
   objective:
     loss_type: dr_grpo

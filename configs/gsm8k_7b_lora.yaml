@@ -1,5 +1,5 @@
 # Qwen2.5-7B-Instruct on GSM8K, with LoRA, on one 80 GB GPU that also runs vLLM.
-# Not yet run on a GPU.
+# This config has not been run on a GPU.
 model:
   model: Qwen/Qwen2.5-7B-Instruct
   model_init_kwargs: {dtype: bfloat16}

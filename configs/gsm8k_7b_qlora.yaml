@@ -1,5 +1,5 @@
 # Qwen2.5-7B-Instruct on GSM8K, with LoRA on a 4-bit base, for one 24 GB GPU that also runs vLLM.
-# Needs the `qlora` and `vllm` extras and `pip install vllm-bnb-plugin`. Not yet run on a GPU.
+# Needs the `qlora` and `vllm` extras and `pip install vllm-bnb-plugin`. This config has not been run on a GPU.
 model:
   model: Qwen/Qwen2.5-7B-Instruct
   model_init_kwargs: {dtype: bfloat16}

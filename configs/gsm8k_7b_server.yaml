@@ -1,13 +1,16 @@
-# Qwen2.5-7B-Instruct on GSM8K, all weights, on a node of eight 80 GB GPUs. Seven train with ZeRO-3, and one generates.
+# Trains all weights of Qwen2.5-7B-Instruct on GSM8K, on a node with eight 80 GB GPUs.
+# Seven GPUs train with ZeRO-3, and one runs a vLLM server. Run these commands in two terminals:
 #   grpo-lightning serve --config gsm8k_7b_server
 #   grpo-lightning fit --config gsm8k_7b_server
-# It writes a checkpoint of about 91 GB every ten minutes, and needs disk space for two. Not yet run on GPUs.
+# The run writes a checkpoint of about 91 GB every ten minutes, and needs disk space for two checkpoints.
+# This config has not been run on GPUs.
 model:
   model: Qwen/Qwen2.5-7B-Instruct
   rewards:
     - grpo_lightning.rewards.last_number
   objective:
-    # A stale step moves a long completion's ratio far, so it is bounded per token.
+    # With `overlap`, completions come from weights that are one step old. Over a long completion, that moves the
+    # importance ratio far from 1. So each token's ratio is bounded instead of the whole completion's.
     vllm_importance_sampling_mode: token_truncate
   sampling:
     num_generations: 8

@@ -1,4 +1,4 @@
-# SmolLM2-135M-Instruct on GSM8K's own JSONL, on a CPU. Give the file: --data.train path/to/train.jsonl
+# Trains SmolLM2-135M-Instruct on a CPU, from GSM8K's JSONL file. Pass that file: --data.train path/to/train.jsonl
 # A model so small rarely solves a problem, so what it learns here is mostly the format.
 model:
   model: HuggingFaceTB/SmolLM2-135M-Instruct

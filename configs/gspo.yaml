@@ -1,4 +1,4 @@
-# GSPO (arXiv 2507.18071). Give it after the run's own config: --config my_run.yaml --config gspo
+# GSPO (arXiv 2507.18071). Pass it after your own config: --config my_run.yaml --config gspo
 model:
   objective:
     loss_type: grpo

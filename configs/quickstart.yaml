@@ -1,4 +1,4 @@
-# Teaches SmolLM2-135M-Instruct small sums, with LoRA, in a few minutes on two CPU cores.
+# Teaches SmolLM2-135M-Instruct to add small numbers, with LoRA, in a few minutes on two CPU cores.
 model:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
   rewards:

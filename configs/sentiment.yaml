@@ -1,4 +1,4 @@
-# Steers distilgpt2 to positive text, with a sentiment classifier as the reward, in a few minutes on a CPU.
+# Teaches distilgpt2 to write positive text, with a sentiment classifier as the reward, in a few minutes on a CPU.
 model:
   model: distilbert/distilgpt2
   rewards:
@@ -8,7 +8,7 @@ model:
         label: POSITIVE
         name: positive
   objective:
-    beta: 0.05  # Keeps the text English.
+    beta: 0.05  # The KL penalty keeps the text readable English.
   sampling:
     num_generations: 8
     max_completion_length: 16

@@ -1,9 +1,9 @@
-# Shards a run with DeepSpeed ZeRO-3. Give it after the run's own config: --config quickstart --config zero3
+# Shards a run with DeepSpeed ZeRO-3. Pass it after your own config: --config quickstart --config zero3
 trainer:
   strategy:
     class_path: grpo_lightning.strategies.DeepSpeedStrategy
     init_args:
       stage: 3
-      # Each trades time for GPU memory.
+      # Setting either to true saves GPU memory by using CPU memory, and makes steps slower.
       offload_optimizer: false
       offload_parameters: false

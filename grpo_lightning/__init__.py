@@ -1,4 +1,9 @@
-"""GRPO for language models, as a PyTorch Lightning module plus callbacks."""
+"""GRPO for language models, as a PyTorch Lightning module plus callbacks.
+
+To train, pass a `GRPOModule` and a `PromptDataModule` to Lightning's `Trainer.fit`. `Sampling` sets how completions are
+generated, and `Objective` sets the loss. The subpackages `rewards`, `data`, `engines` and `callbacks` hold the built-in
+rewards, the sources of prompts, the generation engines and the callbacks.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -16,7 +16,7 @@ from benchmarks.gpu_check.outcomes import FILE_VARIABLE, Outcome, read_outcomes
 
 ROOT = Path(__file__).parents[2]
 OFFLINE = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
-# Some images force TF32 on, whose rounding is beyond what the tests allow in fp32.
+# Some container images force TF32 on. Its rounding errors are larger than the tests allow in fp32.
 EXACT_FP32 = {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0", "NVIDIA_TF32_OVERRIDE": "0"}
 BENCHMARK_SHARE = 0.3
 VLLM_TESTS = "tests/gpu/test_vllm_on_gpus.py"
@@ -26,7 +26,7 @@ MOST_WORKERS = 6
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--report", type=Path, default=Path("gpu-check.md"), help="The file to write.")
-    limit = "What has not finished by then is listed as such. Timing vLLM and TRL may take as long again."
+    limit = "The time limit, which doubles if vLLM or TRL is installed. The report lists what did not finish."
     parser.add_argument("--seconds", type=float, default=570, help=limit)
     options, started = parser.parse_args(), time.monotonic()
     deadline = started + options.seconds
@@ -89,7 +89,7 @@ def _workers() -> list[str]:
 
 
 def _run(command: list[str], deadline: float, **variables: str) -> tuple[int | None, str]:
-    """The status of `python -m *command`, or None if it ran out of time, and what it wrote to stderr."""
+    """Runs `python -m *command`. Returns its exit status (None after a timeout) and what it wrote to stderr."""
     with tempfile.TemporaryFile("w+", errors="replace") as errors:
         environment = os.environ | OFFLINE | variables
         process = subprocess.Popen(
@@ -100,7 +100,7 @@ def _run(command: list[str], deadline: float, **variables: str) -> tuple[int | N
         except subprocess.TimeoutExpired:
             status = None
         finally:
-            with suppress(ProcessLookupError):  # With its ranks, which would keep the GPU's memory.
+            with suppress(ProcessLookupError):  # Kills its ranks too, which would keep holding GPU memory.
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
         errors.seek(0)

@@ -1,4 +1,4 @@
-"""The same work for each contender, on a saved model with random weights. Each leaves out its first step."""
+"""Times the same work in each library, on a saved model with random weights. The first step is not timed."""
 
 import random
 import statistics
@@ -37,7 +37,7 @@ class Case:
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of the products."""
+        """The dtype in which matrix products are computed."""
         has_bf16 = self.device == "cpu" or torch.cuda.is_bf16_supported(including_emulation=False)
         return torch.bfloat16 if has_bf16 else torch.float16
 
@@ -56,7 +56,7 @@ class Case:
 
 
 class Timing(NamedTuple):
-    """`note` says which shortcuts held."""
+    """One library's result. `note` says how it ran, such as whether it used the fast path and CUDA graphs."""
 
     tokens_per_second: float | None
     step_seconds: float | None
@@ -136,5 +136,5 @@ def trl(case: Case, folder: str, with_vllm: bool) -> Timing:
 
 
 def drawn_at_random(completions: list[str], **columns: Any) -> list[float | None]:
-    """No group ties, so no completion is left out of the training pass."""
+    """Random rewards never tie, so no completion is left out of the training pass."""
     return [random.random() for _ in completions]

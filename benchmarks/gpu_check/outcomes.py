@@ -1,4 +1,4 @@
-"""A pytest plugin that writes each outcome down at once, so that a run that is killed still says how far it got."""
+"""A pytest plugin that saves each test's outcome immediately, so that a killed run still shows how far it got."""
 
 import json
 import os
@@ -17,7 +17,7 @@ class Outcome(NamedTuple):
 
 
 def read_outcomes(file: Path) -> list[Outcome]:
-    """One for each test: its failure if it has one, and else the last that was written."""
+    """One outcome for each test: its failure if it failed, and otherwise its last result."""
     outcomes: dict[str, Outcome] = {}
     for line in file.read_text(encoding="utf-8").splitlines():
         new = Outcome(*json.loads(line))

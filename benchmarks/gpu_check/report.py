@@ -1,4 +1,4 @@
-"""The report. It is meant to be posted, so it holds no host name, home folder or environment variable."""
+"""Writes the report. Users post it in public, so it holds no host name, home folder or environment variable."""
 
 import platform
 import re
@@ -14,7 +14,7 @@ from benchmarks.gpu_check.outcomes import Outcome
 LIBRARIES = "grpo-lightning torch transformers lightning torchmetrics peft accelerate deepspeed vllm bitsandbytes"
 ERROR_LINES = 20
 ERRORS_SHOWN = 8
-# In a process of its own, so that this one holds none of the GPU's memory.
+# This script runs in a separate process, so that the main process holds no GPU memory.
 LIST_GPUS = """
 import torch
 for card in map(torch.cuda.get_device_properties, range(torch.cuda.device_count() * torch.cuda.is_available())):

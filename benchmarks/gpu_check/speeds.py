@@ -42,13 +42,13 @@ def installed_peers() -> Contenders:
 
 
 def table(cases: list[Case], peers: Contenders) -> Iterator[str]:
-    """Lines of Markdown, each as soon as it is measured. The `peers` start slowly, so they take only the last case."""
+    """Yields each line of Markdown as soon as it is measured. The `peers` start slowly, and run only the last case."""
     first, bandwidth = cases[0], _bytes_per_second(cases[0].device)
     yield (
         f"Random weights, under autocast to {first.dtype}. A step samples {first.generations} completions of"
         f" {first.completion_tokens} tokens for each of {first.prompts} prompts of {first.prompt_tokens} tokens. The"
-        " limit is the rate at which the weights, keys and values could only just be read once for each token, at the"
-        f" {bandwidth / 1e9:.0f} GB/s that a copy reaches here.\n"
+        " limit is the fastest decoding that the memory bandwidth allows, since each token must read the weights, keys"
+        f" and values once. A copy on this device reaches {bandwidth / 1e9:.0f} GB/s.\n"
     )
     for cells in (COLUMNS, ["---"] * len(COLUMNS)):
         yield f"| {' | '.join(cells)} |"
@@ -63,7 +63,7 @@ def table(cases: list[Case], peers: Contenders) -> Iterator[str]:
 
 
 def _save_model(case: Case, folder: str) -> float:
-    """Returns the bytes that decoding must read for each token that it samples."""
+    """Saves a random model, and returns the bytes that decoding must read for each token that it samples."""
     config = AutoConfig.for_model(case.family, **case.shape, tie_word_embeddings=True, eos_token_id=tiny.EOS)
     with torch.device(case.device):
         model = AutoModelForCausalLM.from_config(config, dtype=case.dtype)
@@ -95,7 +95,10 @@ def _row(case: Case, name: str, timing: Timing, own: Timing, limit: float) -> st
 
 
 def _in_new_process(contender: Callable[[Case, str], Timing], case: Case, folder: str) -> Timing:
-    """vLLM never gives all of its memory back. Another library's failure is no failure of this check."""
+    """Runs another library in a new process, because vLLM never releases all of its memory.
+
+    An error in that library is noted in the table, and does not fail the check.
+    """
     with ProcessPoolExecutor(1, get_context("spawn")) as process:
         try:
             return process.submit(contender, case, folder).result()
@@ -104,7 +107,7 @@ def _in_new_process(contender: Callable[[Case, str], Timing], case: Case, folder
 
 
 if __name__ == "__main__":
-    # TRL's Trainer would spread itself over all GPUs.
+    # Only one GPU stays visible, because TRL's Trainer would use all of them.
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     with Path(sys.argv[1]).open("w", encoding="utf-8") as file:
         for line in table(CASES, installed_peers()):

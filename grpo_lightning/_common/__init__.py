@@ -1,1 +1,1 @@
-"""Small tools that every layer shares. They know nothing of GRPO."""
+"""Small helpers that every other package may import. None of them implements a part of GRPO."""

@@ -1,4 +1,4 @@
-"""Copies to a device that do not make the host wait for it."""
+"""Copies data to a device without making the CPU wait for that device."""
 
 from typing import Any
 
@@ -7,5 +7,5 @@ from torch import Tensor
 
 
 def to_device(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """A list, an array or a tensor. `torch.tensor(values, device=...)` would wait until a GPU was idle."""
+    """Copies a list, array or tensor. Unlike `torch.tensor(values, device=...)`, it does not wait for an idle GPU."""
     return torch.as_tensor(values, dtype=dtype).to(device, non_blocking=device.type == "cuda")

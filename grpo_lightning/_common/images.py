@@ -1,4 +1,4 @@
-"""Where a row keeps its images, and where its chat wants them."""
+"""Finds the images in a row of data, and the image parts of its chat, which mark where the images go."""
 
 import copy
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ IMAGE_PART = {"type": "image"}
 
 
 def images_of(row: Mapping[str, Any]) -> list[Image]:
-    """Those of a row whose images have been opened, in the order of its prompt's image parts."""
+    """The row's opened images, in the order of its prompt's image parts. Paths and URLs are not included."""
     for cell in map(row.get, IMAGE_COLUMNS):
         if images := [one for one in (cell if isinstance(cell, list | tuple) else [cell]) if isinstance(one, Image)]:
             return images

@@ -1,6 +1,7 @@
-"""Gets the main thread out of a user's function that does not return.
+"""Interrupts a user's function that runs on the main thread and does not return.
 
-The function stays on that thread, because many need it: for `signal.alarm`, a database connection or autocast.
+We do not move such a function to another thread, because `signal.alarm`, database connections and autocast may all
+depend on the main thread.
 """
 
 import math
@@ -16,13 +17,13 @@ from dataclasses import dataclass
 
 from grpo_lightning._compat.python import current_frame
 
-# How long a function may go on after the run was told to stop. Kubernetes kills a pod after 30 seconds.
+# How long a function may keep running after a stop signal. Kubernetes kills a pod after 30 seconds.
 GRACE_SECONDS = 5.0
 TICK_SECONDS = 0.25
 
 
 class Interrupted(BaseException):
-    """No `Exception`, so that a loop that retries after every error does not swallow it."""
+    """Raised inside the user's function. It is not an `Exception`, so that `except Exception` does not catch it."""
 
     def __init__(self, is_timeout: bool) -> None:
         super().__init__()
@@ -30,12 +31,15 @@ class Interrupted(BaseException):
 
 
 class StopRequested(Exception):
-    """Raised on every rank once a function was given up for a signal."""
+    """Raised on every rank when a stop signal has made the run abandon a rollout. Its argument is the signal number."""
 
 
 @dataclass
 class Stop:
-    """Signals belong to the process, so there is one of these. `number` is that of the signal, or 0."""
+    """The first stop signal that this process received: its `number` (0 if there was none) and its time.
+
+    Signals belong to the whole process, so `stop` below is the only instance.
+    """
 
     number: int = 0
     since: float = math.inf
@@ -53,9 +57,10 @@ stop = Stop()
 
 @contextmanager
 def spoiled_by_stop(gather: Callable[[int], list[int]]) -> Iterator[None]:
-    """Raises `StopRequested` on all ranks if a child process has ended in here and the run was told to stop.
+    """Raises `StopRequested` on all ranks if a rank got a stop signal and one of its children ended in this block.
 
-    A terminal sends its signals to the children too. A test run that one of them kills looks like a wrong answer.
+    A terminal sends Ctrl-C to child processes too. If that kills a child that was testing a completion, the completion
+    is scored as wrong. So these scores must not be trained on.
     """
     before = _work_of_ended_children()
     yield
@@ -78,9 +83,10 @@ def stack_of(thread: threading.Thread, frames: int = 8) -> str:
 
 @contextmanager
 def interruptible(name: str, timeout: float | None, patience: float) -> Iterator[None]:
-    """Raises `Interrupted` after `timeout`, or soon after a request to stop. After `patience` it only warns.
+    """Raises `Interrupted` in the block after `timeout` seconds, or `GRACE_SECONDS` after a stop signal.
 
-    That reaches Python code and anything that waits, but not a computation inside compiled code.
+    After `patience` seconds, it warns that `name` is still running. The interruption works in Python code and in
+    blocking calls, but not during a computation inside compiled code.
     """
     caller, start, done = threading.current_thread(), time.monotonic(), threading.Event()
     can_interrupt = caller is threading.main_thread() and hasattr(signal, "pthread_kill")
@@ -98,12 +104,13 @@ def interruptible(name: str, timeout: float | None, patience: float) -> Iterator
             if now > start + patience and not has_warned:
                 has_warned = True
                 warnings.warn(
-                    f"{name} has not returned after {patience:g} s. It is at:\n{stack_of(caller)}", stacklevel=1
+                    f"{name} has not returned after {patience:g} s. Its stack is:\n{stack_of(caller)}", stacklevel=1
                 )
             if can_interrupt and (is_late or now > max(start, stop.since) + GRACE_SECONDS):
                 due[:] = [Interrupted(is_timeout=is_late)]
-                signal.pthread_kill(caller.ident or 0, signal.SIGURG)  # Nothing else uses it, and it ends no process.
-                done.wait(1)  # Time for the function's own cleaning up.
+                # SIGURG is hardly ever used, and a process that has no handler for it ignores it.
+                signal.pthread_kill(caller.ident or 0, signal.SIGURG)
+                done.wait(1)  # Lets the function clean up before it is interrupted again.
 
     previous = signal.signal(signal.SIGURG, interrupt) if can_interrupt else None
     watcher = threading.Thread(target=watch, name="interrupts", daemon=True)

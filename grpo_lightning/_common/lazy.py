@@ -1,7 +1,7 @@
-"""Imports that wait until a name is first read: our packages' exports, and libraries that only some features need.
+"""Delays imports until first use, both for our packages' exports and for libraries that only some features need.
 
-A fit from Python on a list of prompts reads none of those libraries. An annotation that names one must be in quotes.
-The command line and `typing.get_type_hints` evaluate it as usual.
+Training from Python on a list of prompts imports none of these libraries. A type annotation that names such a library
+must be in quotes, or it would import the library. The command line and `typing.get_type_hints` still understand it.
 """
 
 import sys
@@ -24,7 +24,7 @@ __all__ = [
 
 
 def lazy_exports(package: str, exports: dict[str, list[str]]) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
-    """The `__getattr__` and `__dir__` of a package that offers these submodules, and these names from each."""
+    """Returns a package's `__getattr__` and `__dir__`. `exports` maps each submodule to the names that it provides."""
     homes = {name: submodule for submodule, names in exports.items() for name in names}
 
     def get(name: str) -> Any:
@@ -71,7 +71,7 @@ else:
 
 
 def is_datasets_instance(value: object, *classes: str) -> bool:
-    """`isinstance` for the classes of `datasets` with these names. They have no instances until it is imported."""
+    """`isinstance` for the named classes of the `datasets` library, without importing that library."""
     return bool(sys.modules.get("datasets")) and isinstance(value, tuple(getattr(datasets, name) for name in classes))
 
 

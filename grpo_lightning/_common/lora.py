@@ -1,4 +1,4 @@
-"""The usual kind of LoRA layer, whose product we can compute without going through PEFT."""
+"""Recognizes plain LoRA layers, whose output we can compute without calling PEFT."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from grpo_lightning._compat.torch import forward_hooks
 
 
 def has_simple_adapter(module: Any) -> bool:
-    """A linear base plus one product of two factors."""
+    """Whether `module` is an ordinary `nn.Linear` with exactly one active, unmerged, plain LoRA adapter."""
     if type(module) is not lora.Linear or module.disable_adapters or module.merged or module.lora_variant:
         return False
     names, base = module.active_adapters, module.base_layer
@@ -20,6 +20,6 @@ def has_simple_adapter(module: Any) -> bool:
 
 
 def factors(layer: Any) -> tuple[Tensor, Tensor, float]:
-    """`down`, `up` and `scale`: the adapter adds `scale * up @ down` to the weight."""
+    """Returns `down`, `up` and `scale`. The adapter adds `scale * up @ down` to the weight."""
     [name] = layer.active_adapters
     return layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name]

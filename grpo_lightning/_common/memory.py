@@ -1,4 +1,4 @@
-"""Running out of memory, on any device."""
+"""Recognizes out-of-memory errors on any device, and retries work after them."""
 
 import gc
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import torch
 
 T = TypeVar("T")
 
-# In the plain RuntimeErrors of a CPU, of CUDA itself and of cuBLAS.
+# The CPU allocator, CUDA and cuBLAS report a lack of memory as a plain RuntimeError that contains one of these texts.
 SIGNS = "DefaultCPUAllocator", "CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED"
 
 
@@ -19,13 +19,13 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def retrying(work: Callable[[], T], shrink: Callable[[BaseException], bool]) -> T:
-    """Do `work` again whenever memory runs out, for as long as `shrink` can make it smaller."""
+    """Calls `work`, and repeats it after running out of memory if `shrink` returns True, having made it smaller."""
     while True:
         try:
             return work()
         except Exception as error:
             if not (is_out_of_memory(error) and shrink(error)):
                 raise
-        # Only out here are the tensors free that the error's frames held.
+        # This must be outside the `except` block, where the error's traceback still holds the tensors.
         gc.collect()
         torch.cuda.empty_cache()

@@ -8,7 +8,7 @@ from grpo_lightning._common.images import is_image_part
 
 Message = dict[str, Any]
 Prompt = str | list[Message]
-# Where a tokenizer's `response_template` puts what the model wrote in <think> tags.
+# The message keys under which a tokenizer's `response_template` puts what the model wrote in <think> tags.
 THOUGHT_KEYS = ("reasoning_content", "thinking")
 
 
@@ -27,7 +27,7 @@ def text_in(message: Mapping[str, Any]) -> str:
 
 
 def is_prefill(prompt: str | Sequence[Message]) -> bool:
-    """Whether it is a chat that ends in the start of the assistant's answer, which the model is to continue."""
+    """Whether the prompt is a chat that ends with the start of the assistant's answer, for the model to continue."""
     return not isinstance(prompt, str) and prompt[-1]["role"] == "assistant" and not prompt[-1].get("tool_calls")
 
 
@@ -36,21 +36,21 @@ def prefill_of(prompt: Any) -> str:
 
 
 def whole_chat(prompt: list[Message], completion: list[Message]) -> list[Message]:
-    """A prefill and its continuation are one message."""
+    """Joins a prompt and its completion. A prefilled answer and its continuation become one message."""
     if not completion or not is_prefill(prompt):
         return prompt + completion
     return [*prompt[:-1], completion[0] | {"content": text_in(prompt[-1]) + text_in(completion[0])}, *completion[1:]]
 
 
 def thought_in(message: Mapping[str, Any]) -> str:
-    """In its tags again, if it was parsed out of the content. Otherwise no text."""
+    """The reasoning that was parsed out of the message's content, put back in <think> tags. Empty if there is none."""
     return "".join(f"<think>{message[key]}</think>" for key in THOUGHT_KEYS if message.get(key) is not None)
 
 
 def readable(prompt: Prompt) -> str:
-    """A prompt or completion as one text, for people."""
+    """A prompt or completion as one text, for logs and reports."""
     if isinstance(prompt, str):
-        return str(prompt)  # A checkpoint could not hold NumPy's subclass.
+        return str(prompt)  # It may be NumPy's subclass of `str`, which a checkpoint cannot hold.
     label = "{role}: " if len(prompt) > 1 else ""
     return "\n".join(label.format(role=message["role"]) + _content_and_calls(message) for message in prompt)
 

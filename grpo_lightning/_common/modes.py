@@ -14,7 +14,7 @@ Forwards = dict[nn.Module, Callable[..., Any]]
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode, which alone switches off every kind of dropout, layer drop and router noise."""
+    """Sets eval mode, the only switch that turns off every kind of dropout, layer drop and router noise."""
     training = [module for module in model.modules() if module.training]
     for module in training:
         module.training = False
@@ -27,14 +27,17 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def without_gradients() -> Iterator[None]:
-    """No gradients, and no inference mode either: tensors made in it would break later training passes."""
+    """`torch.no_grad`, with inference mode off. Tensors made in inference mode would break later training passes."""
     with torch.inference_mode(False), torch.no_grad():
         yield
 
 
 @contextmanager
 def without_cudnn_attention() -> Iterator[None]:
-    """torch prefers it on an H100, but it builds a plan for each new shape, and our shapes hardly ever repeat."""
+    """Switches off cuDNN's attention, which torch prefers on an H100.
+
+    cuDNN builds a plan for each new tensor shape, and our shapes hardly ever repeat.
+    """
     was_on = torch.backends.cuda.cudnn_sdp_enabled()
     torch.backends.cuda.enable_cudnn_sdp(False)
     try:
@@ -44,25 +47,28 @@ def without_cudnn_attention() -> Iterator[None]:
 
 
 def without_autocast(device: str) -> AbstractContextManager[Any]:
-    """For every layer of every token, where entering torch's own for nothing would be noticed."""
+    """Switches autocast off if it is on. This runs for every layer and token, so it avoids a needless context."""
     return torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()
 
 
 def autocast_dtype(weight: Tensor) -> torch.dtype | None:
-    """What autocast would turn `weight` into, if anything."""
+    """The dtype that autocast would cast `weight` to, or None if autocast is off or the weight is not fp32."""
     device = weight.device.type
     is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if is_on and weight.dtype == torch.float32 else None
 
 
 def forbid_inference_mode(trainer: Any) -> None:
-    """Lightning enters it for `validate`, `test` and `predict`. Weights gathered or cast in it can never be trained."""
+    """Keeps Lightning from using inference mode in `validate`, `test` and `predict`.
+
+    Weights that are gathered or cast in inference mode can never be trained again.
+    """
     for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
         loop.inference_mode = False
 
 
 def is_altered(module: nn.Module) -> bool:
-    """Whether calling `module` may do something other than its class's `forward` on its present weights."""
+    """Whether `module` has a replaced `forward` or a forward pre-hook. Either may change what a call computes."""
     return "forward" in vars(module) or bool(forward_hooks(module)[0])
 
 
@@ -84,7 +90,10 @@ def replaced_forwards(forwards: Forwards) -> Iterator[None]:
 
 @contextmanager
 def keeping_rotary_precision(model: nn.Module) -> Iterator[None]:
-    """Undo any narrowing of rotary frequencies, as `from_pretrained` avoids it: in 16 bits, far positions go astray."""
+    """Restores the rotary frequencies if the block casts them to a lower precision.
+
+    In 16 bits, they encode large positions wrongly. `from_pretrained` avoids that cast too.
+    """
     frequencies = [
         (module, name, buffer)
         for module in model.modules()

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 HIDDEN = "<secret>"
-# Not `eos_token` or `max_tokens`.
+# The names of options whose value is always a secret. This must not match `eos_token` or `max_tokens`.
 NAME = (
     r"(?:[\w-]*[_-])?(?:api[_-]?key|access[_-]key|secret[_-]key|private[_-]key|secret|password|passwd|authorization)"
     r"|(?:(?:[\w-]*[_-])?(?:hf|hub|auth|access|api|bearer|github|session)[_-])?token"
 )
-# Under these names, such as `answer_key`, only a value that looks like a key is one.
+# Under these names, such as `answer_key`, a value is a secret only if it matches `LIKE_A_KEY`.
 LOOSE_NAME = r"[\w-]*(?:key|token|auth|pass|credentials?)"
 LIKE_A_KEY = r"(?=[\w+/=.~-]*\d)(?=[\w+/=.~-]*[a-z])[\w+/=.~-]{16,}"
 IN_TEXT = re.compile(
@@ -23,20 +23,20 @@ IN_TEXT = re.compile(
 ASSIGNED = re.compile(
     rf"((?<![\w-])(?:{NAME})['\"]?(?: ?[:=] ?| (?=[^-\s]))['\"]?)(?!\$\{{)[^\s,'\"}})]+", re.IGNORECASE
 )
-# A shorter one would also be found in ordinary words.
+# A secret shorter than this is not searched for in other text, because it would match parts of ordinary words.
 SHORTEST = 6
 
 _known: set[str] = set()
 
 
 def is_secret(name: object, value: str) -> bool:
-    """Whether all of that option's value is one."""
+    """Whether the whole `value` of the option called `name` is a secret."""
     pattern = f"{NAME}|{LOOSE_NAME}" if re.fullmatch(LIKE_A_KEY, value, re.IGNORECASE) else NAME
     return isinstance(name, str) and re.fullmatch(pattern, name, re.IGNORECASE) is not None
 
 
 def was_hidden(value: str) -> bool:
-    """Whether `hidden` has been at this value. A prompt may well speak of a <secret> too."""
+    """Whether `hidden` has removed a secret from this value. A prompt that merely mentions <secret> does not count."""
     return value == HIDDEN or re.search(rf"://\S*{HIDDEN}", value) is not None
 
 
@@ -60,12 +60,12 @@ def scrubbed(text: str) -> str:
 
 
 def scrubbed_options(text: str) -> str:
-    """For text that quotes options which nobody has read yet, such as a parser's complaint about them."""
+    """Like `scrubbed`, for text that quotes options which `remember` has not seen, such as a parser's error."""
     return ASSIGNED.sub(rf"\1{HIDDEN}", scrubbed(text))
 
 
 def hidden(value: Any, name: object = None) -> Any:
-    """A copy of some options without their secrets. The name of an environment variable is none."""
+    """A copy of some options with their secrets hidden. A reference such as `${env:NAME}` is kept."""
     if isinstance(value, dict):
         return {key: hidden(member, key) for key, member in value.items()}
     if type(value) in (list, tuple):
@@ -81,7 +81,7 @@ def scrub(error: BaseException, seen: frozenset[int] = frozenset()) -> None:
     for link in ("__cause__", "__context__"):
         if (earlier := getattr(error, link)) is not None and id(earlier) not in seen:
             scrub(earlier, seen | {id(error)})
-            if (text := scrubbed(str(earlier))) != str(earlier):  # It keeps its message elsewhere.
+            if (text := scrubbed(str(earlier))) != str(earlier):  # Its message does not come from `args`.
                 stand_in = RuntimeError(f"{type(earlier).__name__}: {text}")
                 setattr(error, link, stand_in.with_traceback(earlier.__traceback__))
 

@@ -1,4 +1,4 @@
-"""Independent random streams, each named by what it is for, so that none depends on the order of use."""
+"""Gives each purpose an independent random stream, so that no random number depends on the order of the calls."""
 
 from enum import IntEnum
 

@@ -1,4 +1,4 @@
-"""Where a step's time goes."""
+"""Measures how long each phase of an optimizer step takes."""
 
 import time
 from collections.abc import Iterator
@@ -6,12 +6,12 @@ from contextlib import contextmanager
 
 import torch
 
-# These are always logged, and any other once it has been open.
+# These phases are always logged. Any other phase is logged only for a step in which it ran.
 PHASES = ("generate", "reward", "reference", "train", "push")
 
 
 class Stopwatch:
-    """Gives each moment since `restart` to one phase: the innermost that is open, or else "train"."""
+    """Counts the time since `restart` towards the innermost open phase, or towards "train" if no phase is open."""
 
     def __init__(self) -> None:
         self.restart(torch.device("cpu"))
@@ -28,7 +28,7 @@ class Stopwatch:
         self._switch_to(outer)
 
     def reassign(self, seconds: float, source: str, target: str) -> None:
-        """For work that another party has timed."""
+        """Moves `seconds` from one phase to another, for work that was timed elsewhere."""
         self._seconds[source] -= seconds
         self._seconds[target] += seconds
 

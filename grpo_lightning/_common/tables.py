@@ -1,4 +1,4 @@
-"""Rows of a model's text in forms where nothing that it wrote takes effect."""
+"""Formats rows for logs so that a model's text stays text, and never acts as a terminal escape, formula or markup."""
 
 import json
 import math
@@ -15,7 +15,7 @@ Row = Mapping[str, Any]
 
 # Terminal escapes, other control characters, and marks that reorder text.
 ACTIVE_CHARACTER = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-# A spreadsheet computes a cell that starts so, unless it is just a number.
+# A spreadsheet treats a cell that starts with -, +, = or @ as a formula, unless the cell is just a number.
 FORMULA = re.compile(r"\s*(?![-+][0-9.,]+\s*\Z)[-+=@]")
 PRINTED_CHARACTERS = 300
 
@@ -25,17 +25,17 @@ def visible(text: str) -> str:
 
 
 def finite(value: Any) -> Any:
-    """JSON has no NaN."""
+    """Replaces NaN and infinity with None, because JSON cannot represent them."""
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def json_line(row: Row) -> str:
-    """In ASCII, whose escapes keep `cat` harmless."""
+    """The row as a line of JSON in pure ASCII, so that printing the file sends no escapes to the terminal."""
     return json.dumps({name: finite(value) for name, value in row.items()}, default=str) + "\n"
 
 
 def without_formulas(rows: Sequence[Row]) -> list[list[Any]]:
-    """For W&B, which exports to CSV, and wants one type a column."""
+    """The cells of a W&B table, with one type in each column. Formulas are quoted, because W&B exports to CSV."""
     columns = [[row[name] for row in rows] for name in rows[0]]
     for cells in columns:
         if not {type(cell) for cell in cells if cell is not None} <= {int, float}:
@@ -45,13 +45,13 @@ def without_formulas(rows: Sequence[Row]) -> list[list[Any]]:
 
 
 def as_code_block(rows: Sequence[Row]) -> str:
-    """For TensorBoard, which reads Markdown. No text can close a block that is made by indenting."""
+    """The rows as Markdown for TensorBoard. They are an indented code block, which no text inside it can end."""
     text = "\n\n".join("\n".join(f"{name}: {_text(value)}" for name, value in row.items()) for row in rows)
     return "\n".join(f"    {line}" for line in visible(text).split("\n"))
 
 
 def print_table(title: str, rows: Sequence[Row], count: int) -> None:
-    """`count` rows, evenly spread from the best reward to the worst."""
+    """Prints `count` rows, evenly spread from the best reward to the worst."""
     ranked, count = (
         sorted(rows, key=lambda row: (row.get("reward") is None, -(row.get("reward") or 0))),
         min(count, len(rows)),

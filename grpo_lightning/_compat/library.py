@@ -1,4 +1,4 @@
-"""Looks a library's private names up when they are used, so that a missing one is an error about versions."""
+"""Looks up a library's private names on use, so that a missing name raises an error about the library's version."""
 
 import pkgutil
 from collections.abc import Callable
@@ -16,7 +16,7 @@ class IncompatibleVersionError(RuntimeError):
 
 @dataclass(frozen=True)
 class Library:
-    """`name` is the one that pip knows."""
+    """Access to one library's private names. `name` is the library's name for pip."""
 
     name: str
 
@@ -27,7 +27,7 @@ class Library:
             raise self._lacks(path) from error
 
     def set(self, owner: object, **values: object) -> None:
-        """Setting a name that the library no longer reads would do nothing, so it must exist already."""
+        """Sets attributes that must already exist. If the library had dropped one, setting it would do nothing."""
         for name, value in values.items():
             self.get(owner, name)
             setattr(owner, name, value)
@@ -39,7 +39,10 @@ class Library:
             raise self._lacks(path) from error
 
     def overriding(self, **private_names: str) -> Callable[[ClassT], ClassT]:
-        """A class decorator. Each named method replaces a private one, which it gets as `inherited`."""
+        """A class decorator that overrides private methods. Each keyword is `our_method="_private_method"`.
+
+        Our method gets the base class's private method as its first argument, `inherited`.
+        """
 
         def install(cls: Any) -> Any:
             for own, private in private_names.items():
@@ -52,7 +55,7 @@ class Library:
     def _lacks(self, path: str) -> IncompatibleVersionError:
         return IncompatibleVersionError(
             f"grpo-lightning needs `{path}`, which the installed {self.name} {version(self.name)} does not have."
-            f" Install a version of {self.name} that it supports: `pip check` names them."
+            f" Install a version of {self.name} that grpo-lightning supports. `pip check` shows the supported range."
         )
 
 

@@ -15,10 +15,10 @@ peft = Library("peft")
 
 @contextmanager
 def adapters_off(model: nn.Module) -> Iterator[None]:
-    """Sets only the flag that the layers read.
+    """Disables the adapters by setting only the flag that their layers read.
 
-    PEFT's own switch also freezes the adapters, which FSDP2 can remember for good, and comes back with every one of
-    them unfrozen.
+    PEFT's `disable_adapter` also freezes the adapters, and FSDP2 may then treat them as frozen for the rest of the run.
+    On exit, it unfreezes all adapters, even those that were frozen before.
     """
     adapted: list[Any] = [one for one in model.modules() if isinstance(one, BaseTunerLayer | AuxiliaryTrainingWrapper)]
     enabled = [layer for layer in adapted if not layer.disable_adapters]

@@ -12,7 +12,7 @@ def current_frame(thread: threading.Thread) -> FrameType | None:
 
 
 def before_threads_are_joined(function: Callable[[], object]) -> None:
-    """At exit. `atexit` runs only after them."""
+    """Calls `function` at exit, before Python waits for other threads to end. `atexit` runs only after that wait."""
     vars(threading)["_register_atexit"](function)
 
 

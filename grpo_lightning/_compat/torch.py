@@ -1,4 +1,4 @@
-"""torch's private names: the insides of a module, and a few kernels."""
+"""torch's private names: the internals of `nn.Module`, and a few kernels."""
 
 import copy
 from collections import OrderedDict
@@ -23,17 +23,20 @@ module_casts = torch.overriding(_cast="_apply")
 
 
 def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
-    """Those that run before `forward`, and those that run after it."""
+    """The hooks that run before the module's `forward`, and the hooks that run after it."""
     return torch.get(module, "_forward_pre_hooks"), torch.get(module, "_forward_hooks")
 
 
 def default_store() -> Any:
-    """The one through which the ranks found each other."""
+    """The key-value store through which the ranks found each other."""
     return _load("torch.distributed.distributed_c10d._get_default_store")()
 
 
 def collectives_begun() -> int:
-    """How many this rank has entered, in all groups. Only the backends count them, and one written in Python cannot."""
+    """The number of collective operations that this rank has started, in all process groups.
+
+    Each backend keeps its own count. A backend that is written in Python has no count, and is left out.
+    """
     total = 0
     for group in list(_load("torch.distributed.distributed_c10d._world").pg_map):
         for device in torch.get(group, "_device_types"):
@@ -43,7 +46,7 @@ def collectives_begun() -> int:
 
 
 def parameter_table(module: nn.Module) -> dict[str, Any]:
-    """Unlike `setattr`, it takes any tensor in a parameter's place."""
+    """The module's own dict of parameters. Unlike `setattr`, the dict accepts a plain tensor as a parameter."""
     return torch.get(module, "_parameters")
 
 
@@ -53,7 +56,7 @@ def saved_buffers(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 
 def watch_loading(module: nn.Module, hook: Callable[..., None], *, before: bool) -> RemovableHandle:
-    """Call `hook` before or after each `load_state_dict`. A copy or a pickle of `module` does not get it."""
+    """Call `hook` before or after each `load_state_dict`. A copy or a pickle of `module` omits the hook."""
     table = torch.get(module, "_load_state_dict_pre_hooks" if before else "_load_state_dict_post_hooks")
     table.__reduce_ex__ = lambda _: (OrderedDict, (), None, None, _hooks_not_from(("grpo_lightning.",), table))
     return (module.register_load_state_dict_pre_hook if before else module.register_load_state_dict_post_hook)(hook)
@@ -64,7 +67,7 @@ def _hooks_not_from(packages: tuple[str, ...], hooks: dict[int, Any]) -> Iterato
 
 
 def bare_copy(module: nn.Module, **copiers: Callable[[Any], Any]) -> Any:
-    """A copy without the class, hooks and notes that sharding added. `deepcopy` fails on sharded models.
+    """A copy without the class, hooks and attributes that sharding added. `deepcopy` fails on sharded models.
 
     `copiers` are the functions that copy its `parameters`, its `buffers` and its child `modules`.
     """
@@ -83,7 +86,10 @@ def bare_copy(module: nn.Module, **copiers: Callable[[Any], Any]) -> Any:
 
 
 def leave_unscaling_to_the_trainer(optimizer: object) -> None:
-    """A fused optimizer offers to undo the loss scale itself. Lightning then refuses to clip, and skips unscaling."""
+    """Stops a fused optimizer from undoing fp16's loss scale itself.
+
+    If the optimizer offers to do that, Lightning skips its own unscaling and refuses to clip the gradients.
+    """
     vars(optimizer).pop("_step_supports_amp_scaling", None)
 
 
@@ -101,12 +107,12 @@ def as_plain_tensors() -> Any:
 
 
 def onednn_layout(weight: Tensor, rows: int) -> Tensor:
-    """A copy for `onednn_linear` alone, in the order that is fastest for about so many rows."""
+    """A copy of `weight` that only `onednn_linear` can use, laid out for inputs of about `rows` rows."""
     return _load("torch:ops.mkldnn._reorder_linear_weight")(weight, rows)
 
 
 def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Without gradients."""
+    """A linear layer computed by oneDNN. It does not support gradients."""
     return _load("torch:ops.mkldnn._linear_pointwise.default")(inputs, weight, bias, "none", [], "")
 
 
@@ -126,7 +132,7 @@ def flash_attention(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
 
 @cache
 def has_fused_rms_norm(device: str) -> bool:
-    """Whether `torch.rms_norm` is one kernel on that type of device. Elsewhere it is up to eight."""
+    """Whether `torch.rms_norm` is one kernel on that type of device. Otherwise it takes up to eight kernels."""
     return _load("torch._C._dispatch_has_kernel_for_dispatch_key")("aten::_fused_rms_norm", device.upper())
 
 

@@ -41,7 +41,7 @@ def is_stateful(model: object) -> bool:
 
 
 class SavedSettings(PushToHubMixin):
-    """Stands in for a part of a processor that is never called. It is saved as it was read."""
+    """Stands in for a part of a processor that is never called. It saves the settings that it was given."""
 
     _auto_class = None
 
