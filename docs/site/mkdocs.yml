@@ -37,7 +37,7 @@ plugins:
             docstring_style: google
             docstring_section_style: list
             docstring_options: {ignore_init_summary: true, warn_missing_types: false}
-            filters: ["!^_", "!^on_"] # Lightning's hooks are not for users to call.
+            filters: ["!^_", "!^(on_.*|setup|teardown)$"] # Lightning's hooks are not for users to call.
             members_order: source
             merge_init_into_class: true
             heading_level: 2
