@@ -1,4 +1,4 @@
-"""What is optimised: pure tensor functions, with no Lightning and no transformers."""
+"""The advantages and the loss, as pure tensor functions that use neither Lightning nor transformers."""
 
 from grpo_lightning.objective.inputs import AdvantageInputs, LossInputs
 from grpo_lightning.objective.options import Objective

@@ -10,19 +10,19 @@ from grpo_lightning._common.arguments import shape_of
 from grpo_lightning.objective.inputs import AdvantageInputs
 from grpo_lightning.objective.options import Objective
 
-# Added to a standard deviation, so that a nearly tied group does not blow its differences up.
+# Added to a standard deviation, so that tiny differences in a nearly tied group are not magnified.
 STD_EPSILON = 1e-4
 
 
 def total_rewards(scores: Tensor, weights: Tensor) -> Tensor:
-    """The weighted sum of `scores` [..., functions] over the functions that gave one; NaN where none did."""
+    """The weighted sum of `scores` [..., functions] without the NaN entries. It is NaN if all entries are NaN."""
     return (scores * weights).nansum(-1).masked_fill(scores.isnan().all(-1), torch.nan)
 
 
 def advantages(inputs: AdvantageInputs, objective: Objective) -> Tensor:
-    """How much better than its group each completion is, [groups, completions]. It is 0 for an unscored one."""
+    """The advantage of each completion, [groups, completions]. An unscored completion gets 0."""
     if objective.advantage_fn is not None:
-        shared = {id(inputs.columns): inputs.columns}  # They may hold what cannot be copied.
+        shared = {id(inputs.columns): inputs.columns}  # Columns may hold objects that cannot be copied.
         return checked_advantages(objective.advantage_fn(copy.deepcopy(inputs, shared)), inputs, "advantage_fn")
     if objective.multi_objective_aggregation == "sum_then_normalize" or not inputs.scores:
         return group_relative(inputs.rewards, objective)
@@ -33,7 +33,7 @@ def advantages(inputs: AdvantageInputs, objective: Objective) -> Tensor:
 
 
 def with_distillation(advantages: Tensor, teacher_logprobs: Tensor, logprobs: Tensor, objective: Objective) -> Tensor:
-    """Each token's. The policy gradient of the added term is that of the reverse KL to the teacher at that token."""
+    """Each token's advantage plus the teacher's term, whose policy gradient is that of the token's reverse KL."""
     return advantages + objective.distillation_coef * (teacher_logprobs - logprobs.detach())
 
 
@@ -51,19 +51,19 @@ def group_relative(rewards: Tensor, objective: Objective) -> Tensor:
 
 
 def tied_groups(inputs: AdvantageInputs, objective: Objective) -> Tensor:
-    """Those in which the rewards, as `objective` combines them, prefer no completion."""
+    """For each group, whether its completions all tie when the rewards are combined as `objective` says."""
     if objective.multi_objective_aggregation == "sum_then_normalize":
         return tied(inputs.rewards)
     return torch.stack([tied(inputs.weights[name] * scores) for name, scores in inputs.scores.items()]).all(0)
 
 
 def checked_advantages(result: Any, inputs: AdvantageInputs, source: str = "compute_advantages") -> Tensor:
-    """A user's own, with 0 for an unscored completion and for the padding after a completion's last token."""
+    """Check the advantages from a user's function. Set them to 0 for unscored completions and for padding."""
     shape, longest = list(inputs.rewards.shape), int(inputs.lengths.max())
     if shape_of(result) not in (shape, [*shape, longest]):
         raise ValueError(
-            f"`{source}` must return a tensor of the rewards' shape {shape}, not {shape_of(result)}. With an advantage"
-            f" for each token, the shape is {[*shape, longest]}."
+            f"`{source}` must return a tensor of the rewards' shape {shape}, not {shape_of(result)}. To give each token"
+            f" its own advantage, return the shape {[*shape, longest]}."
         )
     is_void = inputs.rewards.isnan()
     if result.ndim == 3:
@@ -71,14 +71,14 @@ def checked_advantages(result: Any, inputs: AdvantageInputs, source: str = "comp
     result = result.detach().to(inputs.rewards).masked_fill(is_void, 0.0)
     if not result.isfinite().all():
         raise ValueError(
-            f"`{source}` returned an advantage that is not finite. Allow for groups that tie, and for NaN, which"
-            " marks a completion that was not scored."
+            f"`{source}` returned an advantage that is not finite. Handle groups whose rewards are all equal (their"
+            " standard deviation is 0), and NaN rewards, which mark unscored completions."
         )
     return result
 
 
 def tied(rewards: Tensor) -> Tensor:
-    """Whether the scored entries along the last dimension hold no two different values."""
+    """Whether all entries along the last dimension are equal, ignoring NaN."""
     return rewards.nan_to_num(-torch.inf).amax(-1) <= rewards.nan_to_num(torch.inf).amin(-1)
 
 

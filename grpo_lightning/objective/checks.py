@@ -9,7 +9,7 @@ CLIPPED_LOSSES = ("grpo", "dr_grpo", "dapo", "bnpo", "luspo")
 ADAPTIVE_OPTIONS = ("entropy_target", "entropy_coef_delta", "entropy_coef_min", "entropy_coef_max")
 CORRECTION_OPTIONS = tuple(f"vllm_importance_sampling_{name}" for name in ("mode", "clip_max", "clip_min"))
 SMALLEST_INTEGERS = {"num_iterations": 1, "steps_per_rollout": 1, "dynamic_sampling_rounds": 0}
-# Other numbers are at least 0. A ratio of 1 means that nothing has changed, so no bound may exclude it.
+# Numbers that are not listed must be at least 0. The vLLM bounds must include 1, the ratio when both log-probs agree.
 BOUNDS: dict[str, dict[str, float]] = {
     "vllm_importance_sampling_clip_max": {"minimum": 1},
     "vllm_importance_sampling_clip_min": {"minimum": 0, "maximum": 1},
@@ -29,15 +29,25 @@ def check_objective(objective: Any) -> None:
 
     if objective.loss_type == "cispo" and objective.ratio_cap < 1:
         raise ValueError(
-            "Under CISPO `epsilon_high` caps the ratio itself, so it must be at least 1. The default is 5."
+            "With CISPO, `epsilon_high` caps the ratio itself and is not added to 1, so it must be at least 1. The"
+            " default is 5."
         )
     if objective.delta is not None and objective.delta <= objective.clip_range[1]:
-        raise ValueError(f"`delta` is a second, wider clip, so it must be above {objective.clip_range[1]:g}.")
+        raise ValueError(
+            f"`delta` caps the ratio beyond the usual clip at 1 + `epsilon_high`, so it must be above"
+            f" {objective.clip_range[1]:g}."
+        )
     if objective.loss_fn is not None and objective.loss_type not in CLIPPED_LOSSES:
-        raise ValueError(f"`loss_fn` replaces the term of {objective.loss_type!r}. Take one of {CLIPPED_LOSSES}.")
+        raise ValueError(
+            f"`loss_fn` replaces the term that defines the loss {objective.loss_type!r}. With `loss_fn`, `loss_type`"
+            f" only chooses the denominator. Set it to one of {CLIPPED_LOSSES}."
+        )
     lowest, highest = objective.entropy_coef_min, objective.entropy_coef_max
     if objective.use_adaptive_entropy and not lowest <= objective.entropy_coef <= highest:
-        raise ValueError(f"`entropy_coef` must start between `entropy_coef_min` {lowest} and its maximum {highest}.")
+        raise ValueError(
+            f"With `use_adaptive_entropy`, `entropy_coef` must start between `entropy_coef_min` ({lowest}) and"
+            f" `entropy_coef_max` ({highest}), not at {objective.entropy_coef}."
+        )
 
 
 def _check_value(name: str, value: object, annotation: Any) -> None:
@@ -57,9 +67,9 @@ def _check_value(name: str, value: object, annotation: Any) -> None:
 
 
 def _conditions(objective: Any) -> list[tuple[tuple[str, ...], bool, str]]:
-    """Some options, whether anything reads them, and why not."""
+    """Each entry has a group of options, whether they have an effect, and the reason to give if they have none."""
     term = "`loss_fn`" if objective.loss_fn is not None else objective.loss_type
-    clips, unread = term in CLIPPED_LOSSES, f"the loss is {term}, which does not read it"
+    clips, unread = term in CLIPPED_LOSSES, f"the loss is {term}, which does not use this option"
     estimating = ("scale_rewards", "baseline")
     return [
         (("epsilon", "delta"), clips, unread),
@@ -68,7 +78,11 @@ def _conditions(objective: Any) -> list[tuple[tuple[str, ...], bool, str]]:
         (("sapo_temperature_pos", "sapo_temperature_neg"), term == "sapo", unread),
         (("vespo_k_pos", "vespo_lambda_pos", "vespo_k_neg", "vespo_lambda_neg"), term == "vespo", unread),
         (ADAPTIVE_OPTIONS, objective.use_adaptive_entropy, "`use_adaptive_entropy` is off"),
-        (CORRECTION_OPTIONS, objective.vllm_importance_sampling_correction, "the correction is off"),
+        (
+            CORRECTION_OPTIONS,
+            objective.vllm_importance_sampling_correction,
+            "`vllm_importance_sampling_correction` is off",
+        ),
         (
             (*estimating, "multi_objective_aggregation"),
             objective.advantage_fn is None,

@@ -1,4 +1,4 @@
-"""Importance sampling, for completions from an engine whose log-probs are not quite the trainer's."""
+"""Importance sampling for completions from an engine whose log-probs differ slightly from the trainer's."""
 
 import math
 from typing import NamedTuple
@@ -11,14 +11,14 @@ from grpo_lightning.objective.terms import MAX_EXPONENT
 
 
 class Correction(NamedTuple):
-    """One entry per token. At the sequence level, a completion's tokens all have the same."""
+    """Each token's ratio before (`raw`) and after the bounds. In sequence mode, a completion's tokens share a ratio."""
 
     raw: Tensor
     weights: Tensor
 
 
 def importance_correction(mismatch: Tensor, lengths: list[int], objective: Objective) -> Correction:
-    """From each token's `mismatch`: its log-prob under the policy before this rollout's steps, minus the sampler's."""
+    """Compute the ratios from `mismatch`: each token's log-prob under the old policy minus the sampler's log-prob."""
     level, _, treatment = objective.vllm_importance_sampling_mode.partition("_")
     if level == "sequence":
         mismatch = torch.cat([own.sum().expand_as(own) for own in mismatch.split(lengths)])

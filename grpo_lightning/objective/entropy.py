@@ -8,7 +8,7 @@ from grpo_lightning.objective.options import Objective
 
 @dataclass
 class AdaptiveEntropy:
-    """The state of `use_adaptive_entropy`. The coefficient is None until it has first moved."""
+    """The state of `use_adaptive_entropy`. `coefficient` is None until the first call of `adapt`."""
 
     coefficient: float | None = None
     last_entropy: float = math.inf

@@ -1,4 +1,4 @@
-"""What a loss and an advantage estimator are given, be they built in or a user's own."""
+"""The inputs of an advantage estimator and of a loss, for both the built-in functions and a user's functions."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,17 +9,24 @@ from torch import Tensor
 
 @dataclass(frozen=True, kw_only=True)
 class AdvantageInputs:
-    """A whole rollout. Each tensor is [prompts, completions of each], and NaN marks "not scored".
+    """The scored rollout that `advantage_fn` and `GRPOModule.compute_advantages` receive.
+
+    Every tensor has the shape [prompts, completions per prompt]. NaN marks a completion that was not scored.
+
+    ```python
+    def centred(inputs: AdvantageInputs) -> torch.Tensor:
+        return inputs.rewards - inputs.rewards.nanmean(dim=1, keepdim=True)
+    ```
 
     Attributes:
-        rewards: The weighted total of `scores`.
-        scores: Each reward's own, by its name.
-        weights: Each reward's weight.
-        lengths: The number of tokens that the model wrote.
-        token_ids: Those tokens, as `token_ids[prompt][completion]`.
-        completions: Their text, as `completions[prompt][completion]`.
+        rewards: The total reward of each completion, which is the weighted sum of `scores`.
+        scores: The unweighted scores of each reward, by the reward's name.
+        weights: The weight of each reward, by the reward's name.
+        lengths: The number of tokens that the model wrote in each completion.
+        token_ids: The ids of the tokens that the model wrote, as `token_ids[prompt][completion]`.
+        completions: The text of each completion, as `completions[prompt][completion]`.
         prompts: The text of each prompt.
-        columns: The data's other columns by name, each with a value for each prompt.
+        columns: The data's other columns by name, each with one value per prompt.
     """
 
     rewards: Tensor
@@ -34,26 +41,39 @@ class AdvantageInputs:
 
 @dataclass(frozen=True, kw_only=True)
 class LossInputs:
-    """Some whole completions, end to end. Each tensor has one entry for each token that the model wrote.
+    """The micro-batch that `loss_fn` and `GRPOModule.compute_loss` receive.
+
+    It holds whole completions, concatenated without padding. Every tensor has one entry for each token that the model
+    wrote. Use `completion_sum` and `completion_mean` to reduce within a completion.
+
+    ```python
+    def reinforce(inputs: LossInputs) -> torch.Tensor:
+        return -inputs.logprobs * inputs.advantages
+    ```
 
     Attributes:
-        logprobs: Under the policy, with a gradient.
-        entropy: Of the policy's distribution, with a gradient.
-        old_logprobs: Under the policy as it was when the rollout was generated.
-        sampler_logprobs: The same, or with vLLM as far from them as vLLM's were.
-        reference_logprobs: Under the reference, if `beta` is above 0.
-        advantages: That of the token or of its completion, plus any teacher's term.
-        corrections: The weights that correct for vLLM, or ones. What `loss_fn` returns is multiplied by them.
+        logprobs: The log-probs under the current policy, with a gradient.
+        entropy: The entropy of the policy's distribution at each token, with a gradient.
+        old_logprobs: The log-probs under the policy as it was when the rollout was generated.
+        sampler_logprobs: `old_logprobs` plus the difference between the sampler's log-probs and the trainer's. Without
+            vLLM, they equal `old_logprobs`.
+        reference_logprobs: The log-probs under the reference model, or None if `beta` is 0.
+        advantages: The advantage of each token, including the teacher's term in distillation. Usually all tokens of a
+            completion have the same advantage.
+        corrections: The importance weights that correct for vLLM, or all ones. The result of `loss_fn` is multiplied by
+            these weights for you.
         lengths: The number of tokens in each completion.
-        token_ids: The tokens.
-        hidden_states: The policy's last layer where it predicts the token, [tokens, width], with a gradient.
-        entropy_mask: Which tokens `top_entropy_quantile` leaves in the policy term, or None for all.
+        token_ids: The id of each token.
+        hidden_states: The policy's last hidden state at the position that predicts each token, with a gradient. The
+            shape is [tokens, hidden size].
+        entropy_mask: Which tokens `top_entropy_quantile` keeps in the policy term, or None if it keeps all tokens.
         completions: The text of each completion.
         prompts: The text of each completion's prompt.
-        columns: The data's other columns by name, each with a value for each completion.
-        teacher_logprobs: Under the teacher, if there is one.
-        is_filler: Whether the rank had nothing left to train, so that this loss gets the weight 0.
-        metrics: Put a value for each token in here, and its mean over the step is logged under that name.
+        columns: The data's other columns by name, each with one value per completion.
+        teacher_logprobs: The log-probs under the teacher, or None if there is no teacher.
+        is_filler: Whether this is a placeholder micro-batch, which a rank runs when it has no completions left. Its
+            loss gets the weight 0.
+        metrics: Add a tensor with one value per token here, and its mean over the step is logged under its key.
     """
 
     logprobs: Tensor
@@ -75,9 +95,17 @@ class LossInputs:
     metrics: dict[str, Tensor] = field(default_factory=dict)
 
     def completion_sum(self, values: Tensor) -> Tensor:
-        """For each token, the sum of `values` over its completion."""
+        """Sum `values` over each completion, and repeat the sum for each of the completion's tokens.
+
+        Args:
+            values: One value per token.
+        """
         return torch.cat([own.sum().expand_as(own) for own in values.split(self.lengths)])
 
     def completion_mean(self, values: Tensor) -> Tensor:
-        """For each token, the mean of `values` over its completion."""
+        """Average `values` over each completion, and repeat the mean for each of the completion's tokens.
+
+        Args:
+            values: One value per token.
+        """
         return torch.cat([own.mean().expand_as(own) for own in values.split(self.lengths)])

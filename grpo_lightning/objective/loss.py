@@ -1,6 +1,6 @@
 """The loss: a weighted sum over tokens, whose weights are known for the whole step.
 
-Because nothing here is a mean, the losses of any cut of a step into pieces add up to the same number.
+No mean is taken here, so the total loss does not depend on how a step is split into micro-batches.
 """
 
 import torch
@@ -12,9 +12,10 @@ from grpo_lightning.objective.terms import bounded_exp, term_of, vespo
 
 
 def token_weights(lengths: Tensor, objective: Objective, max_completion_length: int, usual_tokens: float) -> Tensor:
-    """The weight of each token of each completion, from all of the step's trained `lengths` (0 where masked).
+    """For each completion of a step, the weight of each of its tokens in the loss.
 
-    `usual_tokens` is what so many completions have on average in their rollout, which may last several steps.
+    `lengths` holds the trained tokens of every completion in the step, with 0 for a masked completion. `usual_tokens`
+    is the step's number of completions times the mean length in the rollout, which may span several steps.
     """
     completions = len(lengths)
     by_completion = lengths * completions
@@ -30,7 +31,7 @@ def token_weights(lengths: Tensor, objective: Objective, max_completion_length: 
 
 
 def token_losses(inputs: LossInputs, objective: Objective) -> Tensor:
-    """The policy term, under its masks and corrections, plus the KL penalty. Adds what to log to `inputs.metrics`."""
+    """Each token's masked and corrected policy term, plus the KL penalty. Adds the metrics to `inputs.metrics`."""
     term = term_of(objective)
     losses, metrics = term(inputs, objective)
     if inputs.entropy_mask is not None:

@@ -1,4 +1,4 @@
-"""The policy terms. Each gives every token's loss, and any values per token to log the mean of."""
+"""The policy terms. Each term returns the loss of every token, and per-token metrics whose means are logged."""
 
 import math
 from collections.abc import Callable
@@ -30,21 +30,21 @@ def clipped(inputs: LossInputs, objective: Objective) -> Term:
 
 
 def cispo(inputs: LossInputs, objective: Objective) -> Term:
-    """Caps the ratio as a weight, so that every token keeps a gradient."""
+    """CISPO uses the capped ratio as a constant weight, so that every token keeps a gradient."""
     ratio, cap = _ratio(inputs, objective).detach(), objective.ratio_cap
     losses = -ratio.clamp(max=cap) * inputs.advantages * inputs.logprobs
     return losses, {"cispo_clip_ratio": (ratio > cap) & (inputs.advantages > 0)}
 
 
 def sapo(inputs: LossInputs, objective: Objective) -> Term:
-    """A smooth gate in place of the clip."""
+    """SAPO replaces the clip with a smooth gate."""
     temperature = torch.where(inputs.advantages > 0, objective.sapo_temperature_pos, objective.sapo_temperature_neg)
     gate = 4 / temperature * torch.sigmoid(temperature * (_ratio(inputs, objective) - 1))
     return -gate * inputs.advantages, {}
 
 
 def vespo(inputs: LossInputs, objective: Objective) -> Term:
-    """Weighs a completion by a gamma-shaped function of its whole ratio, of which vLLM's corrections are a part."""
+    """VESPO weights a completion by a gamma-shaped function of its sequence ratio, including vLLM's corrections."""
     is_kept, is_good = inputs.corrections > 0, inputs.advantages >= 0
     log_ratios = (inputs.logprobs.detach() - inputs.old_logprobs).clamp(-MAX_EXPONENT, MAX_EXPONENT)
     log_ratios += inputs.corrections.log().clamp(VESPO_SMALLEST_LOG_WEIGHT, MAX_EXPONENT)
@@ -65,12 +65,12 @@ def users_own(inputs: LossInputs, objective: Objective) -> Term:
 
 
 def checked_losses(losses: Any, inputs: LossInputs, source: str = "compute_loss") -> Tensor:
-    """A user's own, and the metrics that came with them."""
+    """Check the losses from a user's function, and the metrics in `inputs`."""
     for name, values in [("the loss", losses), *inputs.metrics.items()]:
         if shape_of(values) != shape_of(inputs.logprobs):
             raise ValueError(
                 f"`{source}` must give {name} for each of the {len(inputs.logprobs)} tokens, not {shape_of(values)}."
-                " Leave the averaging to `loss_type`, which knows the whole step."
+                " Leave the averaging to the trainer, which divides by the step's denominator for `loss_type`."
             )
     if not losses.requires_grad:
         raise ValueError(f"What `{source}` returned has no gradient. Compute it from `logprobs` or `entropy`.")

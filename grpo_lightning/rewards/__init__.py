@@ -1,4 +1,4 @@
-"""Calling and combining reward functions, and the built-in ones."""
+"""The built-in rewards, and the classes that wrap a function, a judge, a classifier or code tests as a reward."""
 
 from grpo_lightning.rewards.builtin import (
     exact_match,

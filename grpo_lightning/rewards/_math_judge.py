@@ -1,4 +1,4 @@
-"""Compares a pair of formulas for each line of its input. It runs as a script, and so never imports torch."""
+"""Compares two formulas for each line of stdin. It runs as a script, so that it does not import torch."""
 
 import faulthandler
 import json
@@ -13,30 +13,30 @@ from typing import Any
 from math_verify import LatexExtractionConfig, parse, verify
 from sympy import FiniteSet, Float, Interval, Set, Tuple, UnevaluatedExpr
 
-# Units are gone by now, and math-verify would take the end of a + b + c for one.
+# The caller has removed units. math-verify's unit removal would mistake the c of a + b + c for a unit.
 LATEX = LatexExtractionConfig(normalization_config=replace(LatexExtractionConfig().normalization_config, units=False))
-# A decimal counts to six significant places.
+# Decimals are compared to six significant digits.
 DECIMAL_TOLERANCE = 5e-6
 
 
 def read(formula: str) -> Any:
-    """As LaTeX alone, or None. math-verify's other reader hands text to SymPy's `eval`."""
+    """Parse `formula` as LaTeX, or return None. math-verify's other parser is unsafe: it passes text to `eval`."""
     found = parse(rf"\boxed{{{formula}}}", [LATEX], "no_fallback", "first_match", parsing_timeout=0)
     return found[0] if found and formula.count("{") == formula.count("}") else None
 
 
 def forbid_generated_code(event: str, arguments: tuple[Any, ...]) -> None:
-    """SymPy evaluates some sums by writing them as Python, names and all, and a formula can spell any name."""
+    """Stop SymPy from compiling a sum to Python. The code would include names that the formula's author chose."""
     if event == "compile" and "lambdify" in str(arguments[1]) and not str(arguments[1]).endswith(".py"):
         raise NotImplementedError
 
 
 def are_apart(first: Any, second: Any) -> bool:
-    """For math-verify, all tiny numbers are equal, and so are huge ones that differ in their last digits."""
+    """Whether two numbers differ. math-verify equates all tiny numbers, and huge numbers that are nearly equal."""
     if isinstance(first, Tuple | Interval) and isinstance(second, Tuple | Interval):
         return any(map(are_apart, first.args[:2], second.args[:2]))
     if not all(getattr(side, "is_number", False) and not side.has(UnevaluatedExpr) for side in (first, second)):
-        return False  # It is right about formulas with letters, and about percentages.
+        return False  # math-verify is reliable for formulas with variables, and for percentages.
     first, second = first.doit(), second.doit()
     tolerance = DECIMAL_TOLERANCE if first.has(Float) or second.has(Float) else 0
     if first == second or (first.is_Rational and second.is_Rational):
@@ -49,21 +49,22 @@ def agree(expected: str, given: str | None) -> bool:
         return gold is not None
     if (answer := read(given)) is None:
         return False
-    # One value that is written in several ways, as in 1/2 or 0.5, is no list of guesses.
+    # One value that is written in several ways, as in 1/2 or 0.5, is not a list of guesses.
     ways = answer.args if isinstance(answer, FiniteSet) and not isinstance(gold, Set) else ()
     options = {"allow_set_relation_comp": True, "timeout_seconds": None}
     return all(verify(gold, one, **options) and not are_apart(gold, one) for one in ways or [answer])
 
 
 def main() -> None:
-    # These reach the whole process group, and the trainer may still finish its step. Its exit ends the input.
+    # These signals reach the whole process group, but the trainer may need this process to finish its step.
+    # This process ends when the trainer exits and stdin closes.
     for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
     logging.disable()
     sys.addaudithook(forbid_generated_code)
     replies, sys.stdout = sys.stdout, sys.stderr
-    agree(r"\frac{1}{2}", "0.5")  # The first use is slow, and is not on the clock.
+    agree(r"\frac{1}{2}", "0.5")  # The first comparison is slow, so it runs before any time limit applies.
     print("ready", file=replies, flush=True)
     with Path(os.devnull).open("w") as nowhere:
         for line in sys.stdin:

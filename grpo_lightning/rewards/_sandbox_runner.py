@@ -24,12 +24,12 @@ PR_SET_DUMPABLE = 4
 OUT_OF_MEMORY = 99
 # The kernel keeps about this much for each file, and a folder's size limit does not count it.
 BYTES_PER_FILE = 1024
-# The program's descriptors 0 to 3.
+# The program's file descriptors 0 to 3.
 STREAMS = ("stdin", "stdout", "stderr", "value")
 
 
 def encoded(value: object) -> object:
-    """As JSON, in which a list starts with the name of its type. Only the content of a subclass is kept."""
+    """Encode a value for JSON, with containers as [type name, items]. A subclass is reduced to its built-in type."""
     if isinstance(value, int) and value.bit_length() > 64:
         return ["int", hex(value)]  # Python refuses to read very long decimal numbers.
     if value is None or isinstance(value, int | float | str):
@@ -84,7 +84,7 @@ def run_program(job: dict) -> None:
 
 
 def memory_in_use() -> int:
-    """Of all the program's processes together. The kernel's own limit is for each one."""
+    """The bytes that all of the program's processes use together. The kernel only limits each process separately."""
     folders = map(os.statvfs, ("/tmp", "/io", "/dev/shm"))
     total = sum((folder.f_files - folder.f_ffree) * BYTES_PER_FILE for folder in folders)
     for name in os.listdir("/proc"):
@@ -93,7 +93,7 @@ def memory_in_use() -> int:
                 with open(f"/proc/{name}/statm") as file:
                     total += int(file.read().split()[1]) * resource.getpagesize()
             except (OSError, IndexError):
-                continue  # It has just ended.
+                continue  # The process has just ended.
     return total
 
 

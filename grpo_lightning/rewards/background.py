@@ -1,4 +1,4 @@
-"""An event loop in a thread of its own, so that async rewards run beside a notebook's loop, or with none."""
+"""Event loops in background threads. Async code runs there whether or not the caller has a loop, as a notebook has."""
 
 import asyncio
 import os
@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
-# By process and name, because a fork has no threads. Clients and locks belong to the loop that first used them.
+# Loops are kept, because async clients and locks only work on the loop that first used them. The key includes the
+# process id, because a forked process does not inherit the threads that run the loops.
 _loops: dict[tuple[int, str], asyncio.AbstractEventLoop] = {}
 
 
 def run_in_background(awaitable: Awaitable[Any], loop: str = "rewards") -> Future[Any]:
-    """Users' rewards, tools and agents all share the default `loop`."""
+    """Start `awaitable` on the loop with this name. Users' rewards, tools and agents all share the default loop."""
 
     async def wait() -> Any:
         return await awaitable
@@ -23,7 +24,7 @@ def run_in_background(awaitable: Awaitable[Any], loop: str = "rewards") -> Futur
 
 
 def start_daemon(work: Callable[[], None], name: str) -> None:
-    """On the caller's GPU. A new thread would take the first one, on every rank."""
+    """Run `work` in a daemon thread on the caller's GPU. By default, a new thread would use GPU 0 on every rank."""
     device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
 
     def run() -> None:
@@ -38,7 +39,7 @@ def _loop(name: str) -> asyncio.AbstractEventLoop:
     key = os.getpid(), name
     if key not in _loops:
         loop = asyncio.new_event_loop()
-        if _loops.setdefault(key, loop) is loop:  # Threads may race to here, and only one wins.
+        if _loops.setdefault(key, loop) is loop:  # If threads race, only the winner's loop is started.
             start_daemon(loop.run_forever, name)
         else:
             loop.close()

@@ -1,4 +1,4 @@
-"""Reading a cell of tests, and comparing a program's results with what they expect."""
+"""Parses the tests in a cell of the data, and compares a program's results with the expected values."""
 
 import ast
 import builtins
@@ -28,7 +28,7 @@ FORMS = (
 
 
 class Case(NamedTuple):
-    """One test. `accepts` holds what is expected and stays outside the sandbox. It gets the call's value, or stdout."""
+    """One test. `accepts` checks the call's value or the stdout. It runs outside the sandbox, to hide the answer."""
 
     accepts: Callable[[Any], object]
     stdin: str = ""
@@ -37,7 +37,7 @@ class Case(NamedTuple):
 
 
 def cases_in(cell: Any, packages: Collection[str] = ()) -> list[Case]:
-    """No cases for a blank cell, and a ValueError for one that cannot be used."""
+    """The tests in a cell. A blank cell gives no tests, and an unusable cell raises a ValueError."""
     cell = _from_text(cell) if isinstance(cell, str) else cell
     if isinstance(cell, Mapping) and "test_cases" in cell:
         return cases_in(cell["test_cases"], packages)
@@ -50,12 +50,12 @@ def cases_in(cell: Any, packages: Collection[str] = ()) -> list[Case]:
     if lines := [textwrap.dedent(item) for item in cell if isinstance(item, str)]:
         cases += _from_asserts("\n".join(lines), packages)
     if cases and all(not case.call and case.accepts("") for case in cases):
-        raise ValueError("Every test expects no output, so an empty program would pass. Add one that expects some.")
+        raise ValueError("Every test expects no output, so an empty program would pass. Add a test with output.")
     return cases
 
 
 def value_in(text: str) -> Any:
-    """The plain data that the runner wrote as JSON. The program can write anything there, so nothing is trusted."""
+    """Decode the return value that the runner wrote as JSON. The text is untrusted: the program can write there."""
 
     def decoded(item: Any) -> Any:
         match item:
@@ -83,7 +83,7 @@ def _from_text(text: str) -> Any:
         try:
             return ast.literal_eval(text.strip())  # pandas writes a list into a CSV as Python.
         except (ValueError, SyntaxError, TypeError):
-            raise ValueError(f"It is not valid JSON: {error}. Write it with `json.dumps`.") from None
+            raise ValueError(f"The cell is not valid JSON: {error}. Write it with `json.dumps`.") from None
 
 
 def _is_list(value: Any) -> bool:
@@ -91,7 +91,7 @@ def _is_list(value: Any) -> bool:
 
 
 def _field(test: Mapping[str, Any], keys: tuple[str, ...]) -> Any:
-    """A table gives each test the keys of all the others, with None for those that it lacks."""
+    """The first of `keys` that has a value. Tables give all tests the same keys, and fill the gaps with None."""
     return next((test[key] for key in keys if test.get(key) is not None), None)
 
 
@@ -101,7 +101,7 @@ def _are_columns(cell: Mapping[str, Any], inputs: Any, outputs: Any) -> bool:
 
 def _side_by_side(cell: Mapping[str, Any], inputs: Any, outputs: Any) -> list[dict[str, Any]]:
     if len(inputs) != len(outputs):
-        raise ValueError(f"It has {len(inputs)} inputs and {len(outputs)} outputs. Give one output for each input.")
+        raise ValueError(f"The cell has {len(inputs)} inputs and {len(outputs)} outputs. Give one output per input.")
     # APPS and TACO wrap each expected value in a list in some rows, and not in others.
     may_be_wrapped = all(_is_list(output) and len(output) == 1 for output in outputs)
     shared = {"function": _field(cell, FUNCTION_KEYS), "may_be_wrapped": may_be_wrapped}
@@ -121,7 +121,7 @@ def _from_pair(test: Any) -> Case:
     expected = _as_json(expected)
     accepted = [expected, expected[0]] if test.get("may_be_wrapped") else [expected]
     function = f"(Solution().{name} if hasattr(globals().get('Solution'), {name!r}) else {name})"
-    arguments = f"(lambda inf=1e999, nan=1e999 * 0: {_plain(given)!r})()"  # `repr` writes those two as names.
+    arguments = f"(lambda inf=1e999, nan=1e999 * 0: {_plain(given)!r})()"  # `repr` writes inf and nan as names.
     return Case(lambda value: _as_json(value) in accepted, call=f"{function}(*{arguments})")
 
 
@@ -152,7 +152,7 @@ def _plain(value: Any) -> Any:
 
 
 def _as_json(value: Any) -> Any:
-    """JSON has no tuples, and only text as keys, so a test from a table cannot ask for anything else."""
+    """Turn tuples into lists and keys into strings, because a test that was stored as JSON cannot tell them apart."""
     if isinstance(value, Mapping):
         return {str(key): _as_json(item) for key, item in value.items()}
     return [_as_json(item) for item in value] if _is_list(value) else _plain(value)
@@ -162,20 +162,20 @@ def _from_asserts(source: str, packages: Collection[str]) -> list[Case]:
     try:
         statements = ast.parse(source).body
     except SyntaxError as error:
-        raise ValueError(f"It is neither JSON nor Python: {error.msg}. {FORMS}") from None
+        raise ValueError(f"The cell is neither JSON nor Python: {error.msg}. {FORMS}") from None
     imports = [line for line in statements if isinstance(line, ast.Import | ast.ImportFrom)]
     imported = {(alias.asname or alias.name).partition(".")[0] for line in imports for alias in line.names}
     for node in imports:
         for module in [node.module or ""] if isinstance(node, ast.ImportFrom) else [one.name for one in node.names]:
             if module.partition(".")[0] not in {*sys.stdlib_module_names, *packages, "solution"}:
-                raise ValueError(f"It imports `{module}`, which the sandbox lacks. Add it to `packages`, or remove it.")
+                raise ValueError(f"A test imports `{module}`, which the sandbox lacks. Add it to `packages`.")
     cases = []
     for line in statements:
         if line in imports:
             continue
         try:
             if not isinstance(line, ast.Assert):
-                raise ValueError("only imports and `assert` lines are read")
+                raise ValueError("only imports and `assert` lines are supported")
             call, accepts = _split(line.test)
             _check_call(call, imported, is_yes_or_no=accepts in (bool, operator.not_) or _expects_bool(line.test))
         except (ValueError, TypeError, ArithmeticError) as error:
@@ -183,12 +183,12 @@ def _from_asserts(source: str, packages: Collection[str]) -> list[Case]:
             raise ValueError(f"`{shown:.80}` cannot be checked outside the sandbox: {error}. {FORMS}") from None
         cases.append(Case(accepts, call=ast.unparse(call), imports="\n".join(map(ast.unparse, imports))))
     if not cases:
-        raise ValueError(f"It has no `assert` line. {FORMS}")
+        raise ValueError(f"The cell has no `assert` line. {FORMS}")
     return cases
 
 
 def _split(test: ast.expr) -> tuple[ast.expr, Callable[[Any], object]]:
-    """What runs in the sandbox, and the check of its value."""
+    """Split an assertion into the call, which runs in the sandbox, and a function that checks the call's value."""
     match test:
         case ast.Compare(left, [ast.Eq() | ast.Is() as sign], [right]):
             try:
@@ -201,13 +201,13 @@ def _split(test: ast.expr) -> tuple[ast.expr, Callable[[Any], object]]:
             return call, partial(math.isclose, float(_constant(right)), rel_tol=0, abs_tol=float(_constant(gap)))
         case ast.Call(ast.Attribute(ast.Name("math"), "isclose") | ast.Name("isclose"), [call, right], keywords):
             tolerances = {str(keyword.arg): _constant(keyword.value) for keyword in keywords}
-            math.isclose(_constant(right), 0, **tolerances)  # Refuses what is no number or no tolerance.
+            math.isclose(_constant(right), 0, **tolerances)  # Raises early for a wrong number or tolerance.
             return call, partial(math.isclose, _constant(right), **tolerances)
         case ast.UnaryOp(ast.Not(), ast.Call() as call):
             return call, operator.not_
         case ast.Call():
             return test, bool
-    raise ValueError("it does not compare a call with a written value")
+    raise ValueError("it does not compare a call with a literal value")
 
 
 def _expects_bool(test: ast.expr) -> bool:
@@ -226,7 +226,7 @@ def _constant(node: ast.expr) -> Any:
     try:
         return ast.literal_eval(node)
     except ValueError:
-        raise ValueError("the expected value is not written out") from None
+        raise ValueError("the expected value is not written out as a literal") from None
 
 
 def _check_call(call: ast.expr, imported: set[str], is_yes_or_no: bool) -> None:
@@ -239,7 +239,7 @@ def _check_call(call: ast.expr, imported: set[str], is_yes_or_no: bool) -> None:
     if not functions:
         raise ValueError("it calls no function")
     if unknown := [name.id for name in names if name.id not in known and name not in functions]:
-        raise ValueError(f"it uses `{unknown[0]}`, which it neither imports nor writes out")
+        raise ValueError(f"it uses `{unknown[0]}`, which is neither imported nor a literal")
     in_lambdas = {inner for node in nodes if isinstance(node, ast.Lambda) for inner in ast.walk(node)}
     inner = {name.id for name in functions[1:] if isinstance(name, ast.Name)} - {*vars(builtins), "Solution"}
     # As in `is_same(f(1), 2)`, where the 2 is the expected value.

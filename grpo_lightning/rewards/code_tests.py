@@ -2,16 +2,18 @@
 
 import os
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 from typing import Any, Literal, get_args
 
 import regex
+from typing_extensions import override
 
-from grpo_lightning._common.arguments import require_choice, require_integer, require_number
+from grpo_lightning._common.arguments import did_you_mean, require_choice, require_integer, require_number
 from grpo_lightning.rewards.code_cases import Case, cases_in, value_in
+from grpo_lightning.rewards.mistakes import listed
 from grpo_lightning.rewards.reward import Reward
 from grpo_lightning.rewards.sandbox import Cancel, Program, Sandbox
 from grpo_lightning.rewards.text import without_thinking
@@ -24,24 +26,28 @@ PYTHON_LABELS = ("python", "python3", "py")
 
 
 class CodeTests(Reward):
-    """Runs each completion's Python code against its row's tests, each test in a new bubblewrap sandbox.
+    """A reward that runs each completion's Python code against the tests in its row.
 
-    Example:
-        rows = [{"prompt": "Write a Python function `double(x)`.", "tests": ["assert double(2) == 4"]}]
-        GRPOModule(model, rewards=[CodeTests(scoring="share")])
+    Every test runs in a new bubblewrap sandbox, which needs Linux. The code is the completion's last fenced block, or
+    the whole completion if it has no block.
+
+    ```python
+    rows = [{"prompt": "Write a Python function `double(x)`.", "tests": ["assert double(2) == 4"]}]
+    module = GRPOModule(model, rewards=[CodeTests(scoring="share")])
+    ```
 
     Args:
         column: The column with the tests: `assert` lines, pairs of stdin and stdout, or calls with expected values.
-        scoring: "all" gives 1 if every test passes, else 0. "share" gives the share of the tests that pass.
-        name: Its name in the metrics.
-        weight: Its factor in the total reward.
-        seconds: The time that one test may take.
-        memory_mb: The memory of one test's processes together.
-        processes: How many processes and threads one test may have at once.
-        output_mb: How much one test may print and return.
-        disk_mb: How much one test may write into its temporary folder.
-        concurrency: How many completions each rank runs at once. Never more than it has cores.
-        packages: Installed packages that the code may import beside the standard library, such as "numpy".
+        scoring: "all" scores 1 if every test passes, and 0 otherwise. "share" scores the fraction of tests that pass.
+        name: The reward's name in the metrics.
+        weight: The factor by which the scores are multiplied in the total reward.
+        seconds: The time limit for one test.
+        memory_mb: The memory limit for all processes of one test together.
+        processes: The maximum number of processes and threads that one test may have at once.
+        output_mb: The limit on what one test prints and returns.
+        disk_mb: The limit on what one test writes to its temporary folder.
+        concurrency: The number of completions that each rank tests at once. The number of cores is an upper limit.
+        packages: Installed packages that the code may import besides the standard library, such as `["numpy"]`.
     """
 
     def __init__(
@@ -72,9 +78,18 @@ class CodeTests(Reward):
         self.column_checks = {"tests": partial(cases_in, packages=self._sandbox.packages)}
         self._checked_in: int | None = None
 
+    @override
+    def check_arguments(self, available: Collection[str], columns: Collection[str] = ()) -> None:
+        if (column := self.columns["tests"]) not in columns:
+            raise ValueError(
+                f"The reward `{self.name}` reads its tests from the column `{column}`, but the data has no such column."
+                f"{did_you_mean(column, columns)} Set `column` to one of {listed(columns)}."
+            )
+        super().check_arguments(available, columns)
+
+    @override
     def check_cells(self, prompts: Any) -> None:
-        """Refuse a sandbox that does not work, and tests that cannot be used."""
-        self._check_sandbox()
+        self._check_sandbox()  # Here, so that a broken sandbox is also reported before the model loads.
         super().check_cells(prompts)
 
     def __call__(
@@ -86,7 +101,18 @@ class CodeTests(Reward):
         log_metric: Callable[[str, float], None] | None = None,
         log_extra: Callable[[str, list[Any]], None] | None = None,
     ) -> list[float | None]:
-        """One score for each completion, or None where its row has no tests."""
+        """Run the tests. Call this yourself to try your tests on a known solution.
+
+        Args:
+            completions: The completions, as strings or as lists of messages.
+            tests: The tests of each completion.
+            prompts: The prompt of each completion, used to detect a prompt that ends inside `<think>`.
+            log_metric: Receives the metrics for the outcomes, such as `rewards/code_tests/timeout`.
+            log_extra: Receives the outcome of each completion, as the column `<name>_outcome`.
+
+        Returns:
+            One score per completion, or None where the row has no tests.
+        """
         self._check_sandbox()
         codes, cases = map(_code_in, without_thinking(completions, prompts)), map(self.column_checks["tests"], tests)
         jobs = list(zip(codes, cases, strict=True))
@@ -130,7 +156,7 @@ class CodeTests(Reward):
         if report.ending != "finished":
             return report.ending
         if case.call and not report.value:
-            return "error"  # It exited before the call had returned.
+            return "error"  # The program exited before the call had returned.
         try:
             return "passed" if case.accepts(value_in(report.value) if case.call else report.stdout) else "wrong_answer"
         except (ValueError, TypeError, OverflowError, RecursionError):
@@ -138,9 +164,9 @@ class CodeTests(Reward):
 
 
 def _code_in(text: str) -> str:
-    """A block that is marked as Python comes first, because a sample of its output often follows it."""
+    """The code in a completion. Blocks marked as Python are preferred, because sample output often follows them."""
     blocks = BLOCK.findall(text) or [("", text)]
     marked = [block for block in blocks if block[0].lower() in PYTHON_LABELS]
     code = (marked or blocks)[-1][1]
-    # Only where needed, because `dedent` also empties the blank lines inside strings.
+    # Dedent only if needed, because `dedent` also empties the blank lines inside strings.
     return textwrap.dedent(code) if code.lstrip("\r\n").startswith((" ", "\t")) else code

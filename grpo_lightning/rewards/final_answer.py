@@ -1,4 +1,4 @@
-"""Cuts the answer out of a text, whole. math-verify's own search would take any piece of it that it can read."""
+"""Extracts the whole final answer from a text. math-verify's search would accept any fragment that it can parse."""
 
 from typing import Any
 
@@ -18,26 +18,26 @@ SIGNS = str.maketrans(
         "\N{RIGHT SINGLE QUOTATION MARK}": "'",
     }
 )
-# In this order, to leave only words and the LaTeX that math-verify reads rightly.
+# Applied in order. They leave only words and the LaTeX that math-verify parses correctly.
 REWRITES: dict[str, Any] = {
     r"(?<=\w)\*\*(?=\d)": "^",
     r"<=|>=|(?<= )!=": lambda sign: {"<": r"\le ", ">": r"\ge ", "!": r"\ne "}[sign[0][0]],
     r"\*\*|`|<<[^<>]{1,80}>>|\\(?:left|right)\b|\^\\circ|\^\{\\circ\}": "",
-    # A unit after a value, but no variable, time of day or second answer.
+    # Removes a unit after a value. Keeps a variable, a.m. or p.m., and the "or" before a second answer.
     r"(?<=[\d}]|\\pi) ?\\(?:text|mathrm|mbox)\{(?! ?(?:or\b|and\b|[ap]\.m|[eixy] ?\}))[^{}\d]{1,40}\}"
     r"(?:\^[23]|\^\{[23]\})?(?= ?(?:[,.}\n<]|\\text|\p{L}{2}|$))": "",
     r"\\(?:text[a-z]{0,6}|math(?:rm|bf|it)|mbox) ?\{([^{}]*+)\}": r" \1 ",
     r"(?<![a-zA-Z\\])(?=(?:sin|cos|tan|log|ln|exp|pi)\b)": r"\\",
-    r"(?<=\d)[eE]\+?(-?)0*(\d{1,3})\b": r"\\cdot 10^{\1\2}",  # It would read 1e-05 as e - 5,
-    r"(?<=\d) (\d{1,9})/(\d{1,9})": r"\\frac{\1}{\2}",  # 1 1/2 as 1,
-    r"(?<=(?<![\w^])\d{1,30}|\))(?=\([-\d])|(?<=\d) x (?=\d)": r"\\cdot ",  # and 3(4) as 7.
+    r"(?<=\d)[eE]\+?(-?)0*(\d{1,3})\b": r"\\cdot 10^{\1\2}",  # math-verify reads 1e-05 as e - 5.
+    r"(?<=\d) (\d{1,9})/(\d{1,9})": r"\\frac{\1}{\2}",  # math-verify reads 1 1/2 as 1.
+    r"(?<=(?<![\w^])\d{1,30}|\))(?=\([-\d])|(?<=\d) x (?=\d)": r"\\cdot ",  # math-verify reads 3(4) as 7.
     r"[ ~]++": " ",
     r" (?=\^)": "",
 }
 UNIT = r"(?<=[\d}][ ]?)(?:[cmk]m|[km]g|m[lL]|ft|lbs?|mph|[kMGT]B|st|nd|rd|th)\b(?:\^[23])?"
-# What follows the value in "18 eggs a day". Letters with no vowel, as in 2 xy, are a product.
+# The words after a value, as in "18 eggs a day". Letters with no vowel, as in 2 xy, are a product.
 WORDS_AFTER = rf"{UNIT}|(?<=[\d}}%]) (?!{OR}\b|and\b)(?=\p{{L}}*[aeiou])\p{{L}}{{3,}}+(?: \p{{L}}++)*+(?=\.?$|,| or )"
-# Letters that stand apart, and are not the end of a formula as in \pi rh or x + yz.
+# A separate word. Letters at the end of a formula, as in \pi rh or x + yz, do not match.
 WORD = regex.compile(
     r"(?<![^\s(])(?!(?<=(?:[-+*/=}]|\\[a-z]{2,6}) )\p{L}{2,3}\b)\p{L}{2,}+(?=[,.:]?(?:$|\n| (?![-+*/=] )))"
     r"|(?<=[-/])(?=\p{L}*[aeiou])\p{L}{3,}+(?![({])"  # As in a 60-year-old, or 5/day.
@@ -55,11 +55,11 @@ PROSE = regex.compile(
     regex.VERBOSE,
 )
 HAS_VALUE = regex.compile(r"\d|\\(?:pi|infty|frac|sqrt|emptyset)")
-# Outside of a box it is no answer, because it may only repeat the question.
+# A calculation outside \boxed{} does not count as an answer, because it may only repeat the question.
 CALCULATION = regex.compile(r"[\d.( ]++(?:(?:[-+*]|\\times|\\cdot|\\div)[\d.() ]++)++")
 BRACE = regex.compile(r"\\(?:boxed|fbox) ?\{|\\.|[{}]")
 TAGGED = regex.compile(r"<answer>((?:[^<]++|<(?!/?answer>))*+)</answer>")
-# What stands between answers that are offered side by side.
+# The text between answers that are offered side by side, such as a comma or "or".
 JOINER = regex.compile(rf"(?:[\s,;.?]|(?:{OR}|and)\b|[a-z] ?=)*+")
 NOUN = regex.compile(r" \p{L}++|")
 BEFORE_WORDS = regex.compile(r"(?ri)\bis\b|\banswer:|\n")
@@ -69,9 +69,10 @@ Span = tuple[int, int, str]
 
 
 def final_answer(text: str, gold: str | None = None) -> str:
-    """Several that are offered side by side become a list, so that no guess among them is paid.
+    """The final answer in `text`. Answers that are offered side by side become a list, so guessing earns nothing.
 
-    For a completion, the `gold` answer says whether to look for a value, a list of values, or words.
+    When `text` is a completion, pass the expected answer as `gold`. It decides whether to look for a value, a list of
+    values, or words.
     """
     text = respelled(text.translate(SIGNS))
     for pattern, replacement in REWRITES.items():
@@ -90,13 +91,13 @@ def _boxed(text: str) -> str:
             opened.append(brace)
         elif brace[0] == "}" and opened:
             start = opened.pop()
-            if start[0] != "{" and (not boxes or boxes[-1][1] <= start.start()):  # Of nested boxes, the inner one.
+            if start[0] != "{" and (not boxes or boxes[-1][1] <= start.start()):  # If boxes nest, keep the inner box.
                 boxes.append((start.start(), brace.end(), text[start.end() : brace.start()]))
     return _listed([_whole(box) for box in _last_together(boxes, text)])
 
 
 def _whole(answer: str) -> str:
-    """All of a text that holds nothing but an answer, without its units."""
+    """Clean up a text that holds nothing but an answer, and remove its units."""
     answer = regex.sub(WORDS_AFTER, "", _bare(answer))
     if HAS_VALUE.search(answer):
         answer = regex.sub(rf",?(?: (?:{OR}|and)\b)++ ", ", ", answer)
@@ -104,7 +105,7 @@ def _whole(answer: str) -> str:
 
 
 def _unmarked(text: str, gold: str | None) -> str:
-    # One word is no sentence in a gold answer such as "June 20".
+    # A single word does not make an expected answer such as "June 20" a sentence.
     whole = _whole(text)
     is_sentence = WORD.search(text) if gold is not None or "=" in text else len(WORD.findall(whole)) > 1
     if not is_sentence and "\n" not in text.strip():
@@ -112,7 +113,9 @@ def _unmarked(text: str, gold: str | None) -> str:
     if (gold is None or (HAS_VALUE.search(gold) and not WORD.search(gold))) and (formulas := _formulas(text)):
         if gold not in (None, formulas[-1][2]) and CALCULATION.fullmatch(formulas[-1][2]):
             return ""
-        if gold is not None and ", " not in gold:  # Then values that only follow each other are no list.
+        if (
+            gold is not None and ", " not in gold
+        ):  # One value is expected, so "and" or a full stop does not form a list.
             text = regex.sub(r"[.\n]|\band\b", lambda part: "&" * len(part[0]), text)
         return _listed(_last_together(formulas, text))
     before = BEFORE_WORDS.search(text := text.rstrip())
@@ -120,7 +123,7 @@ def _unmarked(text: str, gold: str | None) -> str:
 
 
 def _formulas(text: str) -> list[Span]:
-    """Each longest stretch that holds a value and no prose."""
+    """The maximal spans of `text` that hold a value and no prose."""
     masked = PROSE.sub(lambda prose: "\0" * len(prose[0]), text)
     stretches = regex.finditer(r"[^\0 ,](?:[ ,]*+[^\0 ,])*+", masked)
     return [(one.start(), one.end(), _trimmed(one[0])) for one in stretches if HAS_VALUE.search(one[0])]
@@ -136,17 +139,17 @@ def _last_together(answers: list[Span], text: str) -> list[str]:
 
 
 def _trimmed(formula: str) -> str:
-    """Without the dashes and brackets of the sentence around it."""
+    """Strip the dashes and brackets that belong to the sentence around a formula."""
     formula = regex.sub(r"^(?:[ *=)\]/,]|- )++", "", formula).rstrip(" -*/=([,")
     extra = sum(map(formula.count, "([")) - sum(map(formula.count, ")]"))
     return _with_plain_numbers(formula.lstrip("([") if extra > 0 else formula.rstrip(")]") if extra else formula)
 
 
 def _with_plain_numbers(formula: str) -> str:
-    """With commas only between the entries of a list. In brackets, [1,100] is two numbers."""
+    """Remove thousands separators, so that commas only separate entries. In brackets, [1,100] stays two numbers."""
     pair = r"(?:[(\[]|\\\{)(?:[^,()\[\]]|,(?! )){1,200}?(?:[)\]]|\\\})(*SKIP)(*FAIL)"
     formula = regex.sub(rf"{pair}|(?<![\d_^])(?:{DIGITS})", lambda number: regex.sub("[, ]", "", number[0]), formula)
-    return regex.sub(r"(?<=(?<![\w^]|frac )\d{1,30}) (?=\d)", ", ", formula)  # It would add 3 4 up.
+    return regex.sub(r"(?<=(?<![\w^]|frac )\d{1,30}) (?=\d)", ", ", formula)  # math-verify reads 3 4 as 7.
 
 
 def _listed(answers: list[str]) -> str:

@@ -16,14 +16,14 @@ from typing import Any, Literal
 from typing_extensions import override
 
 from grpo_lightning._common import secrets
-from grpo_lightning._common.arguments import require_instance, require_integer, require_number
+from grpo_lightning._common.arguments import did_you_mean, require_instance, require_integer, require_number
 from grpo_lightning._common.messages import Prompt
 from grpo_lightning.rewards import judge_text
 from grpo_lightning.rewards.reward import Reward
 
-# Failures are a passing outage until they have lasted for both. If the judge has never worked, either stops the run.
+# A judge that gives no verdicts stops the run after both limits. If it has never given a verdict, one limit is enough.
 OUTAGE_ROLLOUTS, OUTAGE_SECONDS = 3, 300.0
-# `Reward`'s timeout would lose every score, so it comes this much later than the judge's own.
+# `Reward`'s timeout discards all scores, so it is set this much later than `total_timeout`, which keeps them.
 SPARE_SECONDS = 60.0
 MOST_QUOTED = 300
 
@@ -33,8 +33,10 @@ class Failure:
     """A reason why a completion has no verdict.
 
     Attributes:
-        is_outage: Whether the server is to blame, whatever the completion says.
-        is_setup: Whether it means a wrong argument if the judge has never worked.
+        cause: What went wrong, worded to follow "because".
+        fix: What the user can do.
+        is_outage: Whether the failure is the server's, so that the completion cannot have caused it.
+        is_setup: Whether the failure points to a wrong argument, if the judge has never given a verdict.
     """
 
     cause: str
@@ -43,10 +45,12 @@ class Failure:
     is_setup: bool = False
 
 
-WRONG_KEY = Failure("the key was refused", "Check `api_key`, or else OPENAI_API_KEY.", is_outage=True, is_setup=True)
+WRONG_KEY = Failure(
+    "the key was refused", "Check `api_key`, or the variable OPENAI_API_KEY.", is_outage=True, is_setup=True
+)
 CHECK_URL = "Check that the server is running, and that `base_url` is its address, which usually ends in /v1."
 UNREACHABLE = Failure("the server could not be reached", CHECK_URL, is_outage=True, is_setup=True)
-NOT_A_CHAT = Failure("the answer was no chat completion", CHECK_URL, is_setup=True)
+NOT_A_CHAT = Failure("the server's response held no chat completion", CHECK_URL, is_setup=True)
 NOT_FOUND = Failure(
     "the server knows no such model or path",
     "Check `model`, and `base_url`, which usually ends in /v1.",
@@ -57,41 +61,48 @@ CLIENT_FAILED = Failure("the client raised an error", "Check `base_url`, `api_ke
 LIMITED = Failure("the server limited the rate", "Lower `concurrency`, or check your quota.", is_outage=True)
 UNAVAILABLE = Failure("the server was unavailable", "Check the server, or raise `max_retries`.", is_outage=True)
 BROKEN = Failure("the server failed", "Check the server's log.")
-REFUSED = Failure("the request was refused", "Check `model`, `extra_body`, the key's rights and the context length.")
+REFUSED = Failure(
+    "the request was refused", "Check `model`, `extra_body`, the key's permissions and the context length."
+)
 STALLED = Failure("no answer came in time", "Check the server, or raise `attempt_timeout` and `total_timeout`.")
-UNASKED = Failure("time ran out before it was asked", "Raise `concurrency` or `total_timeout`.", is_outage=True)
-CUT_OFF = Failure("the reply was cut off", "Allow it more tokens in `extra_body`, or check the server's filter.")
+UNASKED = Failure("time ran out before the request was sent", "Raise `concurrency` or `total_timeout`.", is_outage=True)
+CUT_OFF = Failure("the reply was cut off", "Raise `max_tokens` in `extra_body`, or check the server's content filter.")
 NO_VERDICT = Failure(
     "the reply did not end in a verdict within `score_range`",
     "Remove any other format or range from `rubric`, or use a stronger `model`.",
 )
 BY_STATUS = {401: WRONG_KEY, 404: NOT_FOUND, 405: NOT_FOUND, 429: LIMITED, 502: UNAVAILABLE, 503: UNAVAILABLE}
 
-# A score or why there is none, and what the judge or the client said.
+# A verdict or a failure, together with the judge's reply or the client's error message.
 Outcome = tuple[float | Failure, str]
 
 
 class Judge(Reward):
-    """Asks a language model to grade each completion by a rubric.
+    """A reward that asks a language model to grade each completion by a rubric.
 
-    Example:
-        >>> Judge("my-model", "Is it right? The answer is {answer}.", base_url="http://localhost:8000/v1", unscored=0)
+    The judge can be any model behind an OpenAI-compatible chat API. It sees the rubric, the prompt and the completion,
+    and replies with a score, its verdict. Install the client with `pip install 'grpo-lightning[judge]'`.
+
+    ```python
+    Judge("my-model", "Give 10 if the answer is {answer}, else 0.", base_url="http://localhost:8000/v1", unscored=0)
+    ```
 
     Args:
-        model: The judge's name on the server.
-        rubric: What earns which score. A column's name in braces stands for its value in the prompt's row.
-        base_url: The address of an OpenAI-compatible API, such as "https://api.openai.com/v1".
-        unscored: What a completion without a verdict counts as. A number, no better than the worst verdict, or
-            "group_mean": the mean of the rest of its group after an outage, and the worst verdict after a failure that
-            the completion may have caused.
-        api_key: Defaults to the variable OPENAI_API_KEY. A local server may need none.
-        score_range: The lowest and the highest verdict. The verdict is the score.
-        name: Its name in the metrics.
-        weight: Its factor in the total reward.
-        concurrency: The most requests that each rank has open at once.
-        max_retries: How often the client repeats a request after a timeout, a lost connection, a 429 or a 5xx.
-        attempt_timeout: Seconds for one attempt at a request.
-        total_timeout: Seconds for a whole rollout. The verdicts that have come by then are kept.
+        model: The name of the judge model on the server.
+        rubric: Your grading instructions. A column name in braces, such as `{answer}`, is replaced by that column's
+            value in the prompt's row.
+        base_url: The address of the API, such as "https://api.openai.com/v1".
+        unscored: The score of a completion that gets no verdict. A number must not be better than the worst verdict.
+            With "group_mean", a completion gets the mean score of the rest of its group if the server was down, and the
+            worst verdict if the completion itself may have caused the failure.
+        api_key: The key for the API. The default is the variable OPENAI_API_KEY. A local server may not need a key.
+        score_range: The lowest and the highest verdict. Verdicts are used as scores without rescaling.
+        name: The reward's name in the metrics.
+        weight: The factor by which the scores are multiplied in the total reward.
+        concurrency: The maximum number of requests that each rank has open at once.
+        max_retries: How many times a request is retried after a timeout, a lost connection, or a status 429 or 5xx.
+        attempt_timeout: The time limit in seconds for one attempt at a request.
+        total_timeout: The time limit in seconds for grading a whole rollout. Verdicts that arrived in time are kept.
         extra_body: More fields for every request, such as `{"temperature": 0}`.
     """
 
@@ -141,24 +152,28 @@ class Judge(Reward):
         self._reported: set[Failure] = set()
 
     def _check_unscored(self, unscored: Any) -> None:
-        choices = f'Give {self._worst:g}, which is the worst verdict, or a number that is worse, or "group_mean".'
+        choices = f'Give {self._worst:g}, which is the worst verdict, or a worse number, or "group_mean".'
         if unscored is None or (isinstance(unscored, str) and unscored != "group_mean"):
             raise ValueError(f"`unscored` cannot be {unscored!r}. {choices}")
         if unscored != "group_mean":
             require_number("unscored", unscored)
             if (unscored - self._worst) * self.weight > 0:
-                raise ValueError(f"With `unscored={unscored}`, a bad completion gains by failing the judge. {choices}")
+                raise ValueError(
+                    f"With `unscored={unscored}`, a bad completion would gain by making the judge fail. {choices}"
+                )
 
     @override
     def check_arguments(self, available: Collection[str], columns: Collection[str] = ()) -> None:
         for column in judge_text.columns_in(self._rubric):
             field = f"{{{column}}}"
             if column in ("prompt", "completion"):
-                raise ValueError(f"Remove {field} from the rubric of `{self.name}`. The judge is always shown it.")
+                raise ValueError(
+                    f"Remove {field} from the rubric of `{self.name}`. The judge always sees the {column}."
+                )
             if column not in columns:
                 raise ValueError(
-                    f"The rubric of `{self.name}` has {field}, but the data's columns are {list(columns)}. For the"
-                    f" text {field} itself, write {{{field}}}."
+                    f"The rubric of `{self.name}` has {field}, but the data's columns are {list(columns)}."
+                    f"{did_you_mean(column, columns)} To keep {field} as literal text, write {{{field}}}."
                 )
 
     @override
@@ -167,7 +182,7 @@ class Judge(Reward):
 
     @override
     def inputs_from(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
-        # The completions of a group share one row.
+        # The completions of a group share one row object, so its id identifies the group.
         return {"rubrics": [judge_text.filled(self._rubric, row) for row in rows], "groups": list(map(id, rows))}
 
     async def _scores(
@@ -195,11 +210,11 @@ class Judge(Reward):
 
         async def work() -> None:
             for place, (question, code) in waiting:
-                outcomes[place] = STALLED, ""  # This stays if time runs out.
+                outcomes[place] = STALLED, ""  # The outcome if `total_timeout` cancels this request.
                 verdict, said = await self._ask(client, question, code)
                 outcomes[place] = verdict, secrets.scrubbed(said)
 
-        # A client for each rollout leaves nothing that could not be pickled or forked.
+        # A new client for each rollout keeps the judge picklable and safe to fork.
         async with self._client() as client:
             with suppress(TimeoutError):
                 async with asyncio.timeout(self._total_timeout), asyncio.TaskGroup() as workers:
@@ -211,7 +226,7 @@ class Judge(Reward):
         openai, seconds = _openai(), self._attempt_timeout
 
         class Bounded(openai.DefaultAsyncHttpxClient):  # type: ignore[name-defined]
-            """The client's own timeout starts again at every byte, and some servers send spaces while they stall."""
+            """Limits an attempt's total time. The usual timeout restarts at each byte, and servers may send spaces."""
 
             async def send(self, request: Any, **options: Any) -> Any:
                 try:
@@ -240,7 +255,7 @@ class Judge(Reward):
             return UNREACHABLE, str(error.__cause__ or error)
         except openai.APIStatusError as error:
             return BY_STATUS.get(error.status_code, BROKEN if error.status_code >= 500 else REFUSED), str(error)
-        except Exception as error:  # Such as for broken JSON. It costs this completion only.
+        except Exception as error:  # For example, broken JSON. Only this completion loses its verdict.
             return CLIENT_FAILED, f"{type(error).__name__}: {error}"
         try:
             choice = answer.choices[0]
@@ -248,7 +263,7 @@ class Judge(Reward):
             verdict = judge_text.verdict_in(reply, code, *self._range)
         except (AttributeError, LookupError, TypeError):  # The client does not check the form of an answer.
             return NOT_A_CHAT, str(answer)
-        if choice.finish_reason in ("length", "content_filter"):  # A 1 at its end may have been a 10.
+        if choice.finish_reason in ("length", "content_filter"):  # A final 1 may be the start of a 10.
             return CUT_OFF, reply
         return NO_VERDICT if verdict is None else verdict, reply
 
@@ -260,7 +275,7 @@ class Judge(Reward):
         return [mean if score is None else score for score in scores]
 
     def _watch(self, outcomes: list[Outcome], start: float) -> None:
-        """Warn once of each kind of failure, and stop a run that gets no verdicts."""
+        """Warn once about each kind of failure, and stop a run that gets no verdicts."""
         failures = [(verdict, said) for verdict, said in outcomes if isinstance(verdict, Failure)]
         counts, examples = Counter(failure for failure, _ in failures), dict(failures)
 
@@ -274,7 +289,7 @@ class Judge(Reward):
         else:
             self._failing_since = self._failing_since if self._failed_rollouts else start
             self._failed_rollouts += 1
-            # Completions go unasked only because of what happened to the others.
+            # Unsent requests are only a result of other failures, so prefer to report those failures.
             usual = max(counts, key=lambda failure: (failure is not UNASKED, counts[failure]))
             signs = [self._failed_rollouts >= OUTAGE_ROLLOUTS, time.monotonic() - self._failing_since >= OUTAGE_SECONDS]
             if all(signs) if self._has_worked else any(signs) or usual.is_setup:
@@ -285,7 +300,7 @@ class Judge(Reward):
             self._reported.add(failure)
             warnings.warn(
                 f"The reward `{self.name}` has no verdict on {counts[failure]} of {len(outcomes)} completions, because"
-                f" {explained(failure)} From now on, see `rewards/{self.name}/failed`.",
+                f" {explained(failure)} The metric `rewards/{self.name}/failed` tracks further failures.",
                 stacklevel=1,
             )
 

@@ -1,4 +1,4 @@
-"""What a judge is asked, and how its verdict is read."""
+"""Builds the question for a judge, and parses the verdict from its reply."""
 
 import datetime
 import hashlib
@@ -11,7 +11,7 @@ from typing import Any
 from grpo_lightning._common.messages import Prompt, text_in, thought_in
 from grpo_lightning.rewards.text import is_blank
 
-# `{{name}}` is the text `{name}`. Other braces, such as JSON's, need no escape.
+# `{name}` is a column, and `{{name}}` is the literal text `{name}`. Other braces, such as JSON's, need no escape.
 FIELD = re.compile(r"\{(?P<escaped>\{[^\W\d][\w -]*\})\}|\{(?P<column>[^\W\d][\w -]*)\}")
 # 48 bits: far too many for a model to hit by sampling, and few enough for a judge to copy.
 CODE_LENGTH = 12
@@ -40,7 +40,7 @@ def columns_in(rubric: str) -> list[str]:
 
 
 def filled(rubric: str, row: Mapping[str, Any]) -> str:
-    """In one pass, so that braces in a cell stay text."""
+    """The rubric with the row's values filled in. It takes one pass, so braces inside a cell stay literal text."""
     return FIELD.sub(lambda field: field["escaped"] or cell_text(row.get(field["column"])), rubric)
 
 
@@ -53,7 +53,8 @@ def cell_text(cell: Any) -> str:
 def question_and_code(rubric: str, prompt: Prompt, completion: Prompt, low: float, high: float) -> tuple[str, str]:
     """The text for the judge, and the code that its verdict must carry.
 
-    The code is a hash of the completion and all else, so no completion can contain it, and a repeated run sends it too.
+    The code is a hash of the rubric, the prompt and the completion. A completion cannot contain its own hash, and a
+    repeated run sends the same code.
     """
     parts = [list(_parts(prompt, "user")), list(_parts(completion, "assistant"))]
     code = hashlib.sha256(json.dumps([rubric, parts]).encode()).hexdigest()[:CODE_LENGTH]
@@ -62,14 +63,14 @@ def question_and_code(rubric: str, prompt: Prompt, completion: Prompt, low: floa
 
 
 def verdict_in(reply: str, code: str, low: float, high: float) -> float | None:
-    """The score on the last line. Judges often add Markdown's emphasis or the top of the range, as in **7/10**."""
+    """The score on the reply's last line, or None. Markdown emphasis and the form 7/10 are accepted."""
     line = re.sub("[*`]", "", reply.rstrip().rpartition("\n")[2]).strip()
     found = re.fullmatch(rf"SCORE-{code}: *(-?[0-9]+(?:\.[0-9]+)?)(?: ?/ ?{re.escape(f'{high:g}')})?\.?", line)
     return float(found[1]) if found and low <= float(found[1]) <= high else None
 
 
 def _parts(turns: Prompt, role_of_text: str) -> Iterator[tuple[str, str]]:
-    """Each text with who wrote it. Tool calls lose their ids, which may be random."""
+    """Each message as its role and its text. The ids of tool calls are left out, because they may be random."""
     if isinstance(turns, str):
         yield role_of_text, turns
         return
@@ -83,9 +84,9 @@ def _parts(turns: Prompt, role_of_text: str) -> Iterator[tuple[str, str]]:
 
 
 def _plain(value: Any) -> Any:
-    """Not `str` of just any object, which may hold its address in memory and so differ between runs."""
+    """Convert a value for JSON. Other objects are refused, because their `str` may differ between runs."""
     if isinstance(value, Decimal | datetime.date | datetime.time | datetime.timedelta):
         return str(value)
     if hasattr(value, "tolist"):
         return value.tolist()
-    raise ValueError(f"A judge reads texts, numbers, lists and dicts, not a {type(value).__name__}. Write it as text.")
+    raise ValueError(f"A rubric takes text, numbers, lists and dicts, not a {type(value).__name__}. Write it as text.")

@@ -28,13 +28,14 @@ from grpo_lightning.rewards.text import (
 
 SECONDS_TO_READ = 30.0
 LONGEST_ANSWER = 1000
+# Answers that are compared as text.
 # As formulas, "silent" would equal "listen", 4:30 would equal 2:15, and 11_2 would equal 11_3.
 TEXT = regex.compile(
     r"(?i:no)|\p{L}{3,}+(?:[ ,'-]++[\p{L}\d]++)*+|[\p{L}\d ,'-]+ \p{L}{3,}+[\p{L}\d ,'-]*+|[^\p{ASCII}\P{L}]++"
     r"|\d\d?(?::[0-5]\d(?: [ap]\.m)?| [ap]\.m)|\d[\dA-F.]*+_\{?\d++\}?|\d*+\.\d*+\\overline\{\d++\}"
 )
 CHOICE = regex.compile(r"\(? ?([A-E]) ?(?:\)(?! ?(?:or|and|[-+*/^,]\D))(?!.*\b[A-E]\)) ?(.*))?")
-# After a plain number and a space, such a letter is a unit and no variable. A percent sign may be left out too.
+# After a plain number and a space, these letters are units, not variables. A percent sign is optional too.
 UNIT = regex.compile(r"(?<=[\d}])(?: (?:[mgshlL]|m/s)(?:\^[23])?| ?\\?%)$")
 
 
@@ -47,11 +48,27 @@ def _check_answer(cell: Any) -> None:
 def math_answer(
     completions: Sequence[Any], answer: Sequence[Any], seconds: float = 5.0, *, prompts: Sequence[Any] | None = None
 ) -> list[float | None]:
-    r"""1 where a completion's answer equals the `answer` column's mathematically, else 0.
+    r"""Score 1 if a completion's final answer is mathematically equal to the expected answer, and 0 otherwise.
 
-    An answer is what follows the thinking: in the last `<answer>` tags, else in the last `\boxed{}`, else after `####`
-    on the last line, else the last number or formula. One that takes more than `seconds` to compare scores 0. A row
-    with no answer scores None, and one whose answer is unreadable or ambiguous raises a ValueError.
+    Only the text after `</think>` is read. The final answer is the first of these that exists: the content of the last
+    `<answer>` tags, the content of the last `\boxed{}`, the text after `####` on the last line, or the last number or
+    formula. The expected answer is read in the same way, so it can be a whole worked solution.
+
+    ```python
+    math_answer([r"So it is \boxed{\sqrt{50}}."], answer=[r"5\sqrt{2}"])  # [1.0]
+    ```
+
+    Args:
+        completions: The completions, as strings or as lists of messages.
+        answer: The expected answer of each completion.
+        seconds: The time limit for one comparison. A comparison that takes longer scores 0.
+        prompts: The prompt of each completion, used to detect a prompt that ends inside `<think>`.
+
+    Returns:
+        One score per completion, or None where the expected answer is blank.
+
+    Raises:
+        ValueError: If an expected answer is ambiguous or cannot be parsed.
     """
     require_number("seconds", seconds, above=0)
     return [
@@ -64,11 +81,11 @@ def math_answer(
 def _expected(solution: str) -> str:
     refuse_decimal_comma(gold := final_answer(solution))
     if not regex.search(r"\p{L}", gold):
-        gold = gold.rpartition("=")[2].strip()  # Of a calculation, the result.
+        gold = gold.rpartition("=")[2].strip()  # Keep only the result of a calculation.
     is_simple = any(pattern.fullmatch(gold) for pattern in (NUMBER, TEXT, CHOICE))
     if not (is_simple or _judge.ask(UNIT.sub("", gold), None, SECONDS_TO_READ)):
         raise ValueError(
-            f"Its answer, `{gold[:80]}`, cannot be read as a number, a formula or words. Write it in LaTeX, and put"
+            f"The answer, `{gold[:80]}`, cannot be read as a number, a formula or words. Write it in LaTeX, and put"
             " it in `\\boxed{}` if other text surrounds it."
         )
     return gold
@@ -82,7 +99,7 @@ def _is_right(text: str, solution: str, seconds: float) -> bool:
     if not given or len(given) > LONGEST_ANSWER:
         return False
     if "=" not in gold and "," not in regex.sub(r"\([^()]*\)", "", given):
-        # The b of a = b \approx c, or its c for a plain number. The steps before it need not be readable.
+        # From a = b \approx c, take b, or c if a plain number is expected. The earlier steps need not parse.
         given = given.rpartition("=")[2]
         given = (given.split(r"\approx")[-1 if is_plain(gold) else 0] or given).strip()
     if all(choices := [CHOICE.fullmatch(side) for side in (gold, given)]):
@@ -93,14 +110,14 @@ def _is_right(text: str, solution: str, seconds: float) -> bool:
     numbers = [NUMBER.fullmatch(UNIT.sub("", side)) for side in (gold, regex.sub(r"(?<=\d)(?=[mg]$)", " ", given))]
     if all(numbers) and value_of(numbers[0]) == value_of(numbers[1]):
         return True
-    if all(numbers) and not regex.search(r"%|\.\d{6}", f"{gold} {given}"):  # Only a longer decimal may be rounded.
+    if all(numbers) and not regex.search(r"%|\.\d{6}", f"{gold} {given}"):  # Rounding needs six decimal places.
         return False
     pairs = dict.fromkeys([(gold, given), (regex.sub(r" ?\\?%$", "", gold), regex.sub(r" ?\\?%$", "", given))])
     return any(_judge.ask(*pair, seconds) for pair in pairs)
 
 
 class _Judge:
-    """math-verify in a process of its own: nothing can interrupt SymPy inside 9^9^9^9, but a process can end."""
+    """Runs math-verify in a subprocess. SymPy cannot be interrupted inside 9^9^9^9, but a process can be ended."""
 
     _process: Any
     _lock: threading.Lock
@@ -112,9 +129,9 @@ class _Judge:
             os.register_at_fork(after_in_child=self._forget)
 
     def ask(self, expected: str, given: str | None, seconds: float) -> bool:
-        """Whether the two are equal or, with nothing given, whether the expected one can be read."""
+        """Whether `given` equals `expected`. If `given` is None, whether `expected` can be parsed."""
         with self._lock:
-            # Put back only once it has answered, so that an interrupted question never gets the next one's answer.
+            # Reuse the process only after it has replied, so that an unread reply is never taken for a later one.
             process, self._process = self._process, None
             if process is None or process.poll() is not None:
                 process = self._start()
@@ -140,7 +157,7 @@ class _Judge:
         command = [sys.executable, "-P", str(Path(__file__).with_name("_math_judge.py"))]
         process: Any = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         if not process.stdout.readline():
-            raise RuntimeError("math-verify did not start. Its own error is above.")
+            raise RuntimeError("math-verify did not start. Its error is printed above.")
         return process
 
 

@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification, PreTrainedModel, PreTrainedTokenizerBase
 
-from grpo_lightning._common.arguments import require_integer, require_number
+from grpo_lightning._common.arguments import did_you_mean, require_integer, require_number
 from grpo_lightning._common.images import count_image_parts
 from grpo_lightning._common.messages import Message, Prompt, is_prefill, text_in, whole_chat
 from grpo_lightning._common.models import causal_lm
@@ -28,17 +28,22 @@ from grpo_lightning.rewards.reward import RewardError
 
 
 class RewardModel:
-    """Scores each prompt and completion with one logit of a sequence classifier, which stays frozen.
+    """A reward that scores each prompt and completion with one logit of a frozen sequence classifier.
+
+    ```python
+    RewardModel("distilbert/distilbert-base-uncased-finetuned-sst-2-english", label="POSITIVE", weight=0.2)
+    ```
 
     Args:
-        model: A hub id, a folder or a built classifier. Any of them may be an adapter.
-        tokenizer: A tokenizer, hub id or folder. Needed with a built model; otherwise the model's own.
-        label: The name or number of the label whose logit is the reward. Needed if there are several.
-        name: Its name in the metrics. Defaults to the last part of the model's.
-        weight: Its factor in the total reward.
-        batch_size: Completions scored at once on each rank.
-        model_init_kwargs: Passed to `from_pretrained`. An adapter is taken to have `num_labels=1`.
-        trust_remote_code: Run Python code that comes with the model or tokenizer.
+        model: The classifier, as a Hub id, a folder or a loaded model. It may be a PEFT adapter.
+        tokenizer: A tokenizer, a Hub id or a folder. It is required with a loaded model. Otherwise the default is the
+            tokenizer that was saved with the model.
+        label: The name or index of the label whose logit is the score. It is required if there are several labels.
+        name: The reward's name in the metrics. The default is the last part of the model's id or path.
+        weight: The factor by which the scores are multiplied in the total reward.
+        batch_size: The number of completions that each rank scores in one forward pass.
+        model_init_kwargs: Arguments for `from_pretrained`. For an adapter, `num_labels` defaults to 1.
+        trust_remote_code: Whether to run Python code that comes with the model or the tokenizer.
     """
 
     def __init__(
@@ -63,31 +68,42 @@ class RewardModel:
         self._model: Any = None
 
     def check(self) -> None:
-        """Refuse a wrong label or a missing tokenizer before any weights are loaded."""
+        """Raise an error for a wrong label or a missing tokenizer, without loading any weights."""
         _ = self._label_index, self._tokenizer
 
     def check_can_read(self, chat: list[dict[str, Any]]) -> None:
+        """Raise a ValueError if the classifier's chat template cannot render tool calls.
+
+        Args:
+            chat: An example chat with a tool call.
+        """
         try:
             self._encode(chat, [])
         except Exception as error:
             raise ValueError(
                 f"The chat template of the reward model `{self.name}` fails on tool calls: {error}. Give it a"
-                " `tokenizer` with a template that takes them."
+                " `tokenizer` whose template supports tool calls."
             ) from error
 
     def load(self) -> nn.Module:
+        """Return the frozen classifier, and load it on the first call."""
         if self._model is None:
             self._model = self._source.load().requires_grad_(False).eval()
         return self._model
 
     def score(self, inputs: Mapping[str, list[Any]], ranks: Ranks) -> list[float]:
-        """The scores of all ranks' completions. The batches are the same however many ranks share them."""
+        """Return the scores of all completions. The ranks share the batches, which do not depend on their number.
+
+        Args:
+            inputs: The lists `prompts` and `completions`, with one entry per completion.
+            ranks: The processes of the run.
+        """
         sequences = [self._encode(*pair) for pair in zip(inputs["prompts"], inputs["completions"], strict=True)]
         # With no pad id, transformers cannot find the end of a shorter sequence.
         size = 1 if self._pad_id is None else self._batch_size
         order = sorted(range(len(sequences)), key=lambda index: len(sequences[index]))
         batches = [order[start : start + size] for start in range(0, len(order), size)]
-        # Every rank runs equally many batches, as a sharded model needs.
+        # A sharded model needs every rank to run the same number of batches.
         batches += [order[:1]] * (-len(batches) % ranks.size)
 
         scored: list[tuple[int, float]] = []
@@ -95,7 +111,10 @@ class RewardModel:
             scored += zip(batch, self._logits([sequences[index] for index in batch]), strict=True)
         by_index = dict(ranks.join(scored))
         if not all(map(math.isfinite, by_index.values())):
-            raise RewardError(f"The reward model `{self.name}` gave a score that is not finite. Try a wider dtype.")
+            raise RewardError(
+                f"The reward model `{self.name}` gave a score that is not finite. Load it in a wider dtype, with"
+                ' `model_init_kwargs={"dtype": "float32"}`.'
+            )
         return [by_index[index] for index in range(len(sequences))]
 
     def _logits(self, sequences: Sequence[list[int]]) -> list[float]:
@@ -111,7 +130,7 @@ class RewardModel:
     def _encode(self, prompt: Prompt, completion: Any) -> list[int]:
         tokenizer = self._tokenizer
         if not isinstance(prompt, str) and count_image_parts(prompt):
-            warnings.warn(f"The reward model `{self.name}` gets a prompt's text, and not its images.", stacklevel=1)
+            warnings.warn(f"The reward model `{self.name}` sees a prompt's text, and not its images.", stacklevel=1)
             prompt = [one | {"content": text_in(one)} if count_image_parts([one]) else one for one in prompt]
         if isinstance(prompt, str):
             text, adds_specials = prompt + completion, lacks_bos(tokenizer, prompt)
@@ -127,7 +146,7 @@ class RewardModel:
         if not self._has_warned:
             self._has_warned = True
             warnings.warn(
-                f"The reward model `{self.name}` takes {limit} tokens, so it sees only the end of longer texts.",
+                f"The reward model `{self.name}` takes {limit} tokens at most. Longer texts are cut at the start.",
                 stacklevel=2,
             )
         return tokenizer.encode(text, add_special_tokens=adds_specials, truncation=True, max_length=limit)
@@ -153,11 +172,14 @@ class RewardModel:
         for index, name in labels.items():
             if wanted in (index, name):
                 return index
-        raise ValueError(f"The reward model `{self.name}` needs `label` to be one of {labels}, not {self._label!r}.")
+        raise ValueError(
+            f"The reward model `{self.name}` needs `label` to be one of {labels}, not {self._label!r}."
+            f"{did_you_mean(self._label, labels.values()) if isinstance(self._label, str) else ''}"
+        )
 
 
 def _alternating(chat: list[Message]) -> list[Message]:
-    """An agent can ask for several replies in a row, and many templates refuse two that are not one message."""
+    """Merge consecutive assistant messages. An agent can produce them, and many chat templates refuse them."""
     joined: list[Message] = []
     for message in chat:
         if joined and message["role"] == "assistant" and is_prefill(joined):

@@ -12,7 +12,7 @@ TAKEN_METRICS = frozenset(
 
 @dataclass
 class Notes:
-    """Plain data, which ranks can exchange and a checkpoint can hold."""
+    """Logged metrics and columns. They are plain data, so ranks can exchange them and a checkpoint can hold them."""
 
     metrics: dict[str, list[float]] = field(default_factory=dict)
     columns: dict[str, list[Any]] = field(default_factory=dict)
@@ -28,11 +28,14 @@ class Notes:
     def check_columns(self, completions: int) -> None:
         for name, values in self.columns.items():
             if len(values) != completions:
-                raise ValueError(f"`log_extra` got {len(values)} values of `{name}` for {completions} completions.")
+                raise ValueError(
+                    f"`log_extra` got {len(values)} values of `{name}` for {completions} completions. Pass one value"
+                    " for each completion."
+                )
 
     @classmethod
     def joined(cls, parts: Sequence[tuple["Notes", int]]) -> "Notes":
-        """From the notes on consecutive completions, each with their number."""
+        """Concatenate the notes of consecutive parts of a batch. Each part comes with its number of completions."""
         whole = cls(columns={name: [] for notes, _ in parts for name in notes.columns})
         for notes, completions in parts:
             for name, values in notes.metrics.items():
@@ -42,7 +45,7 @@ class Notes:
         return whole
 
     def add(self, other: "Notes") -> None:
-        """Another reward's, on the same completions."""
+        """Merge in the notes that another reward made on the same completions."""
         self.columns |= other.columns
         for name, values in other.metrics.items():
             self.metrics.setdefault(name, []).extend(values)

@@ -1,4 +1,4 @@
-"""All of a run's rewards together."""
+"""The set of rewards that a run uses."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -21,9 +21,9 @@ class RewardSet:
     """Scores completions with every reward.
 
     Attributes:
-        names: A distinct name per reward. A repeated one is numbered: `length`, `length_2`.
-        weights: Their weights, by name.
-        models: Those that are models.
+        names: A unique name for each reward. A repeated name gets a number: `length`, `length_2`.
+        weights: The weight of each reward, by name.
+        models: The rewards that are `RewardModel`s.
     """
 
     def __init__(
@@ -47,7 +47,7 @@ class RewardSet:
         self.weights = {name: float(reward.weight) for name, reward in zip(self.names, self._rewards, strict=True)}
 
     def check_data(self, prompts: Any, other_inputs: Collection[str] = ()) -> None:
-        """Refuse, before any generation, `Prompts` that some reward could not score."""
+        """Raise a ValueError if any reward cannot score this `Prompts` table. This runs before any generation."""
         columns = [column for column in prompts.columns if column not in WITHHELD_COLUMNS]
         for reward in self._rewards:
             if isinstance(reward, RewardModel):
@@ -65,9 +65,10 @@ class RewardSet:
         trainer_state: object = None,
         **others: list[Any],
     ) -> tuple[Tensor, Notes]:
-        """The scores [rows, completions of each, rewards], NaN where not scored. The `ranks` share the work.
+        """Return the scores and what the rewards logged. The `ranks` share the work.
 
-        `others` are further inputs, one per completion. A rank reads only those of its share of the rows.
+        The scores have the shape [rows, completions per row, rewards], with NaN for an unscored completion. `others`
+        are further inputs, with one entry per completion. Each rank reads only the entries of its share of the rows.
         """
         size = len(completions) // len(rows)
         repeated = [row for row in rows for _ in range(size)]
@@ -75,12 +76,12 @@ class RewardSet:
         inputs: dict[str, list[Any]] = {name: [row.get(name) for row in repeated] for name in names}
         inputs |= {"prompts": [row["prompt"] for row in repeated], "completions": completions}
         inputs |= {"completion_ids": completion_ids} | others
-        # Whole groups, so that a function may compare a prompt's completions on any number of ranks.
+        # A rank gets whole groups, so that a function can compare a prompt's completions on any number of ranks.
         share = ranks.share(len(rows))
         own = {name: values[share.start * size : share.stop * size] for name, values in inputs.items()}
 
         def call_functions() -> list[Scored] | int:
-            """Or the number of the signal for which they were given up."""
+            """Each function's result, or the number of the stop signal that interrupted the functions."""
             if not share:
                 return [([], Notes()) for _ in functions]
             own_rows = repeated[share.start * size : share.stop * size]

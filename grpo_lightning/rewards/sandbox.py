@@ -18,11 +18,12 @@ from typing import BinaryIO, NamedTuple
 
 MB = 2**20
 NOBODY = 65534
-# Beyond the program's own time limit. A sandbox that takes longer is broken.
+# Added to the program's time limit. A sandbox that takes even longer counts as broken.
 SECONDS_TO_START = 60.0
 PYTHON = Path(sys.base_prefix, "bin", "python{}.{}".format(*sys.version_info))
 SYSTEM_LIBRARIES = ("/usr/lib", "/usr/lib64", "/lib", "/lib64")
-# A fixed hash seed makes the order of a set, and so the reward, repeatable. The others keep threads within the limits.
+# A fixed hash seed makes the order of sets, and so the reward, repeatable. The other two variables keep libraries
+# within the limits on threads and memory.
 ENVIRONMENT = {"PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1"}
 
 INSTALL = (
@@ -55,17 +56,17 @@ FORBIDDEN_CALLS = {
     "request_key": (249, 218),
     "keyctl": (250, 219),
 }
-# From this number on are io_uring, clone3 and others that would get round the filter. libc can do without them.
+# The calls from here on include io_uring, clone3 and others that could bypass the filter. libc works without them.
 FIRST_NEW_CALL = 425
 CLONE_NEWUSER = 0x10000000
 
 
 class SandboxError(RuntimeError):
-    """The sandbox is missing or has failed, which says nothing about the program."""
+    """The sandbox is missing or has failed. The program under test is not at fault."""
 
 
 class Program(NamedTuple):
-    """A script and its input. With a `call`, the code is a module in which `imports` and that expression then run."""
+    """A script and its input. If `call` is set, `code` runs as a module, followed by `imports` and then `call`."""
 
     code: str
     stdin: str = ""
@@ -74,7 +75,10 @@ class Program(NamedTuple):
 
 
 class Report(NamedTuple):
-    """`ending` is "finished", "error", "timeout", "memory_limit" or "output_limit". The program wrote the rest."""
+    """How a program ended, and what it wrote.
+
+    `ending` is "finished", "error", "timeout", "memory_limit" or "output_limit". The other fields are untrusted.
+    """
 
     ending: str
     stdout: str
@@ -83,7 +87,7 @@ class Report(NamedTuple):
 
 
 class Cancel:
-    """Ends, from any thread, the sandboxes that were given it. Each of them watches its pipe."""
+    """Lets any thread end running sandboxes. Each sandbox that was started with this object watches its pipe."""
 
     def __init__(self) -> None:
         self.reader, self._writer = _pipe()
@@ -124,13 +128,13 @@ class Sandbox:
             raise SandboxError("The sandbox cannot limit processes for this user. Train as a user other than root.")
 
     def run(self, program: Program, cancel: Cancel) -> Report:
-        """Runs it in a new sandbox, all of whose processes have ended on return."""
+        """Run `program` in a new sandbox. All of the sandbox's processes have ended when this returns."""
         try:
             return self._run_once(program, cancel)
         except SandboxError:
             if cancel.is_set:
                 raise
-            return self._run_once(program, cancel)  # A signal that was meant for the trainer may have ended it.
+            return self._run_once(program, cancel)  # Retry: a signal for the trainer may have ended the sandbox.
 
     def _run_once(self, program: Program, cancel: Cancel) -> Report:
         bwrap = _find_bwrap()
@@ -144,7 +148,7 @@ class Sandbox:
             with _started(command, cancel, user) as process:
                 report, errors = process.communicate(job.encode(), self.seconds + SECONDS_TO_START)
         except (OSError, subprocess.TimeoutExpired) as error:
-            cause = error if isinstance(error, OSError) else "It does not answer."
+            cause = error if isinstance(error, OSError) else "it does not respond."
             raise SandboxError(f"The sandbox has failed: {cause}") from None
         if process.returncode or not report:
             cause = errors.decode(errors="replace").strip()[-500:] or f"bwrap ended with status {process.returncode}."
@@ -168,16 +172,19 @@ class Sandbox:
 
 def _find_bwrap() -> str:
     if sys.platform != "linux" or platform.machine() not in MACHINES:
-        raise SandboxError("Code runs only in a sandbox, which needs Linux on x86-64 or 64-bit Arm.")
-    # An environment's own programs are not on PATH unless it was activated.
+        raise SandboxError("`CodeTests` runs code in a sandbox, which needs Linux on x86-64 or 64-bit Arm.")
+    # The programs of a virtual or conda environment are on PATH only if the environment is activated.
     if found := shutil.which("bwrap", path=Path(sys.prefix, "bin")) or shutil.which("bwrap"):
         return found
-    raise SandboxError(f"Code runs only in a sandbox, and the program `bwrap` was not found. {INSTALL}")
+    raise SandboxError(f"`CodeTests` needs a sandbox, and the program `bwrap` was not found. {INSTALL}")
 
 
 def _must_change_user() -> bool:
-    """The kernel does not limit root's processes. A container may have no other user, and `check` then decides."""
-    users = Path("/proc/self/uid_map")  # It is missing if the kernel has no user namespaces.
+    """Whether to run the program as `nobody`, because the kernel does not limit the number of root's processes.
+
+    A container may have no user but root. `Sandbox.check` then tests whether the limit works.
+    """
+    users = Path("/proc/self/uid_map")  # This file is missing if the kernel has no user namespaces.
     ranges = [map(int, line.split()) for line in users.read_text().splitlines()] if users.exists() else []
     return os.getuid() == 0 and any(first <= NOBODY < first + count for first, _, count in ranges)
 
@@ -191,14 +198,14 @@ def _started(command: list[str], cancel: Cancel, user: int | None) -> Iterator[s
         passed = [cancel.reader.fileno(), rules.fileno()]
         command = [*command, "--seccomp", str(rules.fileno())]
         if user:
-            # Starting bwrap as that user would not do, because Python may lie in root's home. So bwrap waits while
+            # bwrap cannot start as that user, because Python may be in root's home folder. So bwrap waits while
             # both users are mapped into the sandbox, and the runner changes user before the program starts.
             passed += [info_in.fileno(), gate.fileno()]
             command += ["--info-fd", str(info_in.fileno()), "--userns-block-fd", str(gate.fileno())]
             command += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]
         command += [str(PYTHON), "-S", "-P", "-B", "-X", "utf8", "-X", "int_max_str_digits=0", "/runner.py"]
         pipe = subprocess.PIPE
-        # In a session of its own, so that Ctrl-C reaches only the trainer.
+        # A new session keeps Ctrl-C from reaching the sandbox.
         process = subprocess.Popen(
             command, stdin=pipe, stdout=pipe, stderr=pipe, env=ENVIRONMENT, pass_fds=passed, start_new_session=True
         )
@@ -211,7 +218,7 @@ def _started(command: list[str], cancel: Cancel, user: int | None) -> Iterator[s
                     users = "".join(f"{number} {number} 1\n" for number in {own, user})
                     Path(f"/proc/{json.loads(details)['child-pid']}/{name}").write_text(users)
             except OSError as error:
-                gate_in.close()  # bwrap's child would wait for ever. With no users it fails by itself.
+                gate_in.close()  # Releases bwrap's waiting child, which then fails because no user is mapped.
                 process.communicate(timeout=SECONDS_TO_START)
                 raise SandboxError(
                     f"The sandbox cannot change to an unprivileged user: {error}. Give root the capabilities SETUID,"
@@ -227,7 +234,7 @@ def _pipe() -> tuple[BinaryIO, BinaryIO]:
 
 
 def _python_mounts() -> list[str]:
-    """The interpreter and the libraries. The rest of /usr stays out, because projects are often in /usr/src."""
+    """Mount options for Python and the libraries. The rest of /usr is hidden, because projects may be in /usr/src."""
     options, folders, hidden = [], [], []
     own = (Path(sys.base_prefix, name) for name in ("lib", sys.platlibdir))
     for folder in dict.fromkeys([*map(Path, SYSTEM_LIBRARIES), *own]):
@@ -237,7 +244,7 @@ def _python_mounts() -> list[str]:
             options += _read_only(folder)
             folders.append(folder)
     for folder in folders:
-        # Installed packages may be the user's own, and hold the answers.
+        # Hide installed packages: they may include the user's project, and so the expected answers.
         hidden += [path for path in folder.glob("python*/*-packages") if not path.parent.is_symlink()]
         projects = [path for path in (Path.cwd(), Path(sys.prefix)) if folder in path.parents]
         hidden += [path for path in projects if not Path(os.__file__).is_relative_to(path)]
@@ -253,15 +260,15 @@ def _package_files(name: str) -> list[Path]:
     path = path.parent if path.stem == "__init__" else path
     if path.parent.name not in ("site-packages", "dist-packages"):
         raise ValueError(
-            f"`packages` has {name!r}, which is not installed in site-packages. Give the name that it is imported by,"
-            " and install it without `--editable`, which would show its source folder to the sandbox."
+            f"`packages` has {name!r}, which is not installed in site-packages. Use the package's import name,"
+            " and install it without `--editable`, which would expose its source folder to the sandbox."
         )
     return [path, *path.parent.glob(f"{name}*.libs")]  # A wheel keeps its shared libraries beside the package.
 
 
 def _read_only(source: Path, target: Path | None = None) -> list[str]:
     target = target or source
-    # bwrap would make the folders above it readable only by their owner.
+    # Without `--dir`, bwrap would make the parent folders readable only by their owner.
     return ["--dir", str(target.parent), "--ro-bind", str(source), str(target)]
 
 
@@ -277,7 +284,7 @@ def _system_call_filter() -> bytes:
         steps += [(if_equal, 0, 1, numbers[column]), deny]
     for numbers, is_denied in (
         (CLONE, (if_any_bit, 0, 1, CLONE_NEWUSER)),
-        (SOCKET, (if_equal, 1, 0, socket.AF_UNIX)),  # Some other kinds of socket pass a network namespace.
+        (SOCKET, (if_equal, 1, 0, socket.AF_UNIX)),  # Some other socket types escape a network namespace.
         (PRLIMIT, (if_equal, 1, 0, 0)),  # A program may set its own limits, but not the runner's.
     ):
         steps += [(if_equal, 0, 4, numbers[column]), first_argument, is_denied, deny, allow]

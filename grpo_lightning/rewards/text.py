@@ -1,4 +1,4 @@
-"""Reading a completion or a cell: where the thinking ends, and which numbers are written."""
+"""Reads completions and cells of the data: finds where the thinking ends, and parses numbers."""
 
 from collections.abc import Callable, Sequence
 from decimal import Context, Decimal
@@ -29,15 +29,15 @@ SIGNS = str.maketrans(
 SPELLINGS = {
     regex.compile(r"\{,\}|,\\! ?"): ",",
     regex.compile(r"\\[dtc]frac"): r"\\frac",
-    regex.compile(r"\\?\p{Sc}|\\[()\[\]!](?<!\\\\.)"): "",  # Money, and what encloses a formula.
+    regex.compile(r"\\?\p{Sc}|\\[()\[\]!](?<!\\\\.)"): "",  # Currency signs, and LaTeX's math delimiters.
     regex.compile(r"(?: |\\[,;: ](?<!\\\\.)|\\q?quad)++"): " ",
 }
-# Wide enough for any fraction that is an answer. Dividing by zero gives NaN or an infinity, and raises nothing.
+# Precise enough for any realistic answer. Dividing by zero gives NaN or an infinity, and raises nothing.
 ARITHMETIC = Context(prec=200, traps=[])
 
 
 def column_checks(**checks: Callable[[Any], object]) -> Callable[[Function], Function]:
-    """Gives a reward, for each argument that is a column, a function that raises a ValueError for an unusable cell."""
+    """Decorate a reward with checks for the columns that it reads. A check raises a ValueError for an unusable cell."""
 
     def attach(reward: Function) -> Function:
         vars(reward)["column_checks"] = checks
@@ -60,7 +60,7 @@ def start_in_thinking(completions: Sequence[Any], prompts: Sequence[Any] | None)
 
 
 def without_thinking(completions: Sequence[Any], prompts: Sequence[Any] | None) -> list[str]:
-    """What each completion says after its thinking. No text if the thinking never ends."""
+    """The text of each completion after its thinking, or an empty string if the thinking never ends."""
     texts = []
     for completion, opened in zip(completions, start_in_thinking(completions, prompts), strict=True):
         _, closed, text = text_of(completion).rpartition("</think>")
@@ -69,32 +69,32 @@ def without_thinking(completions: Sequence[Any], prompts: Sequence[Any] | None) 
 
 
 def is_blank(cell: Any) -> bool:
-    """An empty cell is None, NaN or no text, by where the table came from."""
+    """Whether a cell is empty. Depending on the table's source, an empty cell is None, NaN or a blank string."""
     return not cell.strip() if isinstance(cell, str) else str(cell) in ("None", "nan", "NaN", "<NA>", "NaT")
 
 
 def answer_in(cell: Any) -> str:
-    """The text of a cell of the `answer` column, without any thinking. No text if the cell is blank."""
+    """The text of a cell of the `answer` column, without any thinking. A blank cell gives an empty string."""
     if is_blank(cell):
         return ""
     if isinstance(cell, list | tuple | set | dict | bytes | np.ndarray):
-        raise ValueError(f"An answer must be one text or number, not a {type(cell).__name__}. Write it as text.")
+        raise ValueError(f"An answer must be a string or a number, not a {type(cell).__name__}. Write it as text.")
     if isinstance(cell, Number) and abs(cell) == np.inf:  # type: ignore[arg-type]
         return str(cell).replace("inf", r"\infty")
     if text := without_thinking([str(cell)], None)[0].strip():
         return text
-    raise ValueError("It has only thinking, which is never graded. Write the answer after `</think>`.")
+    raise ValueError("The answer holds only thinking, which is never graded. Write the answer after `</think>`.")
 
 
 def is_plain(cell: Any) -> bool:
-    """Whether a cell is surely one number. It is quick, because every row of the data is checked."""
+    """Whether a cell is a plain number. This fast test spares most rows of the data the full check."""
     if isinstance(cell, str):
         return cell.isascii() and cell.removeprefix("-").replace(".", "", 1).isdigit()
     return type(cell) is int or (isinstance(cell, float | np.number) and cell - cell == 0)
 
 
 def respelled(text: str) -> str:
-    """With one spelling each for a minus, a space, a fraction and a separator of thousands."""
+    """Normalize minus signs, spaces, fractions and thousands separators to one spelling each."""
     text = text.translate(SIGNS)
     for unusual, usual in SPELLINGS.items():
         text = unusual.sub(usual, text)
@@ -113,6 +113,6 @@ def value_of(number: Any) -> Decimal:
 def refuse_decimal_comma(answer: str) -> None:
     if regex.fullmatch(r"-?[\d.]++,\d++(?: ?\\?%| \p{L}++)?", answer) and "," not in NUMBER.search(answer)[0]:
         raise ValueError(
-            "Its comma is ambiguous: it may be a decimal comma, or stand between two numbers. Write a decimal with a"
-            " point, as in 3.5, and put a space after the comma of a list, as in 3, 5."
+            "The comma is ambiguous: it may be a decimal comma, or separate two numbers. Write a decimal with a point"
+            " (3.5), and a list with a space after each comma (3, 5)."
         )

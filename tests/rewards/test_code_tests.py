@@ -518,7 +518,7 @@ def test_a_pickled_module_trains_on_a_csv_and_logs_the_outcomes():
 @needs_sandbox
 def test_the_manuals_examples_work():
     page = (Path(__file__).parents[2] / "docs/code-tests.md").read_text()
-    config = yaml.safe_load(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])["model"]
+    config = yaml.safe_load(re.search(r"```yaml[^\n]*\n(.*?)```", page, re.DOTALL)[1])["model"]
     parser = ArgumentParser(exit_on_error=False)
     parser.add_argument("--rewards", type=GRPOModule.__init__.__annotations__["rewards"])
     (reward,) = parser.instantiate(parser.parse_object({"rewards": config["rewards"]})).rewards

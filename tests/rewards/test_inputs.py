@@ -67,9 +67,9 @@ def test_a_reward_can_be_pointed_at_another_column(column):
     assert (run.score("exact_match"), run.score("last_number")) == (0, 1)
 
 
-@pytest.mark.parametrize("columns", [{"answer": "typo"}, {"typo": "answer"}])
-def test_pointing_at_nothing_is_refused(columns):
-    with pytest.raises(ValueError, match="one of the two does not exist"):
+@pytest.mark.parametrize(("columns", "kind"), [({"answer": "anser"}, "column"), ({"anser": "answer"}, "argument")])
+def test_pointing_at_nothing_is_refused(columns, kind):
+    with pytest.raises(ValueError, match=rf"has no such {kind}\. Did you mean `answer`\?"):
         fit(grpo(rewards=[Reward(last_number, columns=columns)]), prompts([{"prompt": "1", "answer": 1}]))
 
 

@@ -31,7 +31,7 @@ from tests import tiny
 from tests.cli.test_command import FOLDER, _project, column, run  # noqa: F401 (a fixture)
 from tests.cli.test_secrets import leaks
 from tests.ranks import on_ranks
-from tests.runs import fit, grpo, update_error, weights
+from tests.runs import fit, grpo, prompts, update_error, weights
 
 KEY = "key-SECRET-1"
 pytestmark = pytest.mark.filterwarnings("ignore:The reward `judge` has no verdict")
@@ -47,7 +47,8 @@ class Handler(BaseHTTPRequestHandler):
         completion = re.findall(rf"<assistant-{code}>\n(.*?)\n</assistant-{code}>", question, re.DOTALL)[-1]
         server.bodies.append(body)
         server.keys.append(self.headers["Authorization"])
-        action = server.act(completion) if self.path == "/v1/chat/completions" and body["model"] == "wise" else "404"
+        is_known = self.path == "/v1/chat/completions" and body["model"] == server.model
+        action = server.act(completion) if is_known else "404"
         with suppress(OSError):  # The client may have given up.
             self.perform(action.replace("CODE", code))
 
@@ -80,6 +81,7 @@ class Handler(BaseHTTPRequestHandler):
 
 class Server(ThreadingHTTPServer):
     request_queue_size = 64
+    model = "wise"
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -182,7 +184,7 @@ def test_the_rubric_takes_columns_and_other_braces_stay_text(server):
 @pytest.mark.parametrize(
     ("rubric", "cell", "message"),
     [
-        ("{anwser}", "2", r"has \{anwser\}, but the data's columns are \['prompt', 'answer'\]"),
+        ("{anwser}", "2", r"has \{anwser\}, but the data's columns are \['prompt', 'answer'\]\. Did you mean `answer`"),
         ("Grade {completion}", "2", r"Remove \{completion\} from the rubric"),
         ("{answer}", " ", r"row 1 .* The rubric needs a value there"),
         ("{answer}", {"a", "b"}, r"row 1 .* not a set"),
@@ -200,8 +202,8 @@ def test_the_rubric_is_checked_against_the_data(server, rubric, cell, message):
         ({"unscored": None}, "`unscored` cannot be None. Give 0"),
         ({"unscored": "skip"}, "`unscored` cannot be 'skip'"),
         ({"unscored": float("nan")}, "`unscored` must be a finite number"),
-        ({"unscored": 5}, "gains by failing the judge. Give 0"),
-        ({"unscored": 0, "weight": -1}, "gains by failing the judge. Give 10"),
+        ({"unscored": 5}, "gain by making the judge fail. Give 0"),
+        ({"unscored": 0, "weight": -1}, "gain by making the judge fail. Give 10"),
         ({"score_range": (5, 1)}, "above 5"),
         ({"score_range": 10}, "the lowest and the highest"),
         ({"base_url": "127.0.0.1/v1"}, "must start with http"),
@@ -276,7 +278,7 @@ def test_concurrency_is_used_and_bounded(server):
 def test_at_the_total_timeout_the_verdicts_so_far_are_kept(server, failure):
     server.retry_after = 100_000
     judge, start = server.judge(concurrency=1, total_timeout=1, unscored="group_mean"), time.monotonic()
-    with pytest.warns(UserWarning, match="time ran out before it was asked. Raise `concurrency`"):
+    with pytest.warns(UserWarning, match="time ran out before the request was sent. Raise `concurrency`"):
         assert scores(judge, [says(8), failure, says(1), says(1)]) == [8, 0, 4, 4]
     assert time.monotonic() - start < 10
     assert server.judge(total_timeout=3000).timeout > 3000
@@ -356,6 +358,14 @@ def test_it_trains_as_a_function_with_the_same_scores_does(server):
     assert update_error(start, weights(judged.model), weights(expected.model)) == 0
     assert log["rewards/style/mean"] == expected_log["rewards/plain/mean"]
     assert 0 < sum(log["rewards/style/failed"]) < 2
+
+
+def test_failures_are_logged_in_validation_too(server):
+    server.act = lambda completion: "500" if len(completion) % 3 == 0 else says(4)
+    trainer = fit(grpo(rewards=[server.judge()]), prompts(val=tiny.PROMPTS), max_steps=-1, max_epochs=1)
+    [failed], [mean] = (trainer.logger[f"val/rewards/judge/{name}"] for name in ("failed", "mean"))
+    assert 0 < failed < 1
+    assert mean == pytest.approx(4 - 5 * failed)
 
 
 def test_from_python_the_key_is_in_no_file(server):

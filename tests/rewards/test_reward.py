@@ -51,9 +51,9 @@ def test_none_and_nan_mean_not_scored():
 @pytest.mark.parametrize(
     ("result", "message"),
     [
-        ([1], "1 scores for 2 completions"),
+        ([1], "1 score for 2 completions"),
         (1.0, "a float for 2"),
-        (None, "a NoneType for 2"),
+        (None, "None for 2"),
         ("12", "a str for 2"),
         ([0, "1"], "'1' for completion 1"),
         ([[1], [2]], r"\[1\] for completion 0"),
