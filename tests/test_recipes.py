@@ -236,9 +236,8 @@ class TestYourOwn:
     def test_the_manuals_example_trains_in_python_and_yaml(self, model_folder, monkeypatch):
         from tests.cli.test_command import column, run
 
-        [code], [config] = (
-            re.findall(f"```{kind}\n(.*?)```", MANUAL.read_text(), re.DOTALL) for kind in ("python", "yaml")
-        )
+        section = MANUAL.read_text().partition("## Your own")[2]
+        [code], [config] = (re.findall(f"```{kind}[^\n]*\n(.*?)```", section, re.DOTALL) for kind in ("python", "yaml"))
         assert len(code.splitlines()) <= 15
         Path("my_recipe.py").write_text(code)
         Path("own.yaml").write_text(config)
