@@ -1,1 +1,1 @@
-"""Lightning projects that use the callbacks without GRPOModule."""
+"""Runnable examples: GRPO runs, subclasses of GRPOModule, and other projects that use only the callbacks."""

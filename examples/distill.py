@@ -1,6 +1,6 @@
 """Distils SmolLM2-360M-Instruct into the 135M model, on a CPU. Run `python -m examples.distill`.
 
-The small model answers, and the large one says of each token how likely it would have been to write it. There are no
+The small model answers questions, and the large model gives its log-prob for each token of the answers. There are no
 rewards, and one completion for each prompt is enough.
 """
 

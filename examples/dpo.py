@@ -24,7 +24,7 @@ class DPO(L.LightningModule):
         learning_rate: float = 1e-4,
     ) -> None:
         super().__init__()
-        # On a GPU, validation would swap in kernels from the hub that may have no backward pass.
+        # Without `use_kernels=False`, validation on a GPU switches to Hub kernels that may have no backward pass.
         base: Any = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, use_kernels=False)
         self.model = (
             get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")) if lora else base
@@ -56,7 +56,7 @@ class DPO(L.LightningModule):
 
 
 def _margin(model: nn.Module, batch: list[BatchEncoding]) -> Tensor:
-    """How much likelier each chosen text is than its rejected one. The prompt that they share cancels."""
+    """The log-prob of each chosen text minus that of its rejected text. Their shared prompt cancels out."""
 
     def logprob(texts: BatchEncoding) -> Tensor:
         logits = model(**texts, use_cache=False).logits[:, :-1].float()

@@ -1,4 +1,4 @@
-"""Another advantage estimator: a baseline in which longer completions count for more.
+"""A custom advantage estimator, whose baseline is the group's mean reward weighted by completion length.
 
 grpo-lightning fit --config quickstart --model examples.length_baseline.LengthBaseline
 """
@@ -9,7 +9,7 @@ from grpo_lightning import AdvantageInputs, GRPOModule
 
 
 class LengthBaseline(GRPOModule):
-    """A longer completion has a larger gradient, so this baseline has less variance than the group's plain mean."""
+    """Longer completions have larger gradients, so this baseline gives less variance than the unweighted mean."""
 
     def compute_advantages(self, inputs: AdvantageInputs) -> Tensor:
         lengths = inputs.lengths * ~inputs.rewards.isnan()  # NaN marks a completion that no reward scored.

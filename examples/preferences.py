@@ -1,4 +1,4 @@
-"""Preference pairs for both examples: a sum's right answer is chosen over a wrong one."""
+"""Preference pairs for dpo.py and reward_model.py. The right answer to a sum is preferred to a wrong answer."""
 
 from typing import Any
 

@@ -22,13 +22,13 @@ class PairwiseRanker(L.LightningModule):
     def __init__(self, model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", learning_rate: float = 1e-4) -> None:
         super().__init__()
         self.tokenizer = AutoTokenizer.from_pretrained(model)
-        # On a GPU, validation would swap in kernels from the hub that may have no backward pass.
+        # Without `use_kernels=False`, validation on a GPU switches to Hub kernels that may have no backward pass.
         base: Any = AutoModelForSequenceClassification.from_pretrained(
             model, num_labels=1, pad_token_id=self.tokenizer.pad_token_id, dtype=torch.float32, use_kernels=False
         )
-        # Newer releases of transformers rename this method, and warn of the old name.
+        # Newer releases of transformers have renamed this method, and warn if the old name is used.
         enable = getattr(base, "activation_checkpointing_enable", base.gradient_checkpointing_enable)
-        # With two forward passes a step, reentrant checkpointing makes DDP fail, or lets its ranks drift apart.
+        # Each step has two forward passes. With reentrant checkpointing, DDP would fail or its ranks would diverge.
         enable({"use_reentrant": False})
         self.model = get_peft_model(base, LoraConfig(task_type="SEQ_CLS", target_modules="all-linear")).train()
         self.learning_rate = learning_rate

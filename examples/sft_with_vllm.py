@@ -1,6 +1,6 @@
 """Supervised fine-tuning that validates by generating with vLLM. Run `python -m examples.sft_with_vllm fit`.
 
-Weights go to vLLM once per validation, and never in between.
+The weights are sent to vLLM once for each validation, and not during training.
 """
 
 from typing import Any
@@ -21,7 +21,7 @@ SUMS: Any = [(f"{a}+{b}? ", str(a + b)) for a in range(2, 9) for b in range(2, 9
 class SFT(L.LightningModule):
     def __init__(self, model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", engine: VLLMEngine | None = None) -> None:
         super().__init__()
-        # On a GPU, validation would swap in kernels from the hub that may have no backward pass.
+        # Without `use_kernels=False`, validation on a GPU switches to Hub kernels that may have no backward pass.
         self.model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, use_kernels=False).train()
         self.tokenizer = AutoTokenizer.from_pretrained(model)
         self.engine = engine or VLLMEngine(max_model_len=64)

@@ -1,6 +1,6 @@
 """Teaches SmolLM2-135M-Instruct to ask a tool before it answers, on a CPU. Run `python -m examples.shelves`.
 
-The shelf of each item is known only to the tool, so no answer can be right without a call.
+Only the tool knows which shelf an item is on, so the model has to call the tool to earn the reward.
 """
 
 import zlib
@@ -21,7 +21,7 @@ hose tent drum flag comb belt scarf whistle magnet sponge wrench funnel razor sa
 ITEMS = STOCK.split()
 HELD_OUT = 8
 
-# This model's own template knows nothing of tools. With one that does, such as Qwen's, leave `chat_template` out.
+# SmolLM2's own chat template does not support tools. A model such as Qwen needs no custom template.
 CHAT_TEMPLATE = """<|im_start|>system
 {% for tool in tools %}Tool {{ tool.function.name }}: {{ tool.function.description }}{% endfor %}<|im_end|>
 {% for message in messages %}<|im_start|>{{ "user" if message.role == "tool" else message.role }}
@@ -43,7 +43,7 @@ def find(item: str) -> int:
 
 
 def row(item: str) -> dict[str, Any]:
-    """One worked example lets so small a model get a call right now and then, which is all that GRPO needs."""
+    """The prompt includes one worked example. With it, the small model sometimes succeeds, which GRPO needs."""
     call = {"type": "function", "function": {"name": "find", "arguments": {"item": "hammer"}}}
     prompt = [
         {"role": "user", "content": "Find the hammer."},
@@ -71,7 +71,7 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", steps: int = 10) ->
         gradient_clip_val=1.0,
         log_every_n_steps=1,
         num_sanity_val_steps=0,
-        check_val_every_n_epoch=steps + 1,  # Only before and after.
+        check_val_every_n_epoch=steps + 1,  # No validation during `fit`.
         default_root_dir="runs/shelves",
         callbacks=[CompletionLogger(every_n_steps=3)],
     )

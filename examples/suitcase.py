@@ -1,7 +1,7 @@
 """Teaches SmolLM2-135M-Instruct a memory game against a simulated player, on a CPU. Run `python -m examples.suitcase`.
 
-In each round the player packs one more thing, and the model has to name all that is packed, in order. The player
-corrects it if it is wrong.
+In each round the player packs one more item, and the model has to list all packed items in order. If the list is wrong,
+the player gives the right list.
 """
 
 import random
@@ -34,7 +34,7 @@ async def suitcase(policy: AgentPolicy, prompt: list[dict[str, Any]], things: li
 
 
 def game(things: list[str]) -> dict[str, Any]:
-    """The first rounds are played for the model, to show it the form of an answer."""
+    """One row of the data. The prompt includes the first two rounds, to show the model the form of an answer."""
     prompt = [
         {"role": "user", "content": f"Take a suitcase. Add the {things[0]}."},
         {"role": "assistant", "content": things[0]},

@@ -1,4 +1,4 @@
-"""An extra loss with a head of its own, which learns to tell from each token how well its completion will do.
+"""An extra loss that trains a value head. At each token, the head predicts the completion's advantage.
 
 grpo-lightning fit --config quickstart --model examples.value_head.WithValueHead --model.value_coef 0.05
 """
@@ -23,7 +23,7 @@ class WithValueHead(GRPOModule):
         self.value_coef = value_coef
 
     def configure_model(self) -> None:
-        """The policy is loaded here, already sharded if the strategy shards. Lightning may call it again."""
+        """Load the policy and add the head. Lightning may call this hook several times, so the head is made once."""
         super().configure_model()
         if not hasattr(self, "value_head"):
             config: Any = self.model.config

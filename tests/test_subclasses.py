@@ -367,7 +367,7 @@ def test_ranks_that_generate_from_different_prompts_are_refused():
             prompts.rows[0]["prompt"] += str(self.global_rank)
             return super().generate(prompts)
 
-    with pytest.raises(RankFailure, match="other tokens on one rank than on another"):
+    with pytest.raises(RankFailure, match="different tokens on different ranks"):
         anywhere("ddp", lambda **layout: fit(grpo(kind=Hinting), **layout))
 
 

@@ -1,4 +1,4 @@
-"""On-policy distillation comes under all of the guarantees."""
+"""All of the guarantees hold for on-policy distillation."""
 
 import copy
 import sys
@@ -38,7 +38,7 @@ OFF_POLICY = replace(DISTIL, beta=0.1, num_iterations=2, epsilon=0.05, loss_type
 
 @pytest.fixture(scope="module")
 def teacher_folder(tmp_path_factory):
-    """Of another family and depth than the policy, and with a padded vocabulary."""
+    """A teacher that differs from the policy in family and depth, and has a padded vocabulary."""
     return tiny.saved(tiny.model("qwen3", seed=5, vocab_size=32), tmp_path_factory.mktemp("teacher"))
 
 

@@ -1,1 +1,1 @@
-"""Prompts in, scored completions out: the types, which rollout a step uses, and episodes with tools."""
+"""Turns prompts into scored completions, in one turn or in episodes with an agent or tools."""

@@ -1,4 +1,4 @@
-"""The model as an agent sees it: chats, texts or token ids in, and replies out."""
+"""The interface through which an agent calls the model."""
 
 import asyncio
 import copy
@@ -21,14 +21,15 @@ from grpo_lightning.rollout.toolbox import Schema, schemas_of
 
 @dataclass(frozen=True)
 class Reply:
-    """What `policy.generate` gives.
+    """One reply of the model, as `AgentPolicy.generate` returns it.
 
     Attributes:
-        text: All that the model wrote, without the token that ended it.
-        message: The same as an assistant's message, with any `tool_calls` parsed. Append it to the chat to go on.
+        text: Everything that the model wrote, without the stop token.
+        message: The reply as an assistant message, with any `tool_calls` parsed. Append it to the chat to continue the
+            conversation.
         prompt_ids: The tokens that the model read.
-        token_ids: The tokens that it wrote.
-        truncated: Whether a limit on tokens ended it.
+        token_ids: The tokens that the model wrote.
+        truncated: Whether a token limit cut the reply off.
     """
 
     text: str
@@ -39,7 +40,17 @@ class Reply:
 
 
 class AgentPolicy:
-    """The first argument of an agent: the model that is being trained, for the length of one episode."""
+    """The model that is being trained, as an agent sees it.
+
+    `GRPOModule` creates an `AgentPolicy` for each episode, and passes it to the agent as the first argument. You do not
+    create one yourself.
+
+    ```python
+    async def agent(policy, prompt, answer):
+        reply = await policy.generate(prompt, max_tokens=32)
+        return float(answer in reply.text)
+    ```
+    """
 
     def __init__(self, episode: Episode, row: Mapping[str, Any], chat_format: ChatFormat, endpoint: Endpoint) -> None:
         self._episode, self._row, self._format, self._endpoint = episode, row, chat_format, endpoint
@@ -50,12 +61,12 @@ class AgentPolicy:
 
     @property
     def base_url(self) -> str:
-        """Where OpenAI's client reaches this policy. Only programs on this machine can."""
+        """The `base_url` for OpenAI's client. The server listens only on 127.0.0.1."""
         return self._endpoint.url
 
     @property
     def api_key(self) -> str:
-        """The key for `base_url`. It tells the server which episode is calling."""
+        """The `api_key` for OpenAI's client. The key tells the server which episode is calling."""
         return self._endpoint.key_for(self.generate)
 
     def generate(
@@ -66,16 +77,21 @@ class AgentPolicy:
         tools: Sequence[Any] | None = None,
         stop: str | Sequence[str] | None = None,
     ) -> Any:
-        """Sample one `Reply`. In async code, await the result.
+        """Sample one reply from the model.
 
         Args:
-            prompt: A chat, a text to continue, or token ids.
-            max_tokens: The most tokens in this reply. The episode's own limits apply too.
-            tools: Functions or JSON schemas that the chat template describes to the model. Calling them is up to you.
-            stop: Texts that end the reply, beside the `stop_strings` of `Sampling`. The reply includes them.
+            prompt: A chat, a text to continue, or a list of token ids.
+            max_tokens: The maximum number of tokens in this reply. The episode's limits apply too.
+            tools: Functions, JSON schemas or `MCPTools` that the chat template describes to the model. The agent has to
+                run the tool calls itself.
+            stop: A text, or several texts, that end the reply, in addition to the `stop_strings` of `Sampling`. The
+                reply includes the stop text.
+
+        Returns:
+            A `Reply`. In async code, await the result to get the `Reply`.
 
         Raises:
-            LimitReached: The episode has used up its turns or its tokens.
+            LimitReached: The episode has no turns or tokens left, or the prompt is too long for a reply to fit.
         """
 
         def ask() -> tuple[Future[Completion], Callable[[Completion], Reply]]:
@@ -91,7 +107,7 @@ class AgentPolicy:
         return read(completion.result())
 
     def completion(self) -> Prompt:
-        """The episode so far, for the rewards: messages if the data's prompt is a chat, and otherwise a text."""
+        """The episode so far, as reward functions get it: messages if the data's prompt is a chat, or else a text."""
         messages = list(self._messages) or [{"role": "assistant", "content": ""}]
         if not isinstance(self._row["prompt"], str):
             return messages
@@ -100,13 +116,14 @@ class AgentPolicy:
     def _ask(
         self, prompt: Any, max_tokens: int | None, schemas: list[Schema], stop: Any
     ) -> tuple[Future[Completion], Callable[[Completion], Reply]]:
+        """Queue one call. Returns the future completion, and a function that turns the completion into a `Reply`."""
         if max_tokens is not None:
             require_integer("max_tokens", max_tokens, minimum=1)
         stop_strings = Sampling(stop_strings=[stop] if isinstance(stop, str) else stop).stop_strings or []
         prompt = _checked(prompt)
         chat = prompt if isinstance(prompt[0], dict) else None
         if schemas and chat is None:
-            raise ValueError("Tools reach the model through its chat template, so `prompt` must be a chat.")
+            raise ValueError("With `tools`, `prompt` must be a chat, because the chat template describes the tools.")
         prompt_ids = self._encode(prompt, schemas)
         images = self._format.encoder().locate(prompt_ids, images_of(self._row))
 
@@ -119,7 +136,7 @@ class AgentPolicy:
                 self._conversation.remember(chat, schemas, message, prompt_ids + token_ids)
             heard = self._heard(chat, prompt_ids)
             if self._last_ids and not heard and prompt_ids[: len(self._last_ids)] == self._last_ids:
-                self._messages = whole_chat(self._messages, [copy.deepcopy(message)])  # It continues the last reply.
+                self._messages = whole_chat(self._messages, [copy.deepcopy(message)])  # Extends the last reply.
             else:
                 self._messages += [*heard, copy.deepcopy(message)]
             self._last_ids, self._has_chats = prompt_ids + token_ids, self._has_chats or chat is not None
@@ -131,16 +148,19 @@ class AgentPolicy:
         encoder, context = self._format.encoder(schemas), self._episode.limits.context
         if isinstance(prompt[0], int):
             if max(prompt) >= encoder.vocabulary_size or min(prompt) < 0:
-                raise ValueError(f"`prompt` has a token id that is not among the model's {encoder.vocabulary_size}.")
+                raise ValueError(
+                    f"`prompt` has a token id that is not among the model's {encoder.vocabulary_size} tokens. Encode"
+                    " the prompt with the model's own tokenizer."
+                )
             return prompt
         if context and len(readable(prompt)) > MOST_CHARACTERS_PER_TOKEN * context:
-            return [0] * context  # It cannot fit, so it is refused without being tokenized.
-        if prompt == self._row["prompt"]:  # So that `long_prompts` applies to it.
+            return [0] * context  # Too long to be worth tokenizing. The episode will refuse this placeholder.
+        if prompt == self._row["prompt"]:  # `long_prompts` applies only to the data's own prompt.
             return encoder(prompt, [image.size for image in images_of(self._row)])
         return encoder.whole(prompt) if isinstance(prompt, str) else self._conversation.encode(prompt, schemas)
 
     def _heard(self, chat: list[Message] | None, prompt_ids: list[int]) -> list[Message]:
-        """What is new in a prompt since the model last spoke."""
+        """The messages that the agent has added to the prompt since the model's last reply."""
         if not self._messages:
             return []
         if chat is None:
@@ -153,7 +173,7 @@ class AgentPolicy:
 
 
 def _checked(prompt: Any) -> Any:
-    """A text, a list of messages or a list of ids."""
+    """Return the prompt as a text, a list of messages or a list of token ids. Raise an error for anything else."""
     prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
     if isinstance(prompt, str) and prompt:
         return prompt
@@ -164,7 +184,7 @@ def _checked(prompt: Any) -> Any:
             return list(prompt)
     raise TypeError(
         'The prompt must be a text, a list of token ids, or a list of messages such as {"role": "user", "content":'
-        f' "Hi"}}, and not empty. It is {prompt!r:.200}.'
+        f' "Hi"}}. It must not be empty. The agent passed {prompt!r:.200}.'
     )
 
 

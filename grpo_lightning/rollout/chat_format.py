@@ -1,4 +1,4 @@
-"""How a model writes tool calls, and the tokens that carry their answers back. Both come from its tokenizer."""
+"""Parses a model's tool calls and encodes the tool results, in the format that the model's tokenizer defines."""
 
 import json
 import re
@@ -12,16 +12,16 @@ from grpo_lightning.policy.completions import CompletionReader
 from grpo_lightning.policy.tokens import tokens_up_to
 from grpo_lightning.rollout.toolbox import Schema
 
-# The format of Qwen, Hermes and SmolLM3, for a tokenizer that has no `response_template` to describe its own.
+# How Qwen, Hermes and SmolLM3 write a tool call. This format is assumed if the tokenizer has no `response_template`.
 TAGGED_CALL = re.compile(r"<tool_call>(.*?)(</tool_call>|\Z)", re.DOTALL)
-# Copying and pickling recurse, so deeper arguments could end the run.
+# Copying and pickling are recursive, so more deeply nested arguments could crash the run.
 MOST_NESTING = 32
-# A text with more characters than this for each token that is left cannot fit, and is not even tokenized.
+# A text with more characters than this for each remaining token is taken to be too long, and is not tokenized.
 MOST_CHARACTERS_PER_TOKEN = 32
 
 
 class Call(NamedTuple):
-    """`fault` says why it cannot be made, if it is malformed."""
+    """One tool call that the model wrote. If the call is malformed, `fault` says why."""
 
     name: str
     arguments: dict[str, Any]
@@ -44,7 +44,7 @@ class Call(NamedTuple):
 
 
 class ChatFormat:
-    """Nothing that the model wrote is rendered or tokenized again."""
+    """One model's format for chats with tools. Tokens that the model wrote are never rendered or tokenized again."""
 
     def __init__(self, encoder: PromptEncoder, stop_ids: frozenset[int]) -> None:
         self._encoder, self._tokenizer, self.stop_ids = encoder, encoder.template.tokenizer, stop_ids
@@ -53,14 +53,14 @@ class ChatFormat:
         self._has_response_template = bool(getattr(self._tokenizer, "response_template", None))
 
     def encoder(self, schemas: Sequence[Schema] = ()) -> PromptEncoder:
-        """The one whose template describes these tools."""
+        """The prompt encoder whose chat template describes these tools."""
         if (key := repr(list(schemas))) not in self._encoders:
             self._check(schemas)
             self._encoders[key] = self._encoder.with_tools(list(schemas))
         return self._encoders[key]
 
     def _check(self, schemas: Sequence[Schema]) -> None:
-        """Refuse a chat template through which tools would not work."""
+        """Raise an error if the chat template cannot show tools, tool calls and tool results."""
         if not schemas:
             return
         name, result = schemas[0]["function"]["name"], MARK[::-1]
@@ -71,22 +71,25 @@ class ChatFormat:
         for what, (text, part) in shown.items():
             if part not in text:
                 raise ValueError(
-                    f"The chat template leaves out {what}. Use a model that calls tools, or give a template that shows"
-                    ' them, as `chat_template_kwargs={"chat_template": ...}`.'
+                    f"The chat template leaves out {what}. Use a model that supports tool calling, or pass your own"
+                    ' template to PromptDataModule as `chat_template_kwargs={"chat_template": ...}`.'
                 )
         tagged = (_read_tagged(*parts) for parts in TAGGED_CALL.findall(whole))
         if not self._has_response_template and Call(name, {"mark": MARK}) not in tagged:
             raise ValueError(
-                "This model does not write calls as JSON in <tool_call> tags, and its tokenizer does not say how else."
-                " Set `tokenizer.response_template`: see transformers' `parse_response`."
+                "This model's tool calls cannot be parsed, because they are not JSON in <tool_call> tags. Describe"
+                " their format in `tokenizer.response_template`, which transformers' `parse_response` documents."
             )
         if result not in self._tokenizer.decode(self._answer_ids(encoder, chat[2:], after=-1)):
-            raise ValueError("The chat template does not put a tool's result after the turn that called it.")
+            raise ValueError(
+                "The chat template does not put a tool's result after the turn that called the tool. Pass a template"
+                ' that does to PromptDataModule, as `chat_template_kwargs={"chat_template": ...}`.'
+            )
 
     def read(
         self, prompt: list[int], token_ids: list[int], schemas: Sequence[Schema], prefill: str = ""
     ) -> tuple[Message, list[Call]]:
-        """A turn as a message, and the calls in it. It is only ever parsed, never run."""
+        """Parse one turn into a message and its tool calls. The model's text is never executed."""
         plain = self.reader.message(prompt, token_ids, prefill)
         if not schemas:
             return plain, []
@@ -94,7 +97,7 @@ class ChatFormat:
             return self._read_tags(plain, token_ids)
         try:
             message = self._tokenizer.parse_response(token_ids, prefix=prompt, tools=list(schemas))
-        except Exception as error:  # Each format's parser has errors of its own.
+        except Exception as error:  # Each format's parser raises different error types.
             return plain, [Call.malformed(error)]
         written = message.pop("tool_calls", None) or ()
         calls = [Call.of(isinstance(call, dict) and call.get("function")) for call in written]
@@ -103,7 +106,7 @@ class ChatFormat:
         return _with_calls({"role": "assistant"} | message | {"content": message.get("content") or ""}, calls), calls
 
     def answer_ids(self, results: Sequence[Message], schemas: Sequence[Schema], after: int) -> list[int]:
-        """What follows a turn that ended with the token `after`: the `results`, and the start of the next turn."""
+        """The tokens of the tool `results` and of the next turn's start. `after` is the previous turn's last token."""
         return self._answer_ids(self.encoder(schemas), results, after)
 
     def _answer_ids(self, encoder: PromptEncoder, results: Sequence[Message], after: int) -> list[int]:
@@ -113,10 +116,10 @@ class ChatFormat:
         end_of_turn = next((place for place, token in enumerate(rest) if token in self.stop_ids), None)
         if end_of_turn is None:
             raise ValueError(
-                "The chat template ends a tool call with none of the model's stop tokens. Add that token to"
-                " `model.generation_config.eos_token_id`."
+                "The chat template does not end a tool call with one of the model's stop tokens. Add the token that"
+                " ends a tool call to `model.generation_config.eos_token_id`."
             )
-        # After a stop string, the turn is still open.
+        # If a stop string ended the turn, the model wrote no stop token, so the template's stop token is kept.
         return rest[end_of_turn + (after in self.stop_ids) :]
 
     def _read_tags(self, plain: Message, token_ids: list[int]) -> tuple[Message, list[Call]]:
@@ -153,6 +156,6 @@ def _with_calls(message: Message, calls: Sequence[Call]) -> Message:
 
 
 def made_up_chat(results: Sequence[Message]) -> list[Message]:
-    """Some templates take the name over a result from the call before it."""
+    """A dummy chat that ends with `results`. It has a tool call, because some templates take a result's name there."""
     call = Call(results[0]["name"], {"mark": MARK}).as_message_part()
     return [{"role": "user", "content": "?"}, {"role": "assistant", "content": "", "tool_calls": [call]}, *results]

@@ -1,4 +1,4 @@
-"""A chat that grows, as token ids in which the model's earlier turns keep the tokens that were sampled."""
+"""Encodes a growing chat so that the model's earlier turns keep the tokens that were sampled."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ Essence = tuple[str, str, list[Any]]
 
 @dataclass
 class _Turn:
-    """`token_ids` are those that the model read and wrote."""
+    """One chat and the model's reply to it. `token_ids` are the tokens of both."""
 
     chat: list[Message]
     schemas: Sequence[Schema]
@@ -30,7 +30,7 @@ class _Turn:
         return list(map(_essence, whole_chat(self.chat, [self.reply])))
 
     def is_continued_by(self, chat: list[Essence], schemas: Sequence[Schema]) -> bool:
-        """Only the space around the reply may differ, because many agents strip it."""
+        """Whether `chat` extends this turn. Whitespace around the reply may differ, because many agents strip it."""
         *before, (role, text, calls) = self.messages
         if len(chat) <= len(self.messages) or chat[: len(before)] != before or schemas != self.schemas:
             return False
@@ -39,11 +39,14 @@ class _Turn:
 
 
 class Conversation:
-    """The chats of one episode.
+    """Encodes the chats of one episode.
 
-    Tokenizing a reply again can give other tokens, and a template may write its tool calls in another way. Either would
-    start a new sequence at every turn. So a chat that continues an earlier one gets that one's ids, followed by those
-    of its new messages. A template that changes or drops earlier text is obeyed, because it will do so in use too.
+    Tokenizing a reply again can give different tokens, and a chat template may format the reply's tool calls
+    differently. Either change would start a new sequence at every turn. So a chat that continues an earlier chat reuses
+    the earlier token ids, and only its new messages are appended.
+
+    If the template changes or drops earlier text, the template's version is used. The model will get that version after
+    deployment too.
     """
 
     def __init__(self, chat_format: ChatFormat, row: Mapping[str, Any]) -> None:
@@ -53,7 +56,10 @@ class Conversation:
 
     def encode(self, chat: list[Message], schemas: Sequence[Schema]) -> list[int]:
         if (count := count_image_parts(chat)) not in (0, len(self._sizes)):
-            raise ValueError(f"The chat has {count} images, and must have none or the {len(self._sizes)} of its row.")
+            raise ValueError(
+                f"The chat has {count} images, but its row in the data has {len(self._sizes)}. A chat must show either"
+                " all of its row's images or none."
+            )
         rendered = self._render(chat, schemas)
         essence = list(map(_essence, chat))
         turn = next((one for one in reversed(self._turns) if one.is_continued_by(essence, schemas)), None)
@@ -62,11 +68,11 @@ class Conversation:
         return self._format.encoder(schemas).expanded(rendered, self._sizes[:count])
 
     def remember(self, chat: list[Message], schemas: Sequence[Schema], reply: Message, token_ids: list[int]) -> None:
-        """`token_ids` are those of the chat and its `reply`."""
+        """Record a finished turn. `token_ids` are the tokens of `chat` followed by the tokens of `reply`."""
         self._turns.append(_Turn(chat, schemas, copy.deepcopy(reply), token_ids))
 
     def _render(self, chat: list[Message], schemas: Sequence[Schema]) -> list[int]:
-        """What a user or a tool says can come from anywhere, so a control token in it stays text."""
+        """Apply the chat template. User and tool messages are untrusted, so their control tokens become plain text."""
         encoder = self._format.encoder(schemas)
         said = (text_in(message) for message in chat if message["role"] not in ("system", "assistant"))
         untrusted = [text for text in said if text not in self._trusted]
@@ -75,7 +81,7 @@ class Conversation:
         return encoder.checked(encode_prompt(encoder.template, chat))
 
     def _rest_after(self, turn: _Turn, chat: list[Message], rendered: list[int]) -> list[int] | None:
-        """The tokens of `rendered` that follow `turn`, if the template keeps that turn as the model saw it."""
+        """The tokens of `rendered` that come after `turn`, or None if the template has changed that turn."""
         if count_image_parts(chat) != count_image_parts(turn.chat):
             return None
         template, stop_ids = self._format.encoder(turn.schemas).template, self._format.stop_ids
@@ -87,14 +93,14 @@ class Conversation:
         written = [turn.reply.get(key) or "" for key in ("content", *THOUGHT_KEYS)]
         if not shown.startswith(prompt) or not all(_without_space(text) in shown[len(prompt) :] for text in written):
             return None
-        # Some templates end an earlier turn with no stop token. The one that was found then belongs to a later turn.
+        # Some templates put no stop token after an earlier turn. Then `ends[0]` is the end of a later turn.
         if len(shown) >= len(_without_space(template.render(chat[: len(turn.messages)]))):
             return None
         return rendered[ends[0] + (turn.token_ids[-1] in stop_ids) :]
 
 
 def _essence(message: Message) -> Essence:
-    """What stays the same when a message goes through a client and comes back."""
+    """The parts of a message that do not change on a round trip through an API client."""
     functions = [call.get("function", call) for call in message.get("tool_calls") or ()]
     return message["role"], text_in(message), [(one["name"], one.get("arguments")) for one in functions]
 

@@ -1,4 +1,4 @@
-"""Serves the episodes of a rollout on this machine, for agents that were written against OpenAI's API."""
+"""A local HTTP server through which agents can call the policy with OpenAI's API."""
 
 import asyncio
 import json
@@ -20,9 +20,10 @@ MOST_WAITING_CONNECTIONS = 4096
 
 
 class Endpoint:
-    """It starts when its `url` is first read.
+    """The server for one rollout. It starts when `url` is first read.
 
-    It has an event loop of its own, because an async agent that uses a sync client blocks the loop that agents share.
+    The server has its own event loop. On the loop that agents share, an async agent that uses a sync client would block
+    the server while waiting for the server's answer.
     """
 
     def __init__(self) -> None:
@@ -36,7 +37,7 @@ class Endpoint:
     def url(self) -> str:
         with self._lock:
             if self._is_closed:
-                raise asyncio.CancelledError  # Only an agent that has outlived its episode can still ask.
+                raise asyncio.CancelledError  # The caller is an agent whose episode has already ended.
             if self._server is None:
                 loop = asyncio.new_event_loop()
                 start_daemon(partial(_run_until_stopped, loop), "endpoint")
@@ -44,7 +45,7 @@ class Endpoint:
             return f"http://127.0.0.1:{self._server[1].addresses[0][1]}/v1"
 
     def key_for(self, generate: Callable[..., Any]) -> str:
-        """The key whose requests go to that episode's `generate`."""
+        """The API key that routes requests to this `generate` function, and so to its episode."""
         key = self._keys.setdefault(generate, secrets.token_urlsafe())
         self._policies[key] = generate
         return key
@@ -66,19 +67,19 @@ class Endpoint:
         return runner
 
     async def _handle(self, request: web.Request) -> web.Response:
-        """No error has a status on which a client retries, because the same request would fail again."""
+        """Answer one request. Errors use statuses that clients do not retry, because a retry would fail again."""
         generate = self._policies.get(request.headers.get("Authorization", "").removeprefix("Bearer "))
         if generate is None:
-            return _error(401, "invalid_api_key", "Give the client this episode's `policy.api_key`.")
+            return _error(401, "invalid_api_key", "The API key is wrong. Give the client `api_key=policy.api_key`.")
         if request.path == "/v1/models":
             return web.json_response(openai_format.MODELS)
         if (kind := openai_format.ROUTES.get(request.path)) is None:
-            return _error(404, "not_found", f"The policy is served only at {' and '.join(openai_format.ROUTES)}.")
+            return _error(404, "not_found", f"This server supports only {' and '.join(openai_format.ROUTES)}.")
         try:
             exchange = kind(await request.json())
             replies = await _replies([generate(**arguments) for arguments in exchange.calls()])
         except LimitReached as error:
-            # The code is in the message too, which is all that some libraries keep when they wrap an error.
+            # The message repeats the error code, because some libraries keep only the message when they wrap an error.
             return _error(400, REFUSAL_CODE, f"{error} ({REFUSAL_CODE})")
         except web.HTTPRequestEntityTooLarge:
             return _error(413, "request_too_large", f"A request may have at most {MOST_REQUEST_BYTES:,} bytes.")
@@ -91,7 +92,7 @@ class Endpoint:
 
 
 async def _replies(calls: list[Awaitable[Any]]) -> list[Any]:
-    """Those that fit within the episode's limits, if any do."""
+    """The replies that fit within the episode's limits. Raises `LimitReached` only if no reply fits."""
     results = await asyncio.gather(*calls, return_exceptions=True)
     results = [result for result in results if not isinstance(result, LimitReached)] or results
     for result in results:

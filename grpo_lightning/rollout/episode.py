@@ -1,4 +1,4 @@
-"""One run of an agent, as token ids: its calls of the policy, its limits, and the sequences that are trained."""
+"""One run of an agent, in token ids: its calls to the policy, its limits, and the sequences to train on."""
 
 import asyncio
 import inspect
@@ -17,16 +17,27 @@ from grpo_lightning.policy.types import PromptImage
 from grpo_lightning.rewards.background import run_in_background, start_daemon
 from grpo_lightning.rollout.worker import TimedOut, survived
 
-# An agent that retries after every error would otherwise ask again until its time is up.
+# The episode ends after this many refused calls. An agent that retries every error would otherwise loop until timeout.
 MOST_REFUSALS = 20
-# What OpenAI's API calls such a refusal.
+# The error code that OpenAI's API uses for a call that exceeds a token limit.
 REFUSAL_CODE = "context_length_exceeded"
 
 
 class LimitReached(Exception):
-    """`policy.generate` raises this once the episode has used up its turns or its tokens.
+    """Raised by `AgentPolicy.generate` when the episode has no turns or tokens left.
 
-    An agent may catch it and return a reward. If it does not, the episode counts as cut off, and not as failed.
+    An agent can catch this error and still return a reward. If the agent does not catch the error, the episode counts
+    as truncated and not as failed.
+
+    ```python
+    try:
+        reply = await policy.generate(chat)
+    except LimitReached:
+        return points_so_far
+    ```
+
+    Args:
+        message: Says which limit was reached.
     """
 
     def __init__(self, message: str = "The episode has reached a limit.") -> None:
@@ -35,13 +46,14 @@ class LimitReached(Exception):
 
 @dataclass(frozen=True)
 class Limits:
-    """Those of one episode.
+    """The limits of one episode.
 
     Attributes:
-        turns: Calls of the policy.
-        tokens: What the policy writes in all of them.
-        context: The tokens of one call's prompt and reply together.
-        seconds: The agent's own time. Waiting for the policy does not count, because it depends on other episodes.
+        turns: The maximum number of calls to the policy.
+        tokens: The maximum number of tokens that the policy writes, over all calls.
+        context: The maximum number of tokens in one call's prompt and reply together.
+        seconds: How long the agent may run. Waiting for the policy does not count, because that time depends on the
+            other episodes.
     """
 
     turns: int | None
@@ -52,7 +64,12 @@ class Limits:
 
 @dataclass
 class Call:
-    """One call of the policy. `request` is set once it is its turn."""
+    """One call to the policy.
+
+    Attributes:
+        request: The request for the engine. It is set when the call joins a batch.
+        takes_all_room: Whether the reply is capped by the episode's limits, and not by a lower `max_tokens`.
+    """
 
     prompt_ids: list[int]
     max_tokens: int | None
@@ -66,7 +83,7 @@ class Call:
 
 @dataclass
 class TokenSequence:
-    """Calls of which each extends the one before. `written` are the places of the policy's tokens."""
+    """A chain of calls in which each call extends the previous one. `written` indexes the policy's tokens."""
 
     token_ids: list[int] = field(default_factory=list)
     written: list[int] = field(default_factory=list)
@@ -74,18 +91,20 @@ class TokenSequence:
 
 
 class Episode:
-    """The agent runs on a thread of its own and uses `ask`. The trainer's thread uses the other methods.
+    """The state of one run of an agent.
+
+    The agent runs on its own thread, and calls only `ask`. The trainer's thread calls the other methods.
 
     Args:
-        seed: Decides the tokens of every turn.
-        limits: What the agent may use.
-        changed: Guards all episodes of a rollout, and is notified when one of them calls or ends.
+        seed: The seed from which each turn's sampling seed is derived.
+        limits: The turns, tokens and time that the agent may use.
+        changed: The lock that all episodes of a rollout share. It is notified when an episode calls the policy or ends.
 
     Attributes:
-        pending: The calls that have not gone to the engine yet.
-        result: What the agent returned.
-        error: What it raised instead.
-        truncated: Whether a limit has refused the last call or cut its reply off.
+        pending: The calls that have not been sent to the engine yet.
+        result: The value that the agent returned.
+        error: The error that ended the episode, if there was one.
+        truncated: Whether one of the episode's limits refused the last call or cut its reply off.
     """
 
     def __init__(self, seed: int, limits: Limits, changed: threading.Condition) -> None:
@@ -105,7 +124,7 @@ class Episode:
         return self._task is not None
 
     def start(self, agent: Callable[[], Any]) -> None:
-        """If `agent` is async, it runs on the event loop that all async code shares."""
+        """Run `agent` on a new thread. An async agent then moves to the event loop that all async code shares."""
 
         def run() -> None:
             try:
@@ -131,16 +150,20 @@ class Episode:
         stop_strings: Sequence[str] = (),
         images: Sequence[PromptImage] = (),
     ) -> Future[Completion]:
+        """Queue a call to the policy, and return its future completion."""
         with self._changed:
             if self.is_over:
-                raise asyncio.CancelledError  # No `Exception`, so that it also ends an agent that retries.
+                raise asyncio.CancelledError  # `except Exception` does not catch this, so a retrying agent ends too.
             self._stop_clock()
             self.pending.append(call := Call(prompt_ids, max_tokens, tuple(stop_strings), images))
             self._changed.notify()
         return call.reply
 
     def take_calls(self) -> list[Call]:
-        """The pending calls that are sure to fit within the limits together. The others wait, or are refused."""
+        """Take the pending calls that are certain to fit within the limits together.
+
+        A call that can never fit gets `LimitReached`. A call that might still fit waits for the next batch.
+        """
         limits, left = self.limits, self.limits.tokens - self._tokens
         while self.pending:
             call, turn = self.pending[0], self.turns + len(self._unanswered)
@@ -161,15 +184,15 @@ class Episode:
         return list(self._unanswered)
 
     def answer(self, completions: Sequence[Completion]) -> None:
-        """One for each call that `take_calls` gave."""
+        """Deliver one completion to each call that `take_calls` returned."""
         if self.is_over:
             return
         calls, self._unanswered = self._unanswered, []
         for call, completion in zip(calls, completions, strict=True):
             if not call.reply.set_running_or_notify_cancel():
                 warnings.warn(
-                    "An agent stopped waiting for a reply, so that reply is not trained. A reply takes as long as its"
-                    " whole batch. If your client has a `timeout`, raise it.",
+                    "An agent stopped waiting for a reply, so that reply is not trained on. A reply takes as long as"
+                    " the whole batch that it is generated in. If the agent's client has a `timeout`, increase it.",
                     stacklevel=1,
                 )
                 continue
@@ -179,7 +202,7 @@ class Episode:
         self._start_clock()
 
     def excuse(self, seconds: float) -> None:
-        """Time in which the agent could not run does not count."""
+        """Do not count `seconds` towards the agent's timeout, because the agent could not run during that time."""
         if self._since < math.inf:
             self._since = min(self._since + seconds, time.monotonic())
 
@@ -188,7 +211,7 @@ class Episode:
             self.end(TimedOut(f"The agent took longer than its `agent_timeout` of {self.limits.seconds:g} s."))
 
     def end(self, error: BaseException | None = None) -> None:
-        """Async code is cancelled. Sync code cannot be, so it runs on until it next calls the policy."""
+        """End the episode. An async agent is cancelled. A sync agent keeps running until it next calls the policy."""
         with self._changed:
             if self.is_over:
                 return
@@ -208,7 +231,7 @@ class Episode:
                 self.end(error)
 
     def _record(self, prompt_ids: list[int], completion: Completion) -> None:
-        """A call continues the longest sequence that its prompt begins with. If there is none, it starts one."""
+        """Add a call to the longest sequence that its prompt begins with, or else to a new sequence."""
         extended = (one for one in self.sequences if prompt_ids[: len(one.token_ids)] == one.token_ids)
         if (sequence := max(extended, key=lambda one: len(one.token_ids), default=None)) is None:
             self.sequences.append(sequence := TokenSequence())
@@ -219,13 +242,13 @@ class Episode:
 
     def _refuse(self, call: Call, has_turns: bool, has_tokens: bool) -> None:
         if not has_turns:
-            error = LimitReached(f"The episode has had its `max_turns` of {self.limits.turns}.")
+            error = LimitReached(f"The episode has reached its `max_turns` of {self.limits.turns}.")
         elif not has_tokens:
             error = LimitReached(f"The episode has used its `max_completion_length` of {self.limits.tokens} tokens.")
         else:
             error = LimitReached(
-                f"The prompt leaves no room for a reply within {self.limits.context} tokens, which is"
-                " `max_prompt_length` and `max_completion_length` together, or else the model's context."
+                f"The prompt leaves no room for a reply within the limit of {self.limits.context} tokens. That limit is"
+                " `max_prompt_length` plus `max_completion_length`, or else the model's context length."
             )
         self.truncated, self._refusals = True, self._refusals + 1
         call.reply.set_exception(error)

@@ -1,4 +1,4 @@
-"""The connection to an MCP server: one for each process, on an event loop of its own."""
+"""The connection to an MCP server. Each process has its own connection, on an event loop reserved for MCP."""
 
 import asyncio
 import atexit
@@ -22,8 +22,9 @@ from grpo_lightning.rewards.background import run_in_background, start_daemon
 SECRET_NAME = re.compile("key|token|secret|pass|auth|cookie|credential", re.IGNORECASE)
 # The MCP client takes up to 6.5 s to kill a server that does not stop by itself.
 CLOSING_SECONDS = 10
-# Runs between us and a server, because no exit handler runs in a forked rank or a killed process, and a busy server
-# does not notice that its input has ended. The MCP client makes it the leader of a new process group.
+# This script starts the server, and kills it when the training process is gone. An exit handler is not enough: none
+# runs in a forked rank or a killed process, and a busy server does not notice that its input has closed.
+# The MCP client starts the script in a new process group, so `killpg` reaches only the script and the server's tree.
 WATCHER = """
 import os, signal, subprocess, sys, time
 server = subprocess.Popen(sys.argv[2:])
@@ -37,13 +38,13 @@ finally:
     os.killpg(os.getpid(), signal.SIGKILL)
 """
 
-# A fork keeps its parent's entries: collecting them would close what the parent still uses.
+# A forked process keeps the parent's connections in this set. Garbage-collecting them would close them for the parent.
 _open: set["Connection"] = set()
 
 
 @dataclass(frozen=True, repr=False)
 class Server:
-    """How to reach a server. No message quotes these values, which may be secret."""
+    """The options for reaching a server. They may hold secrets, so error messages never show them unfiltered."""
 
     command: list[str] | None
     url: str | None
@@ -53,9 +54,14 @@ class Server:
 
     def __post_init__(self) -> None:
         if (self.command is None) == (self.url is None):
-            raise ValueError("MCPTools needs either a `command` that starts the server or its `url`, and not both.")
+            raise ValueError(
+                "MCPTools needs either a `command` that starts a server or a server's `url`, but not both."
+            )
         if self.command is not None and not is_list_of_text(self.command):
-            raise TypeError('`command` must be a list of strings, as in ["python", "server.py"]. An address is `url=`.')
+            raise TypeError(
+                '`command` must be a list of strings, such as ["python", "server.py"]. To connect to a running server,'
+                " pass `url=` instead."
+            )
         if self.url is not None and not str(self.url).startswith(("http://", "https://")):
             raise ValueError("`url` must start with http:// or https://.")
         if (self.env and self.url) or (self.headers and self.command):
@@ -67,7 +73,10 @@ class Server:
                 raise ValueError(f"The header {name} must be ASCII text without a line break.")
         require_number("start_timeout", self.start_timeout, above=0)
         if self.command and not shutil.which(self.command[0], path=self.env.get("PATH")):
-            raise FileNotFoundError(f"The MCP server {self} cannot start, because its program was not found.")
+            raise FileNotFoundError(
+                f"The MCP server {self} cannot start, because its program was not found. Check the first item of"
+                " `command`."
+            )
         try:
             from mcp.shared.exceptions import SessionNotFoundError  # noqa: F401
         except ImportError as error:
@@ -78,18 +87,24 @@ class Server:
 
     def secret_values(self) -> list[str]:
         values = [value for name, value in (self.env | self.headers).items() if SECRET_NAME.search(name)]
-        # The last word is the token of "Bearer TOKEN".
+        # In a value such as "Bearer TOKEN", the last word alone is a secret too.
         return [part for value in values for part in (value, value.rpartition(" ")[2]) if len(part) >= secrets.SHORTEST]
 
     def without_secrets(self, answer: str) -> str:
-        """Completions are logged. `secrets.scrubbed` would also change harmless text that looks like a key."""
+        """Hide this server's secrets in a tool result, because completions are logged.
+
+        `secrets.scrubbed` is not used here, because it would also change harmless text that looks like a key.
+        """
         for secret in self.secret_values():
             answer = answer.replace(secret, secrets.HIDDEN)
         return answer
 
 
 class Connection:
-    """One task holds it from start to end, as the MCP client demands. It is used only on this module's event loop."""
+    """One session with a server. Use it only on the event loop that `submit` runs work on.
+
+    A single task opens the session, holds it and closes it, because the MCP client requires that.
+    """
 
     def __init__(self, server: Server) -> None:
         self.process, self.is_usable = os.getpid(), True
@@ -197,11 +212,11 @@ class Connection:
                     streams = await stack.enter_async_context(stdio_client(watched, errors))
                 yield streams
         finally:
-            with suppress(TimeoutError):  # Its last lines say why it failed.
+            with suppress(TimeoutError):  # Wait for the server's last output, which says why it failed.
                 await asyncio.wait_for(self._has_exited.wait(), 1)
 
     def _pass_output_on(self, descriptor: int, loop: asyncio.AbstractEventLoop) -> None:
-        """Shows the server's standard error without secrets. Its end is how we learn that an idle server has died."""
+        """Forward the server's standard error, with secrets hidden. The end of that stream means the server exited."""
         with os.fdopen(descriptor, errors="replace") as output:
             for line in map(secrets.scrubbed, output):
                 loop.call_soon_threadsafe(self._last_lines.append, line)
@@ -212,7 +227,7 @@ class Connection:
 
 
 def submit(work: Coroutine[Any, Any, Any]) -> futures.Future[Any]:
-    """Not on the loop of async agents, which could not wait for it."""
+    """Run `work` on the MCP event loop. An async agent that blocked on work on its own loop would deadlock."""
     return run_in_background(work, "mcp")
 
 

@@ -1,4 +1,4 @@
-"""The tools of a server that speaks the Model Context Protocol."""
+"""Offers the tools of a Model Context Protocol (MCP) server to the model."""
 
 import asyncio
 import inspect
@@ -28,21 +28,26 @@ class ToolError(RuntimeError):
 
 
 class MCPTools:
-    """The tools of one MCP server, as an entry of `tools`. It connects when it is made.
+    """The tools of one MCP server. Put it in `GRPOModule`'s list of `tools`.
 
-    Example:
-        >>> GRPOModule(model, rewards, tools=[MCPTools(["python", "server.py"]), another_function])
+    Creating the object connects to the server and lists its tools. Give either `command` or `url`.
+
+    ```python
+    shop = MCPTools(["python", "shop_server.py"], only=["find", "order"])
+    module = GRPOModule(model, rewards, tools=[shop, another_function])
+    ```
 
     Args:
-        command: A program and its arguments. It is started, and spoken to over its standard input and output.
-        url: In place of `command`, the address of a running server that speaks streamable HTTP.
-        env: Environment variables for `command`, which inherits only HOME, LOGNAME, PATH, SHELL, TERM and USER.
+        command: The program that starts the server, with its arguments. The connection uses the program's standard
+            input and output.
+        url: The address of a running server that uses streamable HTTP.
+        env: Environment variables for `command`. The program inherits only HOME, LOGNAME, PATH, SHELL, TERM and USER.
         headers: HTTP headers for `url`, such as `Authorization`.
-        only: The names of the tools to offer to the model. By default it gets all of them.
+        only: The names of the tools to offer to the model. By default the model gets all tools.
         start_timeout: The seconds that the server may take to start and to list its tools.
 
     Attributes:
-        schemas: The tools on offer, in the form that chat templates take.
+        schemas: The JSON schemas of the offered tools, in the form that chat templates take.
     """
 
     def __init__(
@@ -57,7 +62,7 @@ class MCPTools:
     ) -> None:
         self._server = Server(command, url, dict(env or {}), dict(headers or {}), start_timeout)
         if only is not None and not is_list_of_text(only):
-            raise TypeError(f"`only` must be a list of one or more names of tools, not {only!r}.")
+            raise TypeError(f"`only` must be a list of one or more names of the server's tools, not {only!r}.")
         self._prepare()
         try:
             listed = submit(self._list()).result()
@@ -68,11 +73,23 @@ class MCPTools:
         except BaseException:
             self.close()
             raise
-        # Sorted, because every rank must build the same prompt, in whichever order its server lists the tools.
+        # Sorted, because every rank must build the same prompt, even if its server lists the tools in another order.
         self.schemas = [_schema_of(listed[name]) for name in dict.fromkeys(only or sorted(listed))]
 
     async def call(self, name: str, arguments: dict[str, Any]) -> str:
-        """Call one of the tools on offer, from any event loop. Return its answer as text, or raise its error."""
+        """Call one of the offered tools. This works from any event loop.
+
+        Args:
+            name: The tool's name.
+            arguments: The tool's arguments, by name.
+
+        Returns:
+            The tool's result as text.
+
+        Raises:
+            RuntimeError: The server marked the result as an error.
+            ConnectionError: The server could not be reached, or the connection was lost.
+        """
         if name not in (offered := [schema["function"]["name"] for schema in self.schemas]):
             raise ValueError(f"There is no tool {name!r}. There are: {', '.join(offered)}.")
         result = await asyncio.wrap_future(submit(self._call(name, arguments)))
@@ -82,7 +99,7 @@ class MCPTools:
         return text
 
     def close(self) -> None:
-        """Disconnect, and stop a server that `command` started. A later call connects again."""
+        """Disconnect, and stop the server if `command` started it. A later tool call connects again."""
         futures.wait(start_closing(self._connections), CLOSING_SECONDS)
 
     def __repr__(self) -> str:
@@ -114,17 +131,17 @@ class MCPTools:
     async def _call(self, name: str, arguments: dict[str, Any]) -> Any:
         from mcp.shared.exceptions import SessionNotFoundError
 
-        # A server that has lost our session did not run the tool, so this is the one failure that is safe to repeat.
+        # If the server has lost the session, it did not run the tool. No other failure is safe to retry.
         with suppress(SessionNotFoundError):
             return await (await self._connected()).call(name, arguments)
         return await (await self._connected()).call(name, arguments)
 
 
 def function_for(tools: MCPTools, schema: dict[str, Any]) -> Callable[..., Any]:
-    """One of the `tools` as an async function, whose signature names the arguments that it requires."""
+    """Wrap one MCP tool as an async function, whose signature lists the tool's required arguments."""
     function: Any = partial(_call_by_keywords, tools, schema["function"]["name"])
     required = dict.fromkeys(schema["function"]["parameters"].get("required") or ())
-    # A signature cannot hold a name such as `from` or `file-name`. The server checks those.
+    # A signature cannot hold a name such as `from` or `file-name`. The server checks such arguments itself.
     names = [name for name in required if name.isidentifier() and not keyword.iskeyword(name) and name != "_others"]
     parameters = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names]
     others = inspect.Parameter("_others", inspect.Parameter.VAR_KEYWORD)

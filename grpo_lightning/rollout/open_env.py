@@ -1,4 +1,4 @@
-"""An agent that plays an OpenEnv environment. It uses only the client that it is given, and never imports OpenEnv."""
+"""An agent that plays an OpenEnv environment. The user supplies the client, so OpenEnv is never imported here."""
 
 import asyncio
 import inspect
@@ -14,25 +14,31 @@ from grpo_lightning.rollout.episode import LimitReached
 # OpenEnv's client raises a plain RuntimeError with this code in its text.
 SERVER_IS_FULL = "CAPACITY_REACHED"
 FIRST_WAIT, LONGEST_WAIT = 0.05, 1.0
-# A server needs a moment to free the session that has just ended, so the first refusals mean nothing.
+# A server needs a moment to free a session that has just ended, so the first few refusals are normal.
 REFUSALS_BEFORE_WARNING = 4
 
 
 class OpenEnvAgent:
-    """For GRPOModule's `agent`. Each completion is one session, and its reward is the sum of the session's rewards.
+    """An agent that plays an OpenEnv environment. Pass it as `GRPOModule`'s `agent`.
 
-    Example:
-        >>> agent = OpenEnvAgent(
-        ...     make_client=lambda: GenericEnvClient("http://127.0.0.1:8000"),
-        ...     to_action=lambda text: {"guess": text},
-        ...     to_text=lambda observation: observation["hint"],
-        ... )
+    Each completion is one session with the environment, and each reply of the model is one step. The completion's
+    reward is the sum of the session's rewards.
+
+    ```python
+    agent = OpenEnvAgent(
+        make_client=lambda: GenericEnvClient("http://127.0.0.1:8000"),
+        to_action=lambda text: {"guess": text},
+        to_text=lambda observation: observation["hint"],
+    )
+    module = GRPOModule(model, rewards=[], agent=agent)
+    ```
 
     Args:
-        make_client: Returns a new async client each time. It may be async itself.
+        make_client: A sync or async function that returns a new async client each time.
         to_action: Turns the text of the model's reply into an action.
-        to_text: Turns an observation into the text that the model reads as the user's message.
-        reset_columns: The columns of the data that `reset` gets by name, beside the group's `seed`.
+        to_text: Turns an observation into the text that the model reads as the next user message.
+        reset_columns: The columns of the data to pass to the environment's `reset` by name. `reset` always gets a
+            `seed` too, which is the same for all completions of a prompt.
     """
 
     def __init__(
@@ -62,7 +68,7 @@ class OpenEnvAgent:
                     reply = await policy.generate(chat)
                 except LimitReached:
                     break
-                if reply.truncated:  # Half a reply may read as an action that the model did not mean.
+                if reply.truncated:  # A truncated reply could be parsed as an action that the model did not mean.
                     break
                 result = await client.step(self._to_action(reply.text))
                 total += float(result.reward or 0)
@@ -73,7 +79,7 @@ class OpenEnvAgent:
             await _close(client)
 
     async def _start(self, arguments: dict[str, Any]) -> tuple[Any, Any]:
-        """A client and the result of its `reset`. While the server is full, it waits for a session to end."""
+        """Open a session, and return the client and the result of `reset`. Retries while the server is full."""
         refusals, wait = itertools.count(1), FIRST_WAIT
         while True:
             client = self._make_client()
@@ -88,8 +94,9 @@ class OpenEnvAgent:
             if next(refusals) == REFUSALS_BEFORE_WARNING:
                 warnings.warn(
                     "The OpenEnv server has no free session, so episodes wait for one, and the wait counts towards"
-                    " `agent_timeout`. Raise `max_concurrent_envs` in the server's `create_app`, which needs"
-                    " `SUPPORTS_CONCURRENT_SESSIONS = True` on the environment's class, or lower `agent_concurrency`.",
+                    " `agent_timeout`. Raise `max_concurrent_envs` in the server's `create_app`, and set"
+                    " `SUPPORTS_CONCURRENT_SESSIONS = True` on the environment's class. If you cannot change the"
+                    " server, lower `agent_concurrency`.",
                     stacklevel=1,
                 )
             await asyncio.sleep(wait)
@@ -102,7 +109,7 @@ class OpenEnvAgent:
 
 
 def _opening(prompt: str | list[Message], observation: str) -> list[Message]:
-    """The observation joins the user's last message, because many templates refuse two of them in a row."""
+    """Append the first observation to the last user message. Many templates reject two user messages in a row."""
     chat: list[Message] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
     if not observation:
         return chat
@@ -115,7 +122,7 @@ def _opening(prompt: str | list[Message], observation: str) -> list[Message]:
 
 
 async def _close(client: Any) -> None:
-    """A failure here must not cost the episode its reward, or hide an earlier error."""
+    """Close the client. A failure only warns, so that it neither fails the episode nor hides an earlier error."""
     try:
         await client.close()
     except Exception as error:

@@ -1,4 +1,4 @@
-"""Between the JSON of OpenAI's completions and chat completions, and `policy.generate`."""
+"""Converts OpenAI API requests into `policy.generate` calls, and the replies into API responses."""
 
 import json
 import time
@@ -16,12 +16,12 @@ Json = dict[str, Any]
 MODEL = "policy"
 MODELS = {"object": "list", "data": [{"id": MODEL, "object": "model", "created": 0, "owned_by": "grpo-lightning"}]}
 MOST_CHOICES = 128
-# The options that are either obeyed or have no bearing on what the model writes.
+# These options are supported, or do not affect what the model writes.
 KNOWN_OPTIONS = frozenset(
     {"messages", "prompt", "tools", "max_tokens", "max_completion_tokens", "stop", "n", "stream", "stream_options"}
     | {"model", "user", "metadata", "store", "service_tier", "prompt_cache_key", "safety_identifier"}
 )
-# Other options ask for nothing when they have these values.
+# Any other option gets a warning, unless it has one of these values, which change nothing.
 NEUTRAL_VALUES: dict[str, Any] = {
     "tool_choice": ("auto", "none"),
     "parallel_tool_calls": (True,),
@@ -47,8 +47,8 @@ class TextCompletion:
         for name, value in self._body.items():
             if name not in KNOWN_OPTIONS and value not in NEUTRAL_VALUES.get(name, ()):
                 warnings.warn(
-                    f"The agent's requests set `{name}`, which is ignored. The model is trained on its own"
-                    " distribution, so only the module's `sampling` decides how it samples.",
+                    f"The agent's requests set `{name}`, which is ignored. Training needs samples from the model's own"
+                    " distribution, so only GRPOModule's `sampling` controls how replies are sampled.",
                     stacklevel=1,
                 )
 
@@ -65,7 +65,7 @@ class TextCompletion:
         return self._envelope(self.kind, replies, choices) | {"usage": self._usage(replies)}
 
     def chunks(self, replies: Sequence[Any]) -> Iterator[Json]:
-        """A reply is whole before the agent gets any of it, because it is generated in a batch with others."""
+        """The events of a streamed response. They are all sent at once, because replies are generated in batches."""
         for index, reply in enumerate(replies):
             for piece in self._pieces(self._choice(index, reply)):
                 yield self._envelope(self.chunk_kind, replies, [piece])
@@ -98,7 +98,7 @@ class TextCompletion:
 
 
 class ChatCompletion(TextCompletion):
-    """One request to /chat/completions, which differs in its prompt and in the shape of a choice."""
+    """One request to /chat/completions. Only the prompt and the shape of a choice differ from /completions."""
 
     kind, chunk_kind = "chat.completion", "chat.completion.chunk"
 
@@ -129,7 +129,7 @@ ROUTES = {"/v1/chat/completions": ChatCompletion, "/v1/completions": TextComplet
 
 
 def _for_template(message: Json, names: dict[str, str]) -> Message:
-    """As transformers' chat templates take it. `names` collects each call's tool by the call's id."""
+    """Convert a message to the form that chat templates take. `names` collects each call's tool name by call id."""
     message = {"content": ""} | {key: value for key, value in message.items() if value is not None and value != []}
     if message.get("role") == "developer":
         message["role"] = "system"
@@ -137,7 +137,7 @@ def _for_template(message: Json, names: dict[str, str]) -> Message:
         raise ValueError('A message may hold only text, and {"type": "image"} for each image of the data\'s row.')
     for call in message.get("tool_calls", ()):
         names[call.get("id")] = call["function"]["name"]
-        with suppress(ValueError, TypeError):  # The template gets anything else as it is.
+        with suppress(ValueError, TypeError):  # Arguments that are not JSON go to the template unchanged.
             call["function"]["arguments"] = json.loads(call["function"].get("arguments") or "{}")
     if message.get("tool_call_id") in names:
         message.setdefault("name", names[message["tool_call_id"]])
@@ -150,5 +150,5 @@ def _for_client(call: Json, reply: Any, number: int) -> Json:
 
 
 def _identifier(reply: Any, number: int) -> str:
-    """Some templates show a call's id to the model, so it is not random. Mistral's wants nine letters and digits."""
+    """A deterministic id, because some templates show it to the model. Mistral's needs nine letters and digits."""
     return f"c{zlib.crc32(repr((reply.prompt_ids, reply.token_ids, number)).encode()):08x}"

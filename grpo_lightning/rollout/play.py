@@ -1,4 +1,4 @@
-"""Runs episodes side by side, and sends their calls of the policy to the engine in batches."""
+"""Runs episodes concurrently, and sends their calls to the engine in batches."""
 
 import asyncio
 import threading
@@ -18,18 +18,18 @@ from grpo_lightning.engines import Completion, Request
 from grpo_lightning.rewards.background import run_in_background
 from grpo_lightning.rollout.episode import Call, Episode
 
-# A batch waits for the episodes of the last one, so that it is large, and the same whenever the run is repeated. It
-# starts without the slow ones once no call has come for the first of these times, or after the second.
+# A batch waits for the next call of every episode in the previous batch. That keeps batches large and repeatable.
+# It starts without the slow episodes after QUIET_SECONDS with no new call, or after LONGEST_WAIT_SECONDS in all.
 QUIET_SECONDS = 0.25
 LONGEST_WAIT_SECONDS = 1.0
-# How long a rank that has only slow episodes left keeps the others waiting.
+# A rank that has only slow episodes left makes the other ranks wait this long for each batch.
 POLL_SECONDS = 0.02
 
 Generate = Callable[[list[Request], tuple[str, ...]], list[Completion]]
 
 
 class Player(Protocol):
-    """An agent in one episode. An error that is none of its `failures` stops the run."""
+    """Plays one episode. An error whose type is in `failures` fails the episode. Any other error stops the run."""
 
     episode: Episode
     failures: tuple[type[BaseException], ...]
@@ -44,7 +44,7 @@ class _RankState(NamedTuple):
 
 
 class Episodes:
-    """One rank's, of which at most `concurrency` run at once. `changed` is the condition that they all have."""
+    """Runs one rank's episodes, at most `concurrency` at once. `changed` is the lock that the episodes share."""
 
     def __init__(self, players: Sequence[Player], changed: threading.Condition, concurrency: int | None) -> None:
         self._waiting, self._changed, self._concurrency = deque(players), changed, concurrency or len(players)
@@ -54,7 +54,10 @@ class Episodes:
         self._error: BaseException | None = None
 
     def play(self, generate: Generate, ranks: Ranks) -> None:
-        """All ranks generate equally often, and with the same stop strings, as a sharded model and vLLM need."""
+        """Generate batches until every rank's episodes have ended.
+
+        All ranks call `generate` equally often and with the same stop strings. A sharded model and vLLM need that.
+        """
         try:
             while True:
                 states = ranks.attempt(self._next_batch)
@@ -87,7 +90,7 @@ class Episodes:
         return _RankState(stop_strings, bool(episodes), stop.number * (start > stop.since + GRACE_SECONDS))
 
     def _deadline(self, start: float) -> float:
-        """When the batch starts, unless an episode calls or ends before then."""
+        """The time at which the next batch starts. It is computed again whenever an episode calls or ends."""
         episodes = self._update_running()
         awaits_some = any(not episode.pending and episode not in self._slow for episode in episodes)
         if times := [max(start, episode.pending[0].made_at) for episode in episodes if episode.pending]:
@@ -107,14 +110,14 @@ class Episodes:
 
     @contextmanager
     def _watching_the_loop(self) -> Iterator[None]:
-        """An async agent that waits for the policy in a sync client stops all others, which are not to blame."""
+        """Warn if an async agent blocks the shared event loop, and keep that time out of the episodes' timeouts."""
         episodes, start = [player.episode for player in self._running if player.episode.is_async], time.monotonic()
         heartbeat = run_in_background(asyncio.sleep(0)) if episodes else None
         yield
         if heartbeat is not None and not futures.wait([heartbeat], QUIET_SECONDS).done:
             warnings.warn(
                 "An async agent blocks the event loop, so the other episodes have to wait and batches are small. Use"
-                " async clients in it, such as `AsyncOpenAI`, or make the agent a sync function.",
+                " async clients such as `AsyncOpenAI` in the agent, or make the agent a sync function.",
                 stacklevel=1,
             )
             with self._changed:
@@ -122,12 +125,12 @@ class Episodes:
                     episode.excuse(time.monotonic() - start)
 
     def _generate(self, generate: Generate, kinds: Sequence[tuple[str, ...]]) -> dict[int, Completion]:
-        """By the `id` of each call."""
+        """Generate the batch, once for each set of stop strings. Returns the completions by the `id` of their call."""
         completions: dict[int, Completion] = {}
         for stop_strings in kinds:
             calls = [call for own in self._batch.values() for call in own if call.stop_strings == stop_strings]
             calls.sort(key=_content)
-            # Calls with the same tokens share one request, and so the work on those tokens.
+            # Calls with the same prompt share one request, so that the prompt is computed only once.
             alike = [[call.request for call in same] for _, same in groupby(calls, key=_content)]
             requests = [replace(same[0], seeds=[one.seeds[0] for one in same]) for same in alike]
             completions |= zip(map(id, calls), generate(requests, stop_strings), strict=True)

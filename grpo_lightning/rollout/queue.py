@@ -1,4 +1,4 @@
-"""Which prompts and which rollout each step uses."""
+"""Decides which prompts and which rollout each step uses."""
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
@@ -16,10 +16,11 @@ from grpo_lightning.rollout.types import PromptBatch, Rollout
 
 
 class RolloutQueue:
-    """A rollout lasts several steps under `num_iterations` and `steps_per_rollout`.
+    """Holds the current rollout, which `num_iterations` and `steps_per_rollout` can reuse for several steps.
 
     Attributes:
-        current: The rollout of the latest step.
+        current: The rollout that the latest step trained on.
+        tally: The run's counters.
     """
 
     def __init__(self) -> None:
@@ -35,11 +36,11 @@ class RolloutQueue:
         return self.current is None or self.current.is_new or run.data.schedule.place(run.step).is_first
 
     def prompts(self, run: Run) -> PromptBatch:
-        """Those of this step's rollout."""
+        """The prompts for this step's rollout."""
         return self._started.pop(run.step, None) or _training_batch(run, run.step, self.prompt_indices(run, run.step))
 
     def prompts_to_start(self, run: Run) -> Iterator[PromptBatch]:
-        """What an engine that overlaps has yet to begin on: the next step's rollout, and at first this step's too."""
+        """With `overlap`, the prompts to start generating now: the next step's, and this step's if not yet started."""
         follows = run.data.schedule.place(run.step + 1).is_first and run.step + 1 != total_steps(run.trainer)
         for step, is_due in {run.step: self.needs_rollout(run), run.step + 1: follows}.items():
             if is_due and step not in self._started:
@@ -47,14 +48,15 @@ class RolloutQueue:
                 yield self._started[step]
 
     def prompt_indices(self, run: Run, step: int) -> list[int]:
-        """A stream can only be read on, so every replacement moves its later prompts back by one."""
+        """The row indices for `step`. In a stream, each replaced group uses up a row, which shifts all later rows."""
         shift = self.tally.current.groups_replaced if run.data.is_streaming else 0
         return [index + shift for index in run.data.schedule.prompt_indices(step)]
 
     def replace_tied_groups(self, rollout: Rollout, run: Run, collect: Callable[[PromptBatch], Rollout]) -> None:
-        """DAPO's dynamic sampling: a group whose rewards tie teaches nothing, so a fresh prompt takes its place.
+        """DAPO's dynamic sampling: replace each group whose rewards are all equal with a group for a new prompt.
 
-        Groups that still tie at the end stay, so the size never changes. All ranks have all rewards, and so agree.
+        Such a group has no learning signal. Groups that are still tied after the last round stay, so the rollout's size
+        never changes. Every rank has all rewards, so the ranks replace the same groups.
         """
         own, rounds = self.prompt_indices(run, run.step), run.objective.dynamic_sampling_rounds
         spares: Sequence[int] = range(own[-1] + 1, own[-1] + 1 + rounds * len(own))
@@ -70,11 +72,11 @@ class RolloutQueue:
         rollout.notes.log_metric("dynamic_sampling/replaced_groups", rollout.replaced)
 
     def finish_step(self, run: Run) -> None:
-        """Only now is a new rollout counted, because a run that resumes from inside this step generates it again."""
+        """Count a new rollout. This waits for the step's end, because a run resumed mid-step generates it again."""
         if (rollout := self.current) is None or not rollout.is_new:
             return
         if not run.data.schedule.place(run.step + 1).is_first:
-            # Each rank gets what the others recorded, so that a checkpoint can continue on any layout.
+            # The ranks exchange their recorded log-probs, so that a checkpoint can resume on any number of ranks.
             own = [{name: x.to("cpu", copy=True) for name, x in sample.recorded.items()} for sample in rollout.samples]
             for index, recorded in run.ranks.join(list(enumerate(own))):
                 rollout.samples[index].recorded |= recorded
@@ -84,7 +86,7 @@ class RolloutQueue:
 
 
 def held_out_prompts(run: Run, split: str, batch_idx: int) -> PromptBatch:
-    """They have the same seeds every time, so that two validations differ by the weights alone."""
+    """One validation or test batch. Its seeds never change, so two validations differ only by the weights."""
     _, prompts, indices = run.data.held_out[split][batch_idx]
     return _batch(run, split, prompts, indices, [(Stream.VALIDATION, index) for index in indices])
 
@@ -96,7 +98,7 @@ def _training_batch(run: Run, step: int, indices: Sequence[int], first_place: in
 
 def _batch(run: Run, split: Any, prompts: Any, indices: Sequence[int], positions: Sequence[Any]) -> PromptBatch:
     seed, members = run.seed, range(run.sampling_for(split).num_generations)
-    # With a copy of the chat, which a subclass may edit.
+    # The prompt is copied, because a subclass may edit it.
     rows = [opened(row) | {"prompt": copy.deepcopy(row["prompt"])} for row in map(prompts.__getitem__, indices)]
     seeds = [[derive_seed(seed, *position, member) for member in members] for position in positions]
     return PromptBatch(rows, seeds, split, list(indices))
@@ -110,7 +112,7 @@ def _replace_groups(rollout: Rollout, groups: Sequence[int], fresh: Rollout) -> 
     for place, sample in zip(places, fresh.samples, strict=True):
         rollout.samples[place] = sample
     rollout.weights |= fresh.weights
-    for name in rollout.weights:  # An agent's own reward is there only if some episode returned one.
+    for name in rollout.weights:  # Either rollout may lack the agent's reward, if no episode returned a number.
         scores = rollout.scores.setdefault(name, torch.full(rollout.lengths.shape, torch.nan, dtype=torch.float64))
         scores[list(groups)] = fresh.scores.get(name, torch.nan)
     for name in rollout.notes.columns | notes.columns:

@@ -1,4 +1,4 @@
-"""What a piece of work needs to know about the run that it is part of."""
+"""The context that helper objects get in place of a reference to the module."""
 
 from dataclasses import dataclass, replace
 
@@ -21,7 +21,7 @@ from grpo_lightning.policy.vision import Vision
 
 @dataclass(frozen=True)
 class Run:
-    """The Trainer, and the module's options as they are at this moment."""
+    """A snapshot of the module's current options, together with its Trainer."""
 
     trainer: L.Trainer
     source: ModelSource
@@ -60,11 +60,12 @@ class Run:
         return replace(encoder, exact_beyond=short - longest) if (short := short_limit(self.source.config)) else encoder
 
     def _use_vision(self) -> Vision:
+        """Load the processor and give it to the engine. The error text continues a sentence about one prompt."""
         vision = self.engine.vision = self.source.use_vision()
         if not self.engine.takes_images:
             raise ValueError(
-                f"it has images, which {type(self.engine).__name__} does not take. Have it read each request's `images`"
-                " and set its `takes_images`, or use TorchEngine"
+                f"it has images, which {type(self.engine).__name__} does not take. Use TorchEngine, or make your"
+                " engine read each request's `images` and set `takes_images = True`"
             )
         return vision
 
@@ -75,7 +76,7 @@ class Run:
         return TextSettings(chat_template=source, stop_token_ids=stop_ids, long_rope=self.source.has_long_rope)
 
     def trainer_state(self) -> TrainerState:
-        """As TRL's reward functions expect it. Outside of `fit`, the run's length is unknown."""
+        """The `trainer_state` that TRL's reward functions expect. Outside `fit`, `max_steps` and `epoch` are 0."""
         is_fitting = self.trainer.state.fn == "fit"
         return TrainerState(
             global_step=self.step,
@@ -90,8 +91,8 @@ def prompt_data(trainer: L.Trainer) -> PromptDataModule:
     data = getattr(trainer, "datamodule", None)
     if not isinstance(data, PromptDataModule):
         raise TypeError(
-            "GRPOModule needs a PromptDataModule, and cannot use a DataLoader: a step's prompts must not depend on"
-            " how it is cut into batches. Pass `datamodule=PromptDataModule(train=your_prompts, prompts_per_step=4)`."
+            "GRPOModule needs a PromptDataModule, and cannot use a DataLoader, because it selects each step's prompts"
+            " itself. Pass `datamodule=PromptDataModule(train=your_prompts, prompts_per_step=4)` to `Trainer.fit`."
         )
     return data
 
@@ -106,9 +107,10 @@ def steps_per_epoch(trainer: L.Trainer) -> int:
 
 
 def total_steps(trainer: L.Trainer) -> int | None:
-    """Optimizer steps in the whole run, or None if it has no end.
+    """The number of optimizer steps in the whole run, or None if the run has no end.
 
-    Lightning's `estimated_stepping_batches` sets the loader up as a side effect, before a resume has restored it.
+    Lightning's `estimated_stepping_batches` is not used, because it sets up the data loader as a side effect, before a
+    resume has restored the loader's position.
     """
     limits = [trainer.max_steps] if trainer.max_steps != -1 else []
     if trainer.max_epochs is not None and trainer.max_epochs != -1:

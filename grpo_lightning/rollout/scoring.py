@@ -1,4 +1,4 @@
-"""From completions to scores, and the checks on what a subclass generates and scores."""
+"""Scores completions, and checks what a subclass returns from `generate` and `compute_rewards`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -19,7 +19,7 @@ ENVIRONMENT_INPUTS = ("environments", "environment_rewards")
 
 
 def score(rollout: Rollout, rewards: RewardSet, run: Run, agent_name: str | None) -> dict[str, Tensor]:
-    """Each reward's scores. What the rewards log goes to the rollout's `notes`."""
+    """Each reward's scores, by name. Anything that the rewards log is added to the rollout's `notes`."""
     scores = _from_functions(rollout, rewards, run) if rewards.names else {}
     returned = [[sample.agent_reward for sample in group] for group in rollout.groups]
     has_returned = any(reward is not None for group in returned for reward in group)
@@ -27,7 +27,7 @@ def score(rollout: Rollout, rewards: RewardSet, run: Run, agent_name: str | None
     if agent_name is None or not (has_returned or is_needed):
         return scores
     if not has_returned and run.step == 0 and not all(one.failure or one.truncated for one in rollout.samples):
-        raise ValueError(f"The agent `{agent_name}` returns no reward. Have it return a number, or give `rewards`.")
+        raise ValueError(f"The agent `{agent_name}` returns no reward. Make it return a number, or pass `rewards`.")
     own = torch.tensor(np.array(returned, dtype=np.float64))
     cut_off = torch.tensor([sample.truncated for sample in rollout.samples]).view_as(own)
     return scores | {agent_name: with_worst_scores(own, cut_off & own.isnan())}
@@ -39,14 +39,14 @@ def _from_functions(rollout: Rollout, rewards: RewardSet, run: Run) -> dict[str,
     if rollout.environments:
         own_rewards = [sample.environment_reward for sample in samples]
         others |= dict(zip(ENVIRONMENT_INPUTS, (rollout.environments, own_rewards), strict=True))
-    # An episode that got no reply looks like the shortest completion, which every reward has to cope with anyway.
+    # An episode with no reply is passed as a single stop token. Every reward has to handle that completion anyway.
     shortest = [run.source.tokenizer.eos_token_id or 0]
     completions, token_ids = [one.completion for one in samples], [one.token_ids or shortest for one in samples]
-    rows = list(map(with_copied_images, rollout.rows))  # A reward may shrink or draw on what is yet to be trained on.
+    rows = list(map(with_copied_images, rollout.rows))  # A reward might edit an image that training still needs.
     scores, notes = rewards.score(rows, completions, token_ids, run.ranks, run.trainer_state(), **others)
     rollout.notes.add(notes)
 
-    # Unscored, a completion that hangs its environment would count as average, and so beat a wrong answer.
+    # A completion that hangs its environment gets the worst score. Unscored, it would beat a wrong answer.
     hangs = torch.tensor([sample.environment_hangs for sample in samples]).view(len(scores), -1, 1)
     signs = scores.new_tensor([-1 if weight < 0 else 1 for weight in rewards.weights.values()])
     worst = signs * (signs * scores).nan_to_num(torch.inf).amin(1, keepdim=True)
@@ -55,30 +55,30 @@ def _from_functions(rollout: Rollout, rewards: RewardSet, run: Run) -> dict[str,
 
 
 def checked_rollout(rollout: object, prompts: PromptBatch, ranks: Ranks) -> Rollout:
-    """What `generate` returned for `prompts`."""
+    """Check and return the rollout that `generate` returned for `prompts`."""
     if not isinstance(rollout, Rollout):
         raise TypeError(f"`generate` must return a Rollout, as `super().generate` does, not {shape_of(rollout)}.")
     if len(rollout.rows) != len(prompts.rows) or not rollout.samples or len(rollout.samples) % len(rollout.rows):
         raise ValueError(
             f"`generate` must return the {len(prompts.rows)} rows that it was given, with equally many samples for"
-            f" each, not {len(rollout.rows)} rows with {len(rollout.samples)} samples."
+            f" each row. It returned {len(rollout.rows)} rows with {len(rollout.samples)} samples."
         )
     if not all(bool(one.turns) <= one.length == len(one.written_ids) for one in rollout.samples):
         raise ValueError(
-            "Each sample that `generate` returns needs a token that the model wrote, and one of `sampler_logprobs` for"
-            " each such token. List the places of any other tokens in its `observations`."
+            "Each sample that `generate` returns needs a token that the model wrote. `sampler_logprobs` must have one"
+            " entry for each token that the model wrote. List the positions of all other tokens in `observations`."
         )
     if len(set(ranks.gather(hash(tuple((*one.prompt_ids, *one.token_ids) for one in rollout.samples))))) > 1:
         raise ValueError(
-            "`generate` returned other tokens on one rank than on another. Every rank has to pass the same prompts to"
-            " `super().generate`, and edit the result alike. Seed any random choice from `prompts.seeds`."
+            "`generate` returned different tokens on different ranks. Every rank must pass the same prompts to"
+            " `super().generate`, and edit the result in the same way. Seed any random choice from `prompts.seeds`."
         )
     rollout.indices = list(prompts.indices)
     return rollout
 
 
 def checked_scores(scores: object, rollout: Rollout, has_teacher: bool) -> dict[str, Tensor]:
-    """What `compute_rewards` returned for `rollout`."""
+    """Check the scores that `compute_rewards` returned, and return them as float64 copies on the CPU."""
     shape = list(rollout.lengths.shape)
     if not isinstance(scores, Mapping) or not (scores or has_teacher):
         raise TypeError(f"`compute_rewards` must return a dict of scores by reward name, not {shape_of(scores)}.")

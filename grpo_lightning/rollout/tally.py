@@ -1,4 +1,4 @@
-"""What a run carries from step to step, beside its weights and its rollout."""
+"""The counters that a run carries from step to step."""
 
 import copy
 from dataclasses import dataclass, field
@@ -14,14 +14,17 @@ class Tally:
 
 
 class RunningTally:
-    """A step adds to `current` before its last backward pass. If that fails, the step must not have counted."""
+    """A `Tally` that can be rolled back.
+
+    A step updates `current` before its last backward pass. If that pass fails, the step must not be counted.
+    """
 
     def __init__(self, start: Tally | None = None) -> None:
         self.current = start or Tally()
         self._before: dict[int, Tally] = {}
 
     def before(self, step: int) -> Tally:
-        """`step` is the one that was last begun, or the next."""
+        """The tally as it was before `step`, which must be the latest step that began or the step after it."""
         return self._before.get(step, self.current)
 
     def begin(self, step: int) -> None:

@@ -1,4 +1,4 @@
-"""The agent behind `tools` and `environment_factory`: the model writes, and tools or the environment's user answer."""
+"""The built-in agent that implements `tools` and `environment_factory`."""
 
 import asyncio
 import copy
@@ -26,15 +26,19 @@ NOT_MADE = "The call was not made: one before it took too long."
 
 
 class EnvironmentFailure(RuntimeError):
-    """An environment failed in a method that the model did not call, so there is nobody to tell."""
+    """An environment failed outside a tool call. The error cannot be passed to the model, so the run stops."""
 
 
 class UserFailure(RuntimeError):
-    """`answer_as_user` failed. What the model wrote may be why, so it costs only that episode."""
+    """`answer_as_user` failed. The model's text may be the cause, so only that episode fails."""
 
 
 class ToolAgent:
-    """It plays one episode. `seed` is for `reset`, and each call of a tool or an environment takes one of `permits`."""
+    """Plays one episode: the model writes a turn, and then the tools or the environment's simulated user answer.
+
+    `seed` is passed to the environment's `reset`. Each call to a tool or an environment holds one of the `permits`,
+    which enforces `tool_concurrency`.
+    """
 
     failures: tuple[type[BaseException], ...] = UserFailure, TimedOut
 
@@ -61,7 +65,7 @@ class ToolAgent:
         self.environment: Any = None
 
     def play(self) -> Any:
-        """Returns the environment's own reward, if it has one."""
+        """Play the episode, and return the result of the environment's `get_reward`, if it has that method."""
         self._converse(self._opening_ids(self._own("reset", self._reset) if self._toolbox.has_environments else None))
         self._environment_hangs = self._environment_worker.has_left_work_running
         is_scored = hasattr(self.environment, "get_reward") and not self._environment_hangs
@@ -73,7 +77,7 @@ class ToolAgent:
         return replace(sample, calls=self._outcomes, environment_reward=reward, environment_hangs=hangs)
 
     def close(self) -> None:
-        """The rollout is whole by now, so a failure need not stop the run."""
+        """Close the environment and the threads. The rollout is already complete, so a failure only warns."""
         try:
             if self._toolbox.has_environments:
                 self._environment_worker.run(lambda: getattr(self.environment, "close", lambda: None)())
@@ -102,7 +106,7 @@ class ToolAgent:
             else:
                 token_ids = None
 
-    # The start.
+    # Starting an episode.
 
     def _reset(self) -> Any:
         self.environment = self._toolbox.new_environment(self._row)
@@ -114,7 +118,7 @@ class ToolAgent:
             if not isinstance(observation, str):
                 raise EnvironmentFailure(f"An environment's `reset` must return text or None, not {observation!r:.80}.")
             if len(observation) > (most := MOST_CHARACTERS_PER_TOKEN * (encoder.limit or len(observation))):
-                observation = observation[-most:]  # What is left is still too long, and is refused or cut as such.
+                observation = observation[-most:]  # Saves tokenizing. The rest still exceeds the limit checked below.
             last, self._prompt, observation = -1 - is_prefill(self._prompt), list(self._prompt), _encodable(observation)
             self._prompt[last] = self._prompt[last] | {"content": _followed_by(self._prompt[last], observation)}
         try:
@@ -124,33 +128,37 @@ class ToolAgent:
             else:
                 token_ids = encoder.whole(self._prompt, sizes)
         except ValueError as error:
-            raise EnvironmentFailure(f"The model cannot be given what `reset` returned: {error}.") from error
+            raise EnvironmentFailure(f"The text that `reset` returned cannot be encoded: {error}.") from error
         excess = max(0, len(token_ids) - (encoder.limit or len(token_ids)))
         if excess and sizes:
             raise EnvironmentFailure(
                 f"A prompt with images has {len(token_ids)} tokens, and {encoder.why}. With tools, such a prompt is"
-                ' never truncated. Raise the limit, have `reset` return less, or set `long_prompts="drop"`.'
+                ' never truncated. Raise the limit, shorten the text from `reset`, or set `long_prompts="drop"`.'
             )
         if excess and encoder.long_prompts != "truncate":
             raise EnvironmentFailure(
-                f"With what `reset` returned, a prompt has {len(token_ids)} tokens, and {encoder.why}. Have it return"
-                ' less, or set `long_prompts="truncate"`.'
+                f"With the text that `reset` returned, a prompt has {len(token_ids)} tokens, and {encoder.why}. Make"
+                ' `reset` return a shorter text, or set `long_prompts="truncate"`.'
             )
         if excess:
-            warnings.warn("Some prompts lose their start, where a chat template describes the tools.", stacklevel=1)
+            warnings.warn(
+                "Some prompts are too long and lose their start, where the chat template describes the tools. Shorten"
+                " the prompts, or raise `max_prompt_length`.",
+                stacklevel=1,
+            )
         return [token_ids[0], *token_ids[excess + 1 :]]
 
     # Tools.
 
     def _make(self, calls: list[Call]) -> list[Message]:
-        """In the order written, because one may change what the next sees. The model hears of whatever goes wrong."""
+        """Run the calls in order, because one call may affect the next. A failure becomes that call's result."""
         results, has_timed_out = [], False
         for call in calls:
-            # After a timeout the rest are not made, or a turn might take that long for each of them.
+            # After a timeout the remaining calls are skipped. Otherwise each of them could take the whole timeout too.
             outcome, text = ("timeout", NOT_MADE) if has_timed_out else self._outcome_of(call)
             self._outcomes.append(outcome)
             has_timed_out = outcome == "timeout"
-            name = call.name if call.name in self._schemas else "unknown"  # The template may write it out.
+            name = call.name if call.name in self._schemas else "unknown"  # Templates may render the name unescaped.
             content = text if outcome == "answered" else _as_error(secrets.scrubbed(text))
             results.append({"role": "tool", "name": name, "content": _encodable(content)})
         return results
@@ -185,8 +193,10 @@ class ToolAgent:
         encode = partial(self._format.answer_ids, schemas=self._tools, after=token_ids[-1])
         try:
             observation = encode(results)
-        except ValueError as error:  # Some tokenizers make a control token even from plain text.
-            warnings.warn(f"The model gets an error in place of a tool's answer: {error}.", stacklevel=1)
+        except ValueError as error:  # Some tokenizers produce a control token even from plain text.
+            warnings.warn(
+                f"A tool's result cannot be encoded, so the model gets an error instead: {error}.", stacklevel=1
+            )
             results = [result | {"content": _as_error("The answers hold a control token.")} for result in results]
             self._outcomes[-len(results) :] = ["raised"] * len(results)
             observation = encode(results)
@@ -212,23 +222,27 @@ class ToolAgent:
         try:
             next_ids = conversation.encode(whole_chat(self._prompt, self._messages + said), self._tools)
         except Exception as error:  # A chat template can fail in any way.
-            raise UserFailure(f"The model cannot be given what `answer_as_user` returned: {error}.") from error
+            raise UserFailure(f"The text that `answer_as_user` returned cannot be encoded: {error}.") from error
         return self._go_on(token_ids, next_ids, said)
 
-    # What both need.
+    # Shared by tools and the simulated user.
 
     def _is_far_too_long(self, messages: list[Message]) -> bool:
         if sum(len(message["content"]) for message in messages) <= MOST_CHARACTERS_PER_TOKEN * self._tokens_left:
             return False
         warnings.warn(
-            f"An answer to the model had over {MOST_CHARACTERS_PER_TOKEN} characters for each token that was left, so"
-            " its completion is cut off. Have the tool or environment return less, or raise `max_completion_length`.",
+            "A tool or an environment returned too much text, so the completion is truncated. The text had over"
+            f" {MOST_CHARACTERS_PER_TOKEN} characters for each token that was left. Return less text, or raise"
+            " `max_completion_length`.",
             stacklevel=1,
         )
         return True
 
     def _go_on(self, token_ids: list[int], next_ids: list[int], messages: list[Message]) -> list[int] | None:
-        """The episode ends without the `messages` if it could not reply, or its environment is still in a call."""
+        """Add `messages` and return the next prompt, or return None to truncate the episode without them.
+
+        The episode is truncated if it has no turn or token left, or if a timed-out environment call is still running.
+        """
         self._tokens_left -= max(0, len(next_ids) - len(token_ids))
         has_no_turn = self.episode.turns == self._sampling.max_turns
         if self._tokens_left <= 0 or has_no_turn or self._environment_worker.has_left_work_running:
@@ -241,6 +255,7 @@ class ToolAgent:
         return None
 
     def _own(self, name: str, work: Callable[[], Any]) -> Any:
+        """Run one of the environment's methods that is not a tool. An error in it stops the run."""
         try:
             return self._run(self._environment_worker, work)
         except Exception as error:
@@ -254,7 +269,7 @@ class ToolAgent:
 
 
 def _failure_of(method: str, error: Exception) -> str:
-    fix = " Raise `tool_timeout`." if isinstance(error, TimedOut) else ""
+    fix = " If it needs more time, increase `tool_timeout`." if isinstance(error, TimedOut) else ""
     return f"An environment's `{method}` failed with {error!r}.{fix}"
 
 
@@ -269,5 +284,5 @@ def _as_error(text: str) -> str:
 
 
 def _encodable(text: str) -> str:
-    """A file's name, say, can hold half of a surrogate pair, which no tokenizer takes."""
+    """Escape lone surrogates, which no tokenizer accepts. They can occur in file names, for example."""
     return text.encode(errors="backslashreplace").decode()

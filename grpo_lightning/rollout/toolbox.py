@@ -34,7 +34,10 @@ DEFAULT_LIMITS = CallLimits()
 
 
 class Toolbox:
-    """With several environments, a row's `environment` column names its own."""
+    """Holds the tools and environment factories, and their schemas. It is falsy if there are none.
+
+    With several environments, each row's `environment` column selects one of them.
+    """
 
     def __init__(
         self,
@@ -54,7 +57,10 @@ class Toolbox:
         self._schemas = {name: _by_name([*shared, *_method_schemas(self._kinds.get(name))]) for name in factories}
         self.limits = limits
         if not self and limits != DEFAULT_LIMITS:
-            raise ValueError("`tool_timeout` and `tool_concurrency` would have no effect without `tools`.")
+            raise ValueError(
+                "`tool_timeout` and `tool_concurrency` have no effect without `tools` or an `environment_factory`."
+                " Pass one of those, or remove these options."
+            )
 
     def __bool__(self) -> bool:
         return bool(self._tools or self._kinds)
@@ -68,24 +74,30 @@ class Toolbox:
         return list({name: one for own in self._schemas.values() for name, one in own.items()}.values())
 
     def rewards(self) -> list[Reward]:
-        """One for each kind of environment that scores its own rollouts."""
+        """One reward for each environment class that has `get_reward`."""
         kinds = dict.fromkeys(kind for kind in self._kinds.values() if hasattr(kind, "get_reward"))
         return [Reward(partial(_rewards_from, kind), name=kind.__name__) for kind in kinds]
 
     def check_rows(self, rows: Iterable[Mapping[str, Any]]) -> None:
         for row in rows:
             if isinstance(row["prompt"], str):
-                raise ValueError("Tools reach the model through its chat template. Give PromptDataModule `chat=True`.")
+                raise ValueError(
+                    "With tools or an environment, prompts must be chats, but these prompts are plain text. Set"
+                    " `chat=True` in PromptDataModule."
+                )
             if (kind := self._kinds.get(self._name(row))) is not None:
                 try:
                     inspect.signature(kind.reset).bind(None, **self._reset_arguments(kind.reset, row, seed=0))
                 except TypeError as error:
-                    raise ValueError(f"{kind.__name__}.reset gets the columns {list(row)} by name: {error}.") from None
+                    raise ValueError(
+                        f"`{kind.__name__}.reset` cannot be called: {error}. Each of its arguments must be named"
+                        f" `seed`, or after one of the data's columns: {list(row)}."
+                    ) from None
             if not self._is_named:
                 return
 
     def schemas(self, row: Mapping[str, Any]) -> dict[str, Schema]:
-        """By the name of the tool."""
+        """The schemas of the tools that this row can use, by tool name."""
         return self._schemas[self._name(row)]
 
     def new_environment(self, row: Mapping[str, Any]) -> Any:
@@ -95,7 +107,7 @@ class Toolbox:
         return environment.reset(**self._reset_arguments(environment.reset, row, seed))
 
     def function(self, name: str, environment: Any) -> Callable[..., Any]:
-        """`name` must be among the `schemas`."""
+        """The tool or environment method called `name`. The name must be a key of `schemas`."""
         return self._tools.get(name) or getattr(environment, name)
 
     def is_plain_tool(self, name: str) -> bool:
@@ -104,18 +116,18 @@ class Toolbox:
     def _name(self, row: Mapping[str, Any]) -> str:
         name: Any = row.get("environment") if self._is_named else ""
         if name not in list(self._factories):
-            raise ValueError(f"A row's `environment` is {name!r}, and must be one of {list(self._factories)}.")
+            raise ValueError(f"A row's `environment` is {name!r}, but it must be one of {list(self._factories)}.")
         return name
 
     def _reset_arguments(self, reset: Callable[..., Any], row: Mapping[str, Any], seed: int) -> dict[str, Any]:
         columns = {name: value for name, value in row.items() if name != "environment" or not self._is_named}
         if "seed" in inspect.signature(reset).parameters:
-            columns.setdefault("seed", seed % 2**32)  # `numpy.random.seed` takes no more.
+            columns.setdefault("seed", seed % 2**32)  # `numpy.random.seed` takes only 32 bits.
         return accepted_by(reset, columns)
 
 
 def schemas_of(tools: Iterable[Callable[..., Any] | MCPTools | Schema]) -> list[Schema]:
-    """What a chat template is told about the `tools`, in their order. A ready schema is passed on as it is."""
+    """The JSON schemas that describe `tools` to a chat template, in order. A schema in `tools` is kept unchanged."""
     schemas: list[Schema] = []
     for tool in tools:
         schemas += [tool] if isinstance(tool, dict) else [schema for schema, _ in _described(tool)]
@@ -125,7 +137,8 @@ def schemas_of(tools: Iterable[Callable[..., Any] | MCPTools | Schema]) -> list[
 def _kind_made_by(factory: Factory) -> Any:
     if not callable(factory):
         raise TypeError(
-            f"`environment_factory` must make a new environment each time, as a class does, not {factory!r}."
+            f"`environment_factory` must make a new environment each time it is called, but it is {factory!r}. Pass"
+            " the class itself, or a function that returns an instance."
         )
     kind = factory if isinstance(factory, type) else _kind_of_a_trial(factory)
     if not callable(getattr(kind, "reset", None)):
@@ -134,8 +147,9 @@ def _kind_made_by(factory: Factory) -> Any:
 
 
 def _kind_of_a_trial(factory: Factory) -> type:
+    """Find out which class `factory` returns, by creating one environment and closing it."""
     environment = factory()
-    with suppress(Exception):  # It was never reset, so it may have nothing to close.
+    with suppress(Exception):  # The environment was never reset, so `close` may fail.
         if inspect.isawaitable(closing := environment.close()):
             run_in_background(closing).result(DEFAULT_LIMITS.timeout)
     return type(environment)
@@ -145,7 +159,7 @@ def _described(tool: Callable[..., Any] | MCPTools) -> list[Described]:
     if isinstance(tool, MCPTools):
         return [(schema, function_for(tool, schema)) for schema in tool.schemas]
     if not hasattr(tool, "__name__") or not callable(tool):
-        raise TypeError(f"A tool must be a function or a method, or MCPTools, not {tool!r}.")
+        raise TypeError(f"A tool must be a function or a method, or an `MCPTools` object, not {tool!r}.")
     return [(_schema(tool.__name__, tool), tool)]
 
 
@@ -159,8 +173,8 @@ def _schema(name: str, function: Callable[..., Any]) -> Schema:
         schema = get_json_schema(function)
     except Exception as error:
         raise ValueError(
-            f"The tool `{name}` cannot be described to the model: {error}. It needs type hints, and a docstring"
-            " with `Args:`. To keep an environment's method from the model, start its name with `_`."
+            f"The tool `{name}` cannot be described to the model: {error}. A tool needs type hints, and a docstring"
+            " with `Args:`. If this is an environment's method and not meant as a tool, start its name with `_`."
         ) from None
     schema["function"]["name"] = name  # A method may be an alias of another.
     return schema
@@ -170,7 +184,10 @@ def _by_name(schemas: Sequence[Schema]) -> dict[str, Schema]:
     named = {}
     for schema in schemas:
         if (name := schema["function"]["name"]) in named:
-            raise ValueError(f"Two tools are called `{name}`. Rename one, or leave an MCP server's out with `only`.")
+            raise ValueError(
+                f"Two tools are called `{name}`. Rename one of them. If one comes from an MCP server, you can leave"
+                " it out with the option `only` of MCPTools."
+            )
         named[name] = schema
     return named
 

@@ -1,4 +1,4 @@
-"""From a finished episode to the sample that is scored and trained, and to the figures that are logged."""
+"""Converts finished episodes into samples to score and train on, and into the `episodes/*` metrics."""
 
 import traceback
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ MOST_MESSAGE_CHARACTERS = 500
 
 
 def sample_of(episode: Episode, prompt: Prompt, completion: Prompt) -> Sample:
-    """Its sequences lie end to end. An episode that never called the policy has no tokens."""
+    """Concatenate the episode's sequences into one sample. An episode that got no reply has no tokens."""
     sequences = episode.sequences
     token_ids = [token for sequence in sequences for token in sequence.token_ids]
     starts = list(accumulate((len(sequence.token_ids) for sequence in sequences[:-1]), initial=0))
@@ -52,7 +52,7 @@ def notes_on(samples: Sequence[Sample]) -> Notes:
 
 
 def _is_a_refusal(error: BaseException) -> bool:
-    """Whether it only passes on that a limit was reached. An error in the code that handles a refusal does not."""
+    """Whether `error` is or wraps a reached limit. A new error in the code that handles the limit does not count."""
     if isinstance(error, BaseExceptionGroup):
         return all(map(_is_a_refusal, error.exceptions))
     is_one = isinstance(error, LimitReached) or REFUSAL_CODE in str(error)
@@ -60,7 +60,7 @@ def _is_a_refusal(error: BaseException) -> bool:
 
 
 def _described(error: BaseException) -> str:
-    """One line, and then where it was raised."""
+    """The error's type and message on one line, followed by the end of its traceback."""
     message = " ".join(secrets.scrubbed(str(error)).split())[:MOST_MESSAGE_CHARACTERS]
     stack = "".join(traceback.format_tb((error.__cause__ or error).__traceback__, -MOST_FRAMES))
     text = f"{type(error).__name__}: {message}\n{secrets.scrubbed(stack)}".rstrip()

@@ -1,4 +1,4 @@
-"""What goes into generation, and what comes out of it."""
+"""The inputs and outputs of generation."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -20,13 +20,13 @@ Row = dict[str, Any]
 
 @dataclass(frozen=True)
 class PromptBatch:
-    """The prompts of one rollout. Every rank has all of them.
+    """The prompts of one rollout, as `GRPOModule.generate` gets them. Every rank has all prompts.
 
     Attributes:
-        rows: The data's rows. Each has a "prompt", as a text or a chat, and the data's other columns.
-        seeds: For each row, the seed of each completion that is wanted.
-        split: What they are for. Only "train" leads to an update.
-        indices: Where each row is in its data set.
+        rows: Copies of the data's rows. Each row has a "prompt", which is a text or a chat, and the other columns.
+        seeds: For each row, one sampling seed for each completion to generate.
+        split: The data set that the rows come from. Only "train" leads to a weight update.
+        indices: The position of each row in its data set.
     """
 
     rows: list[Row]
@@ -37,23 +37,29 @@ class PromptBatch:
 
 @dataclass
 class Sample:
-    """One completion of a prompt, in one turn or several.
+    """One completion of a prompt. The completion may have one turn or several.
 
     Attributes:
-        prompt: As the rewards get it: a text or a chat.
-        completion: As the rewards get it: a text, or the messages that follow the chat.
-        token_ids: The completion's tokens, which are what is trained.
+        prompt: The prompt as reward functions get it: a text or a chat.
+        prompt_ids: The prompt's tokens.
+        completion: The completion as reward functions get it: a text, or the messages that follow the chat.
+        token_ids: The tokens after the prompt. All of them are trained, except those listed in `observations`.
         sampler_logprobs: The engine's log-prob of each token that the model wrote.
-        truncated: Whether the length limit ended it.
-        observations: The places in `token_ids` of the tokens that the model did not write: the answers of tools.
-        calls: How each tool call turned out, if there are tools.
-        recorded: Values of the written tokens that are computed before the first step on them, and used in every step:
-            the "old", "reference" and "teacher" log-probs, and the "mismatch" of the old ones with the sampler's.
-        sequence_starts: The places in `token_ids` from which the model saw nothing of what stands before. An agent
-            starts such a sequence with a call that does not extend an earlier one. Its prompt is among `observations`.
-        turns: How often the model replied. An episode that failed before the first time has no tokens.
-        failure: The error that ended its episode, if one did.
-        agent_reward: What the agent returned.
+        truncated: Whether a limit on tokens or turns ended the completion.
+        observations: The positions in `token_ids` of the tokens that the model did not write, such as tool results.
+        calls: The outcome of each tool call: "answered", "malformed", "unknown", "raised" or "timeout". None if the
+            module has no tools or environment.
+        environment_reward: The value that the environment's `get_reward` returned.
+        environment_hangs: Whether a sync method of the environment timed out and may still be running.
+        recorded: Values for each written token that are computed once, and reused by every step on this sample. They
+            are the "old", "reference" and "teacher" log-probs, and the "mismatch" between the old log-probs and the
+            sampler's.
+        sequence_starts: The positions in `token_ids` at which a new sequence starts. The model saw none of the tokens
+            before such a position. An agent starts a new sequence with a call that does not extend an earlier call. The
+            prompt of that call is listed in `observations`.
+        turns: The number of model replies. It is 0, and the sample has no tokens, if the episode got no reply.
+        failure: The error that ended the episode, or None.
+        agent_reward: The number that the agent returned, or None.
     """
 
     prompt: Prompt
@@ -79,27 +85,33 @@ class Sample:
 
     @property
     def written_ids(self) -> list[int]:
+        """The tokens that the model wrote: `token_ids` without the `observations`."""
         observed = set(self.observations)
         return [token for place, token in enumerate(self.token_ids) if place not in observed]
 
     @property
     def text(self) -> str:
+        """The completion as one readable text."""
         return readable(self.completion)
 
 
 @dataclass
 class Rollout:
-    """The completions of some prompts. Every rank has all of them.
+    """The completions for a batch of prompts, as `GRPOModule.generate` returns them. Every rank has all of them.
 
     Attributes:
-        rows: The data's row of each prompt.
-        samples: Equally many for each prompt, in the order of the prompts.
-        environments: Each sample's, while the rewards are computed. It is None for those of another rank.
-        scores: What `compute_rewards` returned: by name, [prompts, completions], with NaN for "not scored".
+        rows: The data's row for each prompt.
+        samples: The completions, ordered by prompt. Each prompt has the same number of completions.
+        environments: Each sample's environment, available while the rewards are computed. The entry is None for a
+            sample that another rank generated.
+        scores: The result of `compute_rewards`: for each reward's name, a tensor [prompts, completions]. NaN means "not
+            scored".
         weights: Each reward's weight, by name.
-        advantages: What `compute_advantages` returned.
-        is_new: Whether no step has trained on it yet, so that the policy is still the one that generated it.
-        replaced: How many of its groups dynamic sampling has replaced.
+        advantages: The result of `compute_advantages`.
+        notes: Extra metrics and columns to log, such as those from a reward's `log_metric` and `log_extra`.
+        indices: The position of each row in its data set.
+        is_new: Whether no step has trained on this rollout yet. If so, the weights are those that generated it.
+        replaced: The number of groups that dynamic sampling has replaced.
     """
 
     rows: list[Row]
@@ -121,7 +133,7 @@ class Rollout:
 
     @property
     def rewards(self) -> Tensor:
-        """The weighted total of `scores`. It is 0 in a run that has only a teacher."""
+        """The weighted sum of `scores`, [prompts, completions]. It is 0 in a run that has a teacher and no rewards."""
         if not self.scores:
             return torch.zeros(self.lengths.shape, dtype=torch.float64)
         scores = torch.stack(list(self.scores.values()), dim=-1)
@@ -129,11 +141,12 @@ class Rollout:
 
     @property
     def lengths(self) -> Tensor:
+        """The number of tokens that the model wrote in each completion, [prompts, completions]."""
         return torch.tensor([[sample.length for sample in group] for group in self.groups])
 
     @property
     def outcome(self) -> AdvantageInputs:
-        """Made anew each time, so that an estimator may edit it."""
+        """The input for `compute_advantages`. Each access builds a new object, so an estimator may edit it."""
         return AdvantageInputs(
             rewards=self.rewards,
             scores={name: scores.clone() for name, scores in self.scores.items()},
@@ -146,7 +159,7 @@ class Rollout:
         )
 
     def table(self) -> list[Row]:
-        """A row for each completion, for people."""
+        """One dict for each completion, with its prompt, text, rewards and advantage, as shown in the logs."""
         advantages = self.advantages if self.advantages.ndim < 3 else self.advantages.sum(-1) / self.lengths
         numbers = {"reward": self.rewards} | ({"advantage": advantages} if advantages.numel() else {})
         numbers |= {f"rewards/{name}": scores for name, scores in self.scores.items()}
@@ -169,7 +182,7 @@ def columns_of(rows: Sequence[Row]) -> dict[str, list[Any]]:
 
 
 def sequences_of(sample: Sample) -> list[Group]:
-    """What the model saw at once. Each has one completion, which starts at the first token that the model wrote."""
+    """Split a sample into its sequences. Each is a `Group` whose one completion starts at the first written token."""
     observed, sequences = set(sample.observations), list[Group]()
     for start, stop in pairwise([0, *sample.sequence_starts, len(sample.token_ids)]):
         first = next(place for place in range(start, stop) if place not in observed)
@@ -180,9 +193,12 @@ def sequences_of(sample: Sample) -> list[Group]:
 
 
 def token_group(samples: Sequence[Sample]) -> Group:
-    """A group's tokens, with what its prompts share written once. The rest of a prompt leads its completion."""
+    """Combine one prompt's samples into a `Group`, whose prompt is the prefix that all of their prompts share.
+
+    The rest of each sample's prompt is put before its completion, as an observation.
+    """
     prompts = [sample.prompt_ids for sample in samples if sample.length] or [[]]
-    first, last = min(prompts), max(prompts)  # Whatever sorts between two lists shares what they share.
+    first, last = min(prompts), max(prompts)  # A prefix of both the smallest and the largest list is a prefix of all.
     shared = next((place for place, token in enumerate(first) if token != last[place]), len(first))
     leads = [(sample.prompt_ids[shared:], sample) for sample in samples]
     return Group(

@@ -14,16 +14,17 @@ Job = Callable[[], None]
 
 
 class TimedOut(TimeoutError):
-    """Told apart from a TimeoutError that the code raises itself."""
+    """A time limit was exceeded. It has its own type, to tell it from a TimeoutError in the user's code."""
 
 
 class Worker:
-    """A thread, so that a call can be given up, and an environment always sees the same one.
+    """Runs calls on one thread, so that the caller can stop waiting, and an environment always has the same thread.
 
-    Nothing can interrupt a function that hangs, and an executor would wait for it at exit.
+    The thread is a daemon and not part of an executor, because an executor would wait at exit for a function that
+    hangs.
 
     Attributes:
-        has_left_work_running: Whether a sync function outlasted its time. Later work goes to a new thread.
+        has_left_work_running: Whether a sync function timed out and was left running. Later calls use a new thread.
     """
 
     def __init__(self, timeout: float) -> None:
@@ -32,7 +33,7 @@ class Worker:
         self.has_left_work_running = False
 
     def run(self, work: Callable[[], Any]) -> Any:
-        """The result of `work`, which may be async."""
+        """Return the result of `work`, which may be async. Raise `TimedOut` if it takes too long."""
         called: futures.Future[tuple[bool, Any]] = futures.Future()
         deadline = time.monotonic() + self._timeout
 
@@ -74,7 +75,7 @@ def _serve(jobs: SimpleQueue[Job | None]) -> None:
 
 
 async def survived(awaitable: Any) -> Any:
-    """An exit would end the event loop, which everything async shares."""
+    """Await `awaitable`, and turn SystemExit into an ordinary error. SystemExit would stop the shared event loop."""
     try:
         return await awaitable
     except SystemExit as error:

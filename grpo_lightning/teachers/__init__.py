@@ -1,4 +1,4 @@
-"""Whose log-probs the policy learns from, in on-policy distillation."""
+"""Teachers for on-policy distillation: the models whose log-probs the policy learns from."""
 
 from grpo_lightning.teachers.model import Teacher
 from grpo_lightning.teachers.server import VLLMTeacher

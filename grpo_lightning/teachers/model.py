@@ -1,4 +1,4 @@
-"""A teacher that runs beside the policy."""
+"""A teacher that runs in the training process."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,19 +18,29 @@ from grpo_lightning.policy.policy import Policy
 from grpo_lightning.policy.types import Group
 from grpo_lightning.teachers.checks import check_context, check_same_tokens
 
-# Stands in for the tokenizer of a built model, which `ModelSource` insists on.
+# A placeholder for a built teacher that has no tokenizer, because `ModelSource` requires one.
 NO_TOKENIZER = object()
 
 
 class Teacher:
-    """A frozen language model that is placed and sharded as the policy is, and that no checkpoint holds.
+    """A teacher for distillation that runs in the training process. Pass it as `GRPOModule`'s `teacher`.
+
+    The teacher is frozen, is placed and sharded in the same way as the policy, and is never saved in a checkpoint. It
+    must have the same tokenizer as the policy.
+
+    ```python
+    teacher = Teacher("HuggingFaceTB/SmolLM2-360M-Instruct", model_init_kwargs={"dtype": "bfloat16"})
+    module = GRPOModule(model, rewards=[], teacher=teacher, objective=Objective(distillation_coef=1.0))
+    ```
 
     Args:
-        model: A hub id, a folder or a built model. Any of them may be an adapter.
-        tokenizer: A tokenizer, hub id or folder, to compare with the policy's. By default the model's own.
-        model_init_kwargs: Passed to `from_pretrained`. `{"dtype": "bfloat16"}` halves its memory.
-        trust_remote_code: Run Python code that comes with the model or tokenizer.
-        fast_path: As in `GRPOModule`.
+        model: A Hub id, a folder or a loaded model. It may be an adapter.
+        tokenizer: The teacher's tokenizer, or its Hub id or folder. It is used only for the comparison with the
+            policy's tokenizer. The default is the model's own tokenizer.
+        model_init_kwargs: Arguments for `from_pretrained`. `{"dtype": "bfloat16"}` halves the teacher's memory.
+        trust_remote_code: Whether to run Python code that comes with the model or tokenizer.
+        fast_path: Whether to compute a prompt only once for all of its completions, if a check shows that the model
+            allows it.
     """
 
     def __init__(
@@ -50,17 +60,22 @@ class Teacher:
 
     @property
     def name(self) -> str:
+        """The teacher's Hub id or absolute folder. It is empty for a model that was never saved."""
         return self._source.location
 
     @property
     def config(self) -> Any:
+        """The teacher's transformers config."""
         return self._source.config
 
     def check(self, student: ModelSource, longest_sequence: int, temperature: float) -> None:
-        """Refuse, before any weights are loaded, a teacher that could not read the policy's tokens."""
+        """Raise an error if the teacher cannot read the policy's tokens. `GRPOModule` calls this before loading."""
         own, others = (set(one.built.parameters() if one.built else ()) for one in (self._source, student))
         if own & others:
-            raise ValueError("The teacher shares weights with the policy, and would freeze them. Give it a copy.")
+            raise ValueError(
+                "The teacher shares weights with the policy, so freezing the teacher would freeze the policy too. Pass"
+                " a separate copy of the model as `teacher`."
+            )
         check_context(context_length(self.config), longest_sequence)
         if self._has_tokenizer:
             tokens = {number: token for token, number in self._source.tokenizer.get_vocab().items()}
@@ -68,21 +83,25 @@ class Teacher:
             return
         if self._source.vocabulary_size < len(student.tokenizer):
             raise ValueError(
-                f"The teacher has {self._source.vocabulary_size} tokens, and the policy's tokenizer has"
+                f"The teacher has {self._source.vocabulary_size} tokens, but the policy's tokenizer has"
                 f" {len(student.tokenizer)}. Use a teacher with the same tokenizer."
             )
         rank_zero_warn(
-            "The teacher was built in memory, so its tokenizer cannot be compared with the policy's. To have that"
-            " checked, pass `teacher=Teacher(model, tokenizer)`."
+            "The teacher was built in memory, so its tokenizer cannot be compared with the policy's tokenizer. To"
+            " enable that check, pass `teacher=Teacher(model, tokenizer)`."
         )
 
     def load(self) -> nn.Module:
+        """Load and freeze the model on the first call, and return it. `GRPOModule` calls this."""
         if self._policy is None:
             self._policy = Policy(self._source.load().requires_grad_(False).eval(), fast_path=self._fast_path)
         return self._policy.model
 
     def logprobs(self, groups: Sequence[Group], temperature: float) -> Tensor:
-        """Of each token that the policy wrote. Every rank of a sharded teacher must ask equally often."""
+        """The teacher's log-prob of each token that the policy wrote.
+
+        If the teacher is sharded, every rank must call this the same number of times.
+        """
         assert self._policy is not None
         with without_gradients():
             logprobs = self._policy.logprobs(within(groups, self._source.vocabulary_size), temperature).logprobs
@@ -91,7 +110,10 @@ class Teacher:
 
 
 def within(groups: Sequence[Group], size: int) -> list[Group]:
-    """Models pad their vocabularies differently. An id of padding that the teacher lacks becomes its last one."""
+    """Replace each token id of `size` or more with `size - 1`.
+
+    Models pad their vocabularies to different sizes, so the policy can sample a padding id that the teacher lacks.
+    """
 
     def known(token_ids: list[int]) -> list[int]:
         return token_ids if max(token_ids) < size else [min(token, size - 1) for token in token_ids]

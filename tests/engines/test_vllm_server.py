@@ -159,7 +159,7 @@ class TestTeacher:
         for teacher, options, message in [
             (stock.url, {"tokenizer": swapped}, r"the id 21 is ' ' for the policy and '\+' for the teacher"),
             (stock.url, {"tokenizer": longer, "model": tiny.shallow(vocab_size=25)}, "the id 24 is 'x'"),
-            (VLLMTeacher(stock.url, model="other"), {}, "one of those that"),
+            (VLLMTeacher(stock.url, model="other"), {}, "one of the models that"),
             (ours.url, {}, "refused the API key"),
             (VLLMTeacher(f"http://127.0.0.1:{free_port()}", timeout=0), {}, "No vLLM server answered"),
         ]:

@@ -1,4 +1,4 @@
-"""Agents for tiny models, and an oracle that knows nothing of how calls are joined."""
+"""Agents for tiny models, and an oracle that computes each call separately, without joining calls into sequences."""
 
 import copy
 import zlib
@@ -19,7 +19,7 @@ def playing(agent, model=None, rewards=(), **options):
 
 
 async def wander(policy, prompt):
-    """What the model writes decides how many calls follow, and whether each goes on or starts anew."""
+    """The model's text decides how many calls follow, and whether each call extends a sequence or starts one."""
     replies = [await policy.generate(prompt, max_tokens=4)]
     for _ in range(replies[0].token_ids[0] % 4):
         last = replies[-1]
@@ -48,7 +48,7 @@ class Diary:
         return score_of(replies)
 
     def rollouts(self, sizes):
-        """Each one's episodes, for rollouts of so many prompts."""
+        """The episodes of each rollout, given the number of prompts in each rollout."""
         groups = iter(self.groups.values())
         return [[episode for _ in range(size) for episode in next(groups)] for size in sizes]
 

@@ -20,7 +20,7 @@ SWAPS = {
     "d": "<tool_call>{</tool_call>",
 }
 VOCABULARY = [SWAPS.get(token, token) for token in tiny.VOCABULARY]
-# It shows only the start of a message, which keeps errors short.
+# This template shows only the start of a message, which keeps a tool's error messages short.
 TEMPLATE = (
     "<bos>{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}"
     "{% for m in messages %}<{{ 'user' if m.role == 'tool' else m.role }}>{{ m.content[:10] }}"

@@ -1,4 +1,4 @@
-"""What an agent can do with its policy, and what becomes of one that goes wrong."""
+"""What an agent can do with its policy, and what happens when an agent fails."""
 
 import asyncio
 import itertools

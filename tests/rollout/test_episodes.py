@@ -1,4 +1,4 @@
-"""What a model hears from its tools, through real chat templates. The model's turns are scripted."""
+"""The tool results that a model gets, through real chat templates. The model's turns are scripted."""
 
 import asyncio
 import itertools

@@ -20,7 +20,7 @@ OFF_POLICY = Objective(beta=0.1, num_iterations=2, epsilon=0.05, loss_type="grpo
 
 
 class Opening:
-    """Opens each completion's prompt differently."""
+    """An environment that adds a different text to each completion's prompt."""
 
     made = 0
 
