@@ -7,11 +7,13 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from peft import PeftConfig, PeftModel, get_peft_model, load_peft_weights
+from lightning.pytorch.utilities import rank_zero_warn
+from peft import NoMatchingPeftModuleError, PeftConfig, PeftModel, get_peft_model, load_peft_weights
 from torch import nn
 
 from grpo_lightning._common.models import misplaced
 from grpo_lightning.distributed.zero import partitioning_paused
+from grpo_lightning.policy.targets import Targets
 
 EMBEDDINGS = re.compile(
     r"\.(embed_tokens|embed_in|wte|word_embeddings|lm_head)(\.token_adapter|\.base_layer)*\.weight$"
@@ -68,6 +70,22 @@ class SavedAdapter:
 
 
 def add_adapter(model: Any, config: PeftConfig, seed: int, revision: str | None) -> nn.Module:
+    """Add a new adapter. PEFT silently skips a target that matches no layer, if another target matches."""
+    targets = Targets(model, getattr(config, "target_modules", None))
+    try:
+        adapted = _seeded_adapter(model, config, seed, revision)
+    except NoMatchingPeftModuleError as error:
+        if not targets.matches_nothing:
+            raise
+        raise ValueError(targets.explain(targets.unmatched)) from error
+    # PEFT turns the old names of experts' layers into `target_parameters`, so those targets are in use.
+    remaining = getattr(adapted.active_peft_config, "target_modules", None) or ()
+    if skipped := [entry for entry in targets.unmatched if entry in remaining]:
+        rank_zero_warn(f"{targets.explain(skipped)} The run continues with the targets that match.")
+    return adapted
+
+
+def _seeded_adapter(model: Any, config: PeftConfig, seed: int, revision: str | None) -> Any:
     config = copy.deepcopy(config)
     config.task_type = config.task_type or "CAUSAL_LM"
     gpus = [model.device] if model.device.type == "cuda" else []

@@ -33,6 +33,7 @@ from grpo_lightning.policy.adapters import SavedAdapter, add_adapter
 from grpo_lightning.policy.chat_template import ChatTemplate
 from grpo_lightning.policy.processors import PROCESSOR_FILES, load_processor
 from grpo_lightning.policy.vision import Vision
+from grpo_lightning.policy.wrong_names import explaining_wrong_name
 
 # The options of `from_pretrained` that say where files come from, and so apply to the config and tokenizer too.
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
@@ -145,7 +146,8 @@ class ModelSource:
         if self.built is not None:
             return causal_lm(self.built).config
         name, options = self._loading_options()
-        config, unused = AutoConfig.from_pretrained(name, return_unused_kwargs=True, **_without_dtype(options))
+        with explaining_wrong_name(name, options, self._kind_of(name)):
+            config, unused = AutoConfig.from_pretrained(name, return_unused_kwargs=True, **_without_dtype(options))
         if unused.get("quantization_config"):
             config.quantization_config = unused["quantization_config"]
         return config
@@ -153,12 +155,14 @@ class ModelSource:
     @cached_property
     def tokenizer(self) -> Any:
         if isinstance(self._tokenizer, str | os.PathLike):
-            return AutoTokenizer.from_pretrained(self._tokenizer, **self._options_elsewhere, **self._trust)
+            with explaining_wrong_name(os.fspath(self._tokenizer), self._options_elsewhere, "tokenizer"):
+                return AutoTokenizer.from_pretrained(self._tokenizer, **self._options_elsewhere, **self._trust)
         if self._tokenizer is not None:
             return self._tokenizer
         has_its_own = self._has_file("tokenizer_config.json")
         name, options = (self.name, self._hub_options) if has_its_own else self._base(self._hub_options)
-        return AutoTokenizer.from_pretrained(name, **options, **self._trust)
+        with explaining_wrong_name(name, options, self._kind_of(name)):
+            return AutoTokenizer.from_pretrained(name, **options, **self._trust)
 
     @cached_property
     def processor(self) -> Any:
@@ -239,7 +243,8 @@ class ModelSource:
             options.setdefault("dtype", torch.get_default_dtype())
         # On a GPU, transformers would download compiled kernels from the Hub, which fails without a network.
         options.setdefault("use_kernels", "kernel_config" in options)
-        model, report = self.auto_class.from_pretrained(name, output_loading_info=True, **options)
+        with explaining_wrong_name(name, options, self._kind_of(name)):
+            model, report = self.auto_class.from_pretrained(name, output_loading_info=True, **options)
         self._check_all_loaded(name, report)
         return self.saved_adapter.put_on(model, is_trainable=self._is_policy) if self.saved_adapter else model
 
@@ -292,10 +297,13 @@ class ModelSource:
         located = {"revision": self.saved_adapter.config.revision, "subfolder": ""}
         return self.saved_adapter.config.base_model_name_or_path, {**options, **located}
 
+    def _kind_of(self, name: str) -> str:
+        """What an error calls `name`. The user did not give a base model's name: it comes from the adapter's config."""
+        return "model" if name == self.name else "adapter's base model"
+
     def _has_file(self, filename: str) -> bool:
-        if Path(self.name).is_file() or (self.name.startswith((".", "/")) and not Path(self.name).is_dir()):
-            raise FileNotFoundError(f"There is no folder {self.name!r}. `model` takes a model's folder or a hub id.")
-        return cached_file(self.name, filename, **NONE_IF_MISSING, **self._hub_options) is not None
+        with explaining_wrong_name(self.name, self._hub_options):
+            return cached_file(self.name, filename, **NONE_IF_MISSING, **self._hub_options) is not None
 
 
 def load_policy(source: ModelSource, peft_config: PeftConfig | None, adapter_seed: int) -> nn.Module:
