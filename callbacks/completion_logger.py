@@ -1,4 +1,4 @@
-"""Shows what a model writes."""
+"""A callback that logs a model's completions to a file, the terminal, W&B and TensorBoard."""
 
 import json
 import math
@@ -18,17 +18,24 @@ from grpo_lightning.callbacks._thumbnails import ThumbnailFolder, image_columns,
 
 
 class CompletionLogger(L.Callback):
-    """Logs the rows that a training, validation or test step returns under the key "completions".
+    """Logs what the model writes, together with the prompts and the rewards.
 
-    They go to a JSON Lines file, the terminal, and any W&B or TensorBoard logger. Each row is a dict of plain values
-    with a "prompt" and a "completion". Only the first rank's are logged. A list of PIL images is logged as thumbnails,
-    which are kept in a folder beside the file.
+    Completions go to a JSON Lines file, and to any W&B or TensorBoard logger of the Trainer. A few training completions
+    are also printed. The command line adds this callback for you. In Python, pass it to the Trainer:
+
+        trainer = L.Trainer(callbacks=[CompletionLogger("completions.jsonl", every_n_steps=5)])
+
+    The callback works with any LightningModule whose training, validation or test step returns a list of rows under
+    the key "completions". A row is a dict of plain values with a "prompt" and a "completion". A list of PIL images in
+    a row is saved as thumbnails, in a folder beside the file. Only the rows of rank 0 are logged.
 
     Args:
-        path: The file. By default completions.jsonl in the Trainer's `log_dir`.
-        every_n_steps: Log the first optimizer step, every so many after it, the last one, each validation and test.
-        max_rows: The most rows of one step, or of one "set" in a validation.
-        num_completions_to_print: Rows to show in the terminal or notebook, from the best to the worst.
+        path: The JSON Lines file. The default is completions.jsonl in the Trainer's `log_dir`.
+        every_n_steps: The number of optimizer steps between two logged steps. The first step, the last step and every
+            validation and test are always logged.
+        max_rows: The maximum number of rows logged for one training step, or for one held-out set in a validation.
+        num_completions_to_print: How many rows of a logged training step are printed in the terminal or notebook. They
+            are spread evenly from the best reward to the worst.
     """
 
     def __init__(
@@ -71,7 +78,7 @@ class CompletionLogger(L.Callback):
         if rows := _rows_in(outputs):
             earlier = self._train_rows if self._step == self._batch_step else []
             self._step, self._train_rows = self._batch_step, [*earlier, *rows][: self.max_rows]
-        # A step may have no rows, if it reuses another's. The next that has some is then logged.
+        # A step that reuses an earlier step's rollout has no rows. The next step with rows is logged in its place.
         if self._train_rows and self._due <= self._step < trainer.global_step:
             self._due = (self._step // self.every_n_steps + 1) * self.every_n_steps
             self._log_training(trainer)
@@ -82,7 +89,7 @@ class CompletionLogger(L.Callback):
 
     @override
     def on_validation_batch_end(self, trainer: L.Trainer, pl_module: Any, outputs: Any, *_: Any, **__: Any) -> None:
-        # These wait for the end of the validation, by when there may be too many to keep at their full size.
+        # The rows stay in memory until the validation ends, so their images are shrunk right away.
         for row in with_each_image(_rows_in(outputs) if trainer.is_global_zero else (), thumbnail):
             if len(own := self._val_rows.setdefault(row.get("set"), [])) < self.max_rows:
                 own.append(row)
@@ -91,7 +98,7 @@ class CompletionLogger(L.Callback):
     def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         rows, self._val_rows = [row for own in self._val_rows.values() for row in own], {}
         if trainer.sanity_checking and trainer.global_step > 0:
-            return  # The same Trainer is going on, and this is only a part of what it has logged.
+            return  # A second `fit` on the same Trainer starts with a sanity check, which is not a full validation.
         if not self._is_rewound or (trainer.global_step == self._first_step and self._first_step):
             self._rewind(trainer.global_step, keeps_validation=False)
         self._log(trainer, "test" if trainer.testing else "val", trainer.global_step, rows)
@@ -126,7 +133,7 @@ class CompletionLogger(L.Callback):
             folder.prune(kept=_paths_in([*rows, *self._first_training_rows()], pictured))
 
     def _wandb_cells(self, rows: Sequence[Row], pictured: Sequence[str]) -> list[list[Any]]:
-        import wandb  # It is optional.
+        import wandb  # wandb is an optional dependency.
 
         images = {path: wandb.Image(str(self._file.parent / path)) for path in _paths_in(rows, pictured)}
         table = without_formulas(rows)
@@ -136,14 +143,17 @@ class CompletionLogger(L.Callback):
         return table
 
     def _first_training_rows(self) -> list[Row]:
-        """The report shows them, however long the run gets."""
+        """The report always shows the first logged training step, so its thumbnails are never deleted."""
         with self._file.open("rb") as lines:
             logs = groupby(map(json.loads, lines), key=lambda row: (row["split"], row["step"]))
             return next((list(rows) for (split, _), rows in logs if split == "train"), [])
 
     @rank_zero_only
     def _rewind(self, start: int, keeps_validation: bool) -> None:
-        """Drop the rows that this run is about to write again, and any that a kill cut short."""
+        """Drop the rows from step `start` on, which this run is about to write again, and any incomplete row.
+
+        With `keeps_validation`, the validation rows of step `start` stay.
+        """
         self._is_rewound = True
         if not self._file.exists():
             return
@@ -157,7 +167,8 @@ class CompletionLogger(L.Callback):
                     )
                 except (ValueError, LookupError, TypeError):
                     raise ValueError(
-                        f"CompletionLogger did not write {self._file}, line {number}. Give it another `path`."
+                        f"CompletionLogger did not write {self._file}, line {number}, so it will not overwrite the"
+                        " file. Give CompletionLogger another `path`, or move the file away."
                     ) from None
                 kept.write(line if is_past else b"")
         draft.replace(self._file)

@@ -1,4 +1,4 @@
-"""metrics.csv, kept across resumes. Lightning's CSVLogger deletes the file when it is opened again."""
+"""Writes and reads a run's metrics.csv. Unlike Lightning's CSVLogger, it keeps the file when a run is resumed."""
 
 import csv
 import re
@@ -18,7 +18,7 @@ STEP_TITLE = re.compile(r'(?:^|[,;\t])[" ]*step[" ]*(?:$|[,;\t])', re.IGNORECASE
 
 
 class MetricsFile(Logger):
-    """Appends a row per call to `path`."""
+    """A logger that appends one row to the CSV file `path` for each call of `log_metrics`."""
 
     def __init__(self, path: Path) -> None:
         super().__init__()
@@ -41,7 +41,7 @@ class MetricsFile(Logger):
 
     @override
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
-        """The run's config.yaml has them."""
+        """Does nothing, because the run's config.yaml already holds the hyperparameters."""
 
     @override
     @rank_zero_only
@@ -56,16 +56,23 @@ class MetricsFile(Logger):
 
     @rank_zero_only
     def rewind(self, step: int) -> None:
-        """Drop the rows that a run resumed at `step` is about to write again, and any that a kill cut short."""
+        """Before a run resumes at `step`, drop the rows from that step on, and any row that is incomplete."""
         if self._path.exists():
             if step and not self.rows() and len(self._path.read_bytes().splitlines()) > 1:
                 kept = self._path.replace(self._path.with_suffix(".unread.csv"))
-                warnings.warn(f"{self._path} has no `step` column, and is kept as {kept}.", stacklevel=1)
+                warnings.warn(
+                    f"{self._path} has no `step` column, so the run cannot add to it. The file was renamed to {kept},"
+                    " and the run starts a new one.",
+                    stacklevel=1,
+                )
             self._rewrite([row for row in self.rows() if None not in row.values() and int(row["step"]) < step])
 
     @rank_zero_only
     def forget_validation(self, step: int) -> None:
-        """The baseline is at step 0 too, but in no epoch."""
+        """Drop the validation that was logged at `step`, because the resumed run is about to repeat it.
+
+        The validation before training is kept. It is also logged at step 0, but its `epoch` cell is empty.
+        """
         if self._path.exists():
             self._rewrite([row for row in self.rows() if not (int(row["step"]) == step and _is_validation(row))])
 
@@ -76,7 +83,10 @@ class MetricsFile(Logger):
             return next(csv.reader(file), [])
 
     def rows(self) -> list[dict[str, Any]]:
-        """Also after a spreadsheet has saved the file again, perhaps with semicolons and decimal commas."""
+        """The rows as text. A cell that is missing from the end of an incomplete row is None.
+
+        A spreadsheet may have saved the file again, with another encoding, semicolons or decimal commas.
+        """
         if not self._path.exists() or not self._path.stat().st_size:
             return []
         with open_text(self._path, None) as file:

@@ -7,6 +7,7 @@ import pytest
 import wandb
 
 from grpo_lightning.cli import main
+from grpo_lightning.cli.report_runs import read_runs
 from tests.cli.test_command import FOLDER, _project, run  # noqa: F401 (a fixture)
 
 
@@ -27,15 +28,28 @@ def test_a_runs_report_is_whole_and_holds_text_as_text():
     page = report(FOLDER)
     assert re.findall("<figcaption>(.*?)<", page) == [
         *("Reward", "Reward: length", "KL from the reference", "Entropy", "Tokens per completion"),
-        *("Shares that teach little", "Seconds per phase"),
+        *("Share of completions that were cut off", "Share of groups whose rewards all tie"),
+        *("Gradient norm", "Seconds per phase"),
     ]
-    assert re.findall("<h2>(.*?)<", page) == ["Early: step 0", "Late: step 2"]
+    assert re.findall("<summary><b>(.*?)<", page) == ["Step 0", "Step 2"]
     assert r"&lt;script&gt;1&lt;/script&gt;{{ 6 * 7 }}\x1b" in page
-    assert {source[:5] for source in re.findall(r'<[^>]*(?:src|href)="?([^" ]*)', page)} == {"data:"}
+    assert {source[:5] for source in re.findall(r'<[^>]*(?:src=|href=(?!"#))"?([^" ]*)', page)} == {"data:"}
+
+
+@pytest.mark.parametrize("interval", [2, 3])  # With 2, the last validation runs after `fit` has ended.
+def test_curves_and_completions_agree_on_the_steps_of_the_validations(interval, capsys):
+    run("--model.val_every_n_steps", interval)
+    rows = list(map(json.loads, (FOLDER / "completions.jsonl").read_text().splitlines()))
+    [results] = read_runs([FOLDER])
+    assert results.curves["val/reward"].steps == sorted({row["step"] for row in rows if row["split"] == "val"})
+    assert results.steps == 3
+    before, (_, after) = results.held_out_before, results.held_out_after
+    assert f"{before:.3f} before, {after:.3f} after" in capsys.readouterr().out
+    assert report(FOLDER).count('<span class="kind">held out</span>') == 3
 
 
 def test_a_folder_with_no_run():
-    with pytest.raises(SystemExit, match="no metrics in"):
+    with pytest.raises(FileNotFoundError, match="no folder absent"):
         report("absent")
 
 
@@ -75,7 +89,7 @@ def test_the_data_options_in_yaml():
         ("easy", "3+4"),
         ("hard", "007"),
     }
-    assert "Held-out reward" in report(FOLDER)
+    assert re.findall('class="kind">(held out, .*?)<', report(FOLDER)).count("held out, easy") == 2
 
 
 @pytest.mark.usefixtures("offline")
