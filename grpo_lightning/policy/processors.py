@@ -28,10 +28,7 @@ def load_processor(name: str, hub_options: Mapping[str, Any], trust: bool, optio
     processor.tokenizer.init_kwargs.pop("video_processor", None)
     known = processor.image_processor.valid_kwargs.__annotations__
     if unknown := sorted(options.keys() - known.keys()):
-        raise ValueError(
-            f"`processor_kwargs` has the unknown keys {unknown}, and {type(processor).__name__} takes only"
-            f" {sorted(known)}"
-        )
+        raise ValueError(f"`processor_kwargs` has {unknown}, but {type(processor).__name__} takes only {sorted(known)}")
     return processor
 
 
