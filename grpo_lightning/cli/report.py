@@ -37,7 +37,8 @@ def report(run: Path, *other_runs: Path, output: Path | None = None, prompt: str
     with ExitStack() as stack:
         logs = [stack.enter_context(CompletionFile(each.folder.completions)) for each in runs]
         followed, ends = follow_prompts(logs, prompt), [first_and_last_steps(log) for log in logs]
-    shown = [*followed.prompts, *(one for steps in ends for step in steps for one in (*step.best, *step.worst))]
+    images = {image for one in followed.prompts for image in one.images}
+    images |= {image for steps in ends for step in steps for one in step.best + step.worst for image in one.images}
     settings = differing_settings([each.config for each in runs])
     page = _render(
         runs=runs,
@@ -50,7 +51,7 @@ def report(run: Path, *other_runs: Path, output: Path | None = None, prompt: str
         followed=followed,
         wanted_text=prompt,
         ends=ends,
-        thumbnails=report_completions.read_thumbnails(logs, {image for one in shown for image in one.images}),
+        thumbnails=report_completions.read_thumbnails(logs, images),
         limits=report_completions.LIMITS,
     )
     output.parent.mkdir(parents=True, exist_ok=True)
