@@ -86,7 +86,7 @@ def test_a_resume_from_every_step(strategy):
 def test_a_run_is_exported_without_its_agent(model_folder):
     module = playing(wanderer, model_folder, agent_timeout=5)
     fit(module).save_checkpoint("last.ckpt")
-    export(Path("last.ckpt"), Path("exported"))
+    export(ckpt_path=Path("last.ckpt"), dirpath=Path("exported"))
     assert_identical(weights(AutoModelForCausalLM.from_pretrained("exported")), weights(module.model))
     with pytest.raises(ValueError, match="Give `agent` again"):
         GRPOModule.load_from_checkpoint("last.ckpt", rewards=[])
@@ -173,7 +173,8 @@ def test_a_model_whose_kept_turns_differ_computes_them_again(monkeypatch, caplog
     find = History.find
     monkeypatch.setattr(History, "find", lambda *arguments: 0 * find(*arguments))
     assert max(fit(playing(wanderer)).logger[GAP]) < 1e-4
-    assert caplog.text.count("computes all earlier turns again in each turn: its decoded log-probs differ") == 1
+    message = "computes all earlier turns again in each turn, which is slower: its decoded log-probs differ"
+    assert caplog.text.count(message) == 1
 
 
 @pytest.mark.parametrize("strategy", ["zero3", "fsdp2"])

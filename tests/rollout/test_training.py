@@ -69,7 +69,7 @@ def test_a_run_with_limits_on_its_tools_is_exported_without_them(model_folder):
     module = talker(model_folder, tokenizer=model_folder, tool_timeout=5, tool_concurrency=2)
     module.tokenizer.chat_template = TEMPLATE
     fit(module, chats()).save_checkpoint("last.ckpt")
-    export(Path("last.ckpt"), Path("exported"))
+    export(ckpt_path=Path("last.ckpt"), dirpath=Path("exported"))
     assert_identical(weights(AutoModelForCausalLM.from_pretrained("exported")), weights(module.model))
 
 
