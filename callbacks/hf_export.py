@@ -257,7 +257,9 @@ def _upload_on_first_rank(ranks: Ranks, upload: Callable[[], None]) -> None:
 
     def work() -> None:
         try:
-            outcome.set_result(upload() if ranks.rank == 0 else None)
+            if ranks.rank == 0:
+                upload()
+            outcome.set_result(None)
         except Exception as error:
             outcome.set_exception(error)
 

@@ -166,7 +166,8 @@ class Card:
         return "## Rewards\n\n" + _table(["Reward", "Weight"], rows)
 
     def _settings(self) -> str:
-        main, others = self._optimizer_settings(), {}
+        main = self._optimizer_settings()
+        others: dict[str, Any] = {}
         if self.run is not None:
             saved, settings = self.run.hyperparameters, self.run.settings
             main |= {name: settings[name] for name in RUN_OPTIONS if settings.get(name) not in (None, [], "")}

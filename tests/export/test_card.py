@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from grpo_lightning import Objective, Reward, Sampling
 from grpo_lightning.callbacks import HFExport
-from tests import tiny, vision
+from tests import tiny
 from tests.callbacks.test_hf_export import export_command, logits
 from tests.export.cards import MARKDOWN, ReadCard, fit_command, shown
 from tests.ranks import on_ranks, spread
@@ -165,19 +165,6 @@ def test_the_code_loads_and_prompts_the_trained_model(model_folder, rows, merge)
     assert torch.allclose(logits(names["model"]), logits(module.model), atol=2e-4)
     assert names["tokenizer"].decode(names["inputs"]["input_ids"][0]).endswith("<assistant>") == (rows != tiny.PROMPTS)
     assert names["output"].shape[1] > names["inputs"]["input_ids"].shape[1]
-
-
-@pytest.mark.parametrize("family", ["idefics3", "qwen3_5"])
-def test_the_code_runs_for_a_model_that_reads_images(family):
-    module = grpo(vision.saved(family, Path("base").resolve()), peft_config=tiny.lora())
-    fit(module, prompts(vision.rows()), max_steps=1, callbacks=[HFExport("out"), HFExport("merged", merge=True)])
-    for folder in ("out", "merged"):
-        names = (card := ReadCard(folder)).run_code(folder)
-        assert card.metadata["pipeline_tag"] == "image-text-to-text"
-        assert "17+25" in names["tokenizer"].decode(names["inputs"]["input_ids"][0]).replace(" ", "")
-        assert torch.allclose(
-            names["model"](**names["inputs"]).logits, module.model.eval()(**names["inputs"]).logits, atol=2e-4
-        )
 
 
 def test_the_code_loads_the_tower_for_an_adapter_that_was_trained_without_it():

@@ -12,6 +12,7 @@ from grpo_lightning.callbacks import HFExport
 from grpo_lightning.policy.processors import load_processor
 from tests import tiny, vision
 from tests.callbacks.test_hf_export import export_command
+from tests.export.cards import ReadCard
 from tests.runs import fit, grpo, prompts
 
 pytestmark = pytest.mark.filterwarnings("error:The export", "error:The base's")
@@ -86,3 +87,16 @@ def test_a_run_on_text_keeps_a_template_for_images_that_only_the_processor_has()
     rows = prompts(vision.rows(), chat_template_kwargs={"chat_template": OTHER_TEMPLATE})
     fit(grpo("base"), rows, max_steps=1, callbacks=[HFExport("out")])
     assert AutoProcessor.from_pretrained("out").chat_template == OTHER_TEMPLATE
+
+
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_5"])
+def test_the_code_in_its_model_card_runs(family):
+    module = grpo(vision.saved(family, Path("base").resolve()), peft_config=tiny.lora())
+    fit(module, prompts(vision.rows()), max_steps=1, callbacks=[HFExport("out"), HFExport("merged", merge=True)])
+    for folder in ("out", "merged"):
+        names = (card := ReadCard(folder)).run_code(folder)
+        assert card.metadata["pipeline_tag"] == "image-text-to-text"
+        assert "17+25" in names["tokenizer"].decode(names["inputs"]["input_ids"][0]).replace(" ", "")
+        assert torch.allclose(
+            names["model"](**names["inputs"]).logits, module.model.eval()(**names["inputs"]).logits, atol=2e-4
+        )
