@@ -9,20 +9,31 @@ from grpo_lightning._common.unknown_options import explains_unknown_options
 @explains_unknown_options
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """How completions are sampled. Names and defaults are TRL's, and a checkpoint's own settings never apply.
+    """The options for sampling completions.
+
+    Options that TRL also has take TRL's names and defaults. The sampling settings in the model's own
+    `generation_config` are never used.
+
+    ```python
+    sampling = Sampling(num_generations=16, max_completion_length=256, stop_strings=["</answer>"])
+    module = GRPOModule("Qwen/Qwen2.5-0.5B-Instruct", rewards=[my_reward], sampling=sampling)
+    ```
 
     Args:
-        num_generations: Completions per prompt.
-        max_completion_length: The most tokens in a completion, its stop token and any tools' answers included. With
-            an `agent`, the most that the model writes in an episode.
-        temperature: Logits are divided by this, for sampling and for the loss.
-        top_p: Sample from the fewest most likely tokens whose probabilities add up to this.
-        top_k: Sample from this many most likely tokens. 0 means all.
-        min_p: Sample from the tokens that are at least this share as likely as the most likely one.
-        stop_strings: End a completion, or a turn of one, with the token that completes any of these.
-        max_tool_calling_iterations: The most turns whose tool calls are answered. The length limit applies anyway.
-        suppress_tokens: The ids of tokens that are never sampled. In a run with images, their placeholders are added.
-        max_turns: The most times that the model replies in one episode of an agent, of tools or of an environment.
+        num_generations: The number of completions for each prompt.
+        max_completion_length: The most tokens in a completion, including its stop token and any tool results. With an
+            `agent`, it is the most tokens that the model writes in one episode.
+        temperature: The logits are divided by this number, both for sampling and in the loss.
+        top_p: Sample only from the most likely tokens whose probabilities add up to this number. 1 means all tokens.
+        top_k: Sample only from this many of the most likely tokens. 0 means all tokens.
+        min_p: Sample only from tokens whose probability is at least this fraction of the highest probability.
+        stop_strings: Strings that end a completion, or one turn of an episode. The token that completes the string is
+            kept.
+        max_tool_calling_iterations: The most turns whose tool calls are run. By default only the length limit applies.
+        suppress_tokens: The ids of tokens that are never sampled. In a run with images, the image placeholders are
+            added to this list.
+        max_turns: The most replies of the model in one episode with an agent, tools or an environment. By default there
+            is no limit.
     """
 
     num_generations: int = 8
