@@ -256,7 +256,7 @@ class TestYourOwn:
         run(*options, "--trainer.accelerator", "cpu", config="own.yaml")
         assert [value > 0 for _, value in column("loss_fn/dropped", "runs/own")] == [False, True]
 
-        export(Path("runs/own"), Path("exported"))
+        export(ckpt_path=Path("runs/own"), dirpath=Path("exported"))
         assert_identical(weights(grpo("exported").model), weights(grpo("runs/own/model").model))
         with pytest.raises(ValueError, match="Give `objective` again"):
             GRPOModule.load_from_checkpoint("runs/own/checkpoints/last.ckpt", rewards=[hashed])

@@ -1,4 +1,4 @@
-"""The options of the loss."""
+"""The options of the advantages and the loss."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,49 +14,71 @@ CISPO_RATIO_CAP = 5.0
 @explains_unknown_options
 @dataclass(frozen=True, kw_only=True)
 class Objective:
-    """What is optimised. Where TRL has an option, the name and default are its. docs/objective.md has the formulas.
+    """How rewards become advantages, and how advantages become the loss.
+
+    An option that TRL also has keeps TRL's name and default. Setting an option that would have no effect raises a
+    ValueError. The manual's page on the objective gives the formulas.
+
+    ```python
+    GRPOModule(model, rewards, objective=Objective(beta=0.04, epsilon_high=0.28, num_iterations=2))
+    ```
 
     Args:
-        loss_type: The policy term, and what it is divided by. "dapo", "grpo", "dr_grpo", "bnpo" and "luspo" clip the
-            ratio, and differ in the denominator. "cispo", "sapo" and "vespo" have terms of their own.
-        beta: Weight of the KL penalty towards the starting policy. At 0 no reference is kept.
-        epsilon: The probability ratio is clipped below at 1 - epsilon.
-        epsilon_high: It is clipped above at 1 + this, by default `epsilon`. CISPO caps it at this, by default 5.
-        scale_rewards: Divide advantages by the standard deviation of the "group", of the whole rollout ("batch"), or
-            by nothing ("none"). True means "group" and False means "none".
-        mask_truncated_completions: Leave completions that hit the length limit out of the loss.
-        num_iterations: How often each completion is trained on.
-        use_bias_correction_kl: Multiply the KL estimate by the probability ratio, which makes its gradient unbiased.
-        vllm_importance_sampling_correction: With vLLM, weigh the policy term by the ratio of trainer to sampler.
-        vllm_importance_sampling_mode: Whether that ratio is a token's or a whole completion's, and whether one outside
-            the bounds is moved to them ("truncate") or set to 0 ("mask").
-        vllm_importance_sampling_clip_max: Its upper bound.
-        vllm_importance_sampling_clip_min: Its lower bound.
-        steps_per_rollout: Generate the completions of so many optimizer steps at once.
-        dynamic_sampling_rounds: Replace groups whose rewards tie with fresh prompts, up to so many times a rollout.
-        baseline: What a reward is compared with: its group's "mean", or that of the others ("leave_one_out").
-        multi_objective_aggregation: "normalize_then_sum" makes each reward relative to its group before they are added.
-        advantage_fn: Your own estimator, from `AdvantageInputs` to a tensor of the rewards' shape.
-        loss_fn: Your own policy term, from `LossInputs` to each token's loss. `loss_type` gives the denominator.
-        importance_sampling_level: The ratio is each "token"'s own, or the geometric mean over its "sequence".
-        delta: Also cap the ratio at this where the advantage is negative.
+        loss_type: The policy term and its denominator. "dapo", "grpo", "dr_grpo", "bnpo" and "luspo" all clip the
+            probability ratio as PPO does, and differ only in the denominator. "cispo", "sapo" and "vespo" each have a
+            different policy term.
+        beta: The weight of the KL penalty towards the reference model. At 0, no reference model is kept.
+        epsilon: The probability ratio is clipped below at `1 - epsilon`.
+        epsilon_high: The probability ratio is clipped above at `1 + epsilon_high`. The default is `epsilon`. With
+            "cispo", the value is the cap on the ratio itself, and the default is 5.
+        scale_rewards: What the advantages are divided by: the standard deviation of the "group", the standard deviation
+            of the whole rollout ("batch"), or nothing ("none"). True means "group", and False means "none".
+        mask_truncated_completions: Whether to leave completions that reached the length limit out of the loss.
+        num_iterations: How many times each completion is trained on.
+        use_bias_correction_kl: Whether to multiply the KL estimate by the probability ratio, which makes the estimate's
+            gradient unbiased.
+        vllm_importance_sampling_correction: Whether to multiply the policy term by an importance ratio: the trainer's
+            probability divided by vLLM's. It applies only with a vLLM engine.
+        vllm_importance_sampling_mode: Whether the importance ratio is computed per "token" or per "sequence", and
+            whether a ratio outside the bounds is clipped ("truncate") or set to 0 ("mask").
+        vllm_importance_sampling_clip_max: The upper bound of the importance ratio, or None for no bound.
+        vllm_importance_sampling_clip_min: The lower bound of the importance ratio, or None for no bound.
+        steps_per_rollout: The number of optimizer steps whose completions are generated at once.
+        dynamic_sampling_rounds: The maximum number of rounds, per rollout, in which each group whose rewards are all
+            equal is replaced by a new prompt's group.
+        baseline: What is subtracted from a reward: the "mean" of its group, or the mean of the group's other
+            completions ("leave_one_out").
+        multi_objective_aggregation: How several rewards are combined. "sum_then_normalize" adds the scores first.
+            "normalize_then_sum" (GDPO) normalizes each reward within its group, and then adds the results.
+        advantage_fn: Your own advantage estimator. It takes `AdvantageInputs`, and returns a tensor with the same shape
+            as the rewards.
+        loss_fn: Your own policy term. It takes `LossInputs`, and returns one loss per token. `loss_type` still chooses
+            the denominator.
+        importance_sampling_level: Whether the probability ratio is computed per "token", or is the geometric mean over
+            the whole "sequence" (GSPO).
+        delta: A cap on the probability ratio of tokens with a negative advantage. By default there is no cap.
         sapo_temperature_pos: The steepness of SAPO's gate for positive advantages.
-        sapo_temperature_neg: The same for the others.
-        vespo_k_pos: The power in VESPO's weight, for advantages of at least 0.
-        vespo_lambda_pos: Its decay for those.
-        vespo_k_neg: The power for negative advantages.
-        vespo_lambda_neg: The decay for those.
-        off_policy_mask_threshold: Ignore a completion of negative advantage whose mean log-prob has fallen by more.
-        top_entropy_quantile: Train the policy term on only this share of a step's tokens, those of highest entropy.
-        entropy_coef: Weight of a bonus for the mean entropy of the trained tokens.
-        use_adaptive_entropy: Give the bonus only while entropy is at most `entropy_target`, and adapt its weight.
-        entropy_target: The weight rises after a step with no more entropy than this, and falls otherwise.
-        entropy_coef_delta: By how much.
-        entropy_coef_min: The lowest weight.
-        entropy_coef_max: The highest.
-        router_aux_loss_coef: Weight of the load-balancing loss of a mixture of experts. By default the model's own.
-        distillation_coef: With a `teacher`, each token's advantage gains this times the teacher's log-prob minus the
-            policy's.
+        sapo_temperature_neg: The steepness of SAPO's gate for negative advantages.
+        vespo_k_pos: The exponent in VESPO's weight for advantages of at least 0.
+        vespo_lambda_pos: The decay rate in VESPO's weight for advantages of at least 0.
+        vespo_k_neg: The exponent in VESPO's weight for negative advantages.
+        vespo_lambda_neg: The decay rate in VESPO's weight for negative advantages.
+        off_policy_mask_threshold: Masks the policy term of a completion with a negative advantage if its mean log-prob
+            has fallen by more than this threshold since it was sampled.
+        top_entropy_quantile: The fraction of a step's tokens that keep their policy term. The tokens with the highest
+            entropy are kept.
+        entropy_coef: The weight of a bonus for the mean entropy of the trained tokens.
+        use_adaptive_entropy: Whether to adapt the weight of the entropy bonus after each step. The bonus then applies
+            only while the entropy is at most `entropy_target`.
+        entropy_target: The adaptive weight rises after a step whose mean entropy is at most this value, and falls after
+            any other step.
+        entropy_coef_delta: The amount by which the adaptive weight rises or falls after each step.
+        entropy_coef_min: The lowest value of the adaptive weight.
+        entropy_coef_max: The highest value of the adaptive weight.
+        router_aux_loss_coef: The weight of the load-balancing loss for a mixture of experts. The default is the
+            coefficient in the model's config.
+        distillation_coef: The weight of the distillation term, which needs a `teacher`. The term is the teacher's
+            log-prob minus the policy's log-prob, and is added to each token's advantage.
     """
 
     loss_type: Literal["grpo", "dr_grpo", "dapo", "bnpo", "luspo", "cispo", "sapo", "vespo"] = "dapo"
@@ -113,15 +135,16 @@ class Objective:
 
     @property
     def ratio_cap(self) -> float:
-        """CISPO's."""
+        """The cap that CISPO puts on the probability ratio."""
         return CISPO_RATIO_CAP if self.epsilon_high is None else self.epsilon_high
 
     @property
     def has_entropy_bonus(self) -> bool:
+        """Whether the loss has an entropy bonus, fixed or adaptive."""
         return self.entropy_coef > 0 or self.use_adaptive_entropy
 
     @property
     def needs_every_completion(self) -> bool:
-        """Whether one with an advantage of 0 can still change the gradient."""
+        """Whether a completion with an advantage of 0 can still change the gradient, and so cannot be skipped."""
         has_more_terms = self.beta or self.distillation_coef or self.has_entropy_bonus or self.loss_fn
         return bool(has_more_terms or self.top_entropy_quantile < 1)

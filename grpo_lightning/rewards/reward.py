@@ -209,7 +209,7 @@ class Reward:
             except Exception as error:
                 if stop.number and self.on_failure == "skip":  # The stop signal may have caused the failure.
                     raise Interrupted(is_timeout=False) from error
-                self._fail(error, inputs | self.kwargs)
+                self._fail(error, {**inputs, **self.kwargs})
                 return [math.nan] * count, Notes({f"rewards/{self.name}/failed": [1.0]})
             self._failures_in_a_row = 0
             if self.on_failure == "skip":
