@@ -1,6 +1,5 @@
-"""The prompts of a run, and how many of them make a step."""
+"""The data module, which reads a run's prompts and decides how many prompts make a step."""
 
-import codecs
 import sys
 import warnings
 import zlib
@@ -18,7 +17,7 @@ from grpo_lightning._common.unknown_options import explains_unknown_options
 from grpo_lightning.data.curriculum import Curriculum, CurriculumFn
 from grpo_lightning.data.held_out import BY_STRETCHES, is_held_out
 from grpo_lightning.data.lengths import LongPrompts, PromptEncoder
-from grpo_lightning.data.mix import Mix
+from grpo_lightning.data.mix import Mix, require_a_weight_for_each_set
 from grpo_lightning.data.prompt_format import PromptFormat
 from grpo_lightning.data.prompts import Prompts
 from grpo_lightning.data.row_views import part_sizes
@@ -26,10 +25,11 @@ from grpo_lightning.data.rows import checksum
 from grpo_lightning.data.schedule import Schedule, Tickets
 from grpo_lightning.data.sources import PlainSource, folder_for, name_of, open_source
 from grpo_lightning.data.stream import ENDLESS, PromptStream
+from grpo_lightning.data.text_files import require_known_encoding
 from grpo_lightning.policy.chat_template import ChatTemplate
 
-# The command line reads these types. Their quoted names are looked up in this file, where the constructor is.
-# Without Path it would read a data file as a config, and with Path any earlier it would write a list as one string.
+# The command line parses values by these types, and resolves the quoted names in the constructor's file. Path must be
+# in the union, or a data file would be read as a config. It must come last, or a list would be saved as one string.
 Source: TypeAlias = Union[PlainSource, "datasets.Dataset", "datasets.IterableDataset", Path]
 Sources: TypeAlias = Union[PlainSource, "datasets.Dataset", "datasets.IterableDataset", dict[str, Source], Path, None]
 CACHED = ("_train_and_held_out", "_opened", "train_prompts", "_curriculum", "fingerprint")
@@ -38,7 +38,7 @@ PURPOSES = {"train": "train", "val": "validate", "test": "test or predict"}
 
 
 class HeldOutBatch(NamedTuple):
-    """`name` is that of the validation or test set, or "" if there is only one."""
+    """A batch of a validation or test set. `name` is the set's name, or "" if the set has no name."""
 
     name: str
     prompts: Prompts
@@ -47,29 +47,44 @@ class HeldOutBatch(NamedTuple):
 
 @explains_unknown_options
 class PromptDataModule(L.LightningDataModule):
-    """Prompts for `GRPOModule`.
+    """Reads rows from files, the Hub or memory, and gives them to `GRPOModule` as prompts.
+
+    A prompt is a string or a list of chat messages. A row's images go in the column `image` or `images`. Rewards get
+    all the other columns as keyword arguments.
+
+    ```python
+    data = PromptDataModule("problems.csv", prompt_column="question", chat=True, val_fraction=0.05)
+    trainer.fit(module, datamodule=data)
+    ```
 
     Args:
-        train: The training prompts: a JSONL, JSON, CSV, TSV, xlsx, Parquet or Feather file, a glob, a folder, a hub id,
-            a `HubDataset`, a list of any of those, a list of rows, a DataFrame, a data set from `datasets` or torch, or
-            a built-in task. Or several such sets by name, each of which gets its own metrics. A prompt is a string or
-            a list of chat messages. Its images are in `images` or `image`. A row's other columns go to the rewards.
-        val: Held-out prompts, in the same forms.
-        prompts_per_step: Prompts in one optimizer step, over all ranks and whatever the gradient accumulation.
-        shuffle: Visit the prompts in a new order each epoch, which follows from the module's seed.
-        test: Prompts for `Trainer.test` and `Trainer.predict`, in the same forms as `val`.
-        prompt_column: The column that holds the prompt. By default `prompt`, or else `messages`.
-        prompt_template: The prompt as text in which `{name}` stands for a column.
-        system_prompt: Make each prompt a chat that opens with this system message.
-        chat: Make each string a user's message, so that it goes through the model's chat template.
-        chat_template_kwargs: Passed to the chat template, such as `enable_thinking`.
-        val_fraction: Hold this share of `train` out for validation: the same rows under every seed.
-        max_prompt_length: The most tokens in a prompt. The model's positions set a limit too.
-        long_prompts: What becomes of a longer one: "refuse" the data, "drop" the row, or "truncate" its start.
-        encoding: That of any text file that is not Unicode, such as "cp1251".
-        weights: How much of the training each named set in `train` gets. By default, as much as it has prompts.
-        curriculum: A function of the step and the training prompts' columns, which returns a weight for each prompt.
-        fetch_image_urls: Fetch the images that rows give as http or https URLs. Otherwise such a row is refused.
+        train: The training data. It can be a file (CSV, TSV, JSON, JSON Lines, Excel, Parquet, Feather or Arrow), a
+            glob, a folder, a Hub id, a `HubDataset`, a pandas DataFrame, a data set from `datasets` or torch, or a
+            built-in task. It can also be a list of such sources, or a list of rows or prompts. A dict of named sources
+            trains on all of them, and logs separate metrics for each name.
+        val: The validation data, in the same forms as `train`. It cannot be a stream.
+        prompts_per_step: The number of prompts in one optimizer step, summed over all ranks and accumulated batches.
+        shuffle: Use the prompts in a new order in each epoch. The module's `seed` decides the order.
+        test: The data for `Trainer.test` and `Trainer.predict`, in the same forms as `val`.
+        prompt_column: The column that holds the prompt. The default is `prompt`, or `messages` if there is no `prompt`.
+        prompt_template: Text from which each prompt is built, in place of `prompt_column`. `{name}` stands for the
+            value of the column `name`.
+        system_prompt: A system message to put at the start of every prompt. It implies `chat=True`.
+        chat: Turn each plain string into a user message, so that it goes through the model's chat template.
+            Instruction-tuned models need this.
+        chat_template_kwargs: Arguments for the chat template, such as `{"enable_thinking": False}`.
+        val_fraction: The fraction of `train` to hold out for validation, in place of `val`. The held-out rows do not
+            depend on the seed.
+        max_prompt_length: The maximum number of tokens in a prompt. A prompt plus `max_completion_length` must also fit
+            into the model's context length.
+        long_prompts: What happens to a prompt that is too long. "refuse" stops with an error, "drop" leaves the row
+            out, and "truncate" removes tokens from the start of the prompt.
+        encoding: The encoding of text files that are not Unicode, such as "cp1251".
+        weights: The proportion of training prompts to draw from each named set in `train`, such as
+            `{"maths": 3, "code": 1}`. By default, each set's proportion follows its size.
+        curriculum: A function `(step, columns)` that returns a sampling weight for each training prompt. `columns` maps
+            each column's name to a NumPy array. A prompt with the weight 0 is not used in that step.
+        fetch_image_urls: Download the images that rows give as http or https URLs. By default, such a row is an error.
     """
 
     def __init__(
@@ -103,14 +118,15 @@ class PromptDataModule(L.LightningDataModule):
             require_number("val_fraction", val_fraction, above=0, maximum=1)
             if val is not None or train is None:
                 raise ValueError(
-                    "Give either `val`, or `val_fraction` and the `train` that it is a share of, not both."
+                    "`val_fraction` holds out a part of `train`, so it needs `train`. Give either `val` or"
+                    " `val_fraction`, not both."
                 )
         if encoding is not None:
-            codecs.lookup(encoding)
+            require_known_encoding(encoding)
         for name, weight in (weights or {}).items():
             require_number(f"weights[{name!r}]", weight, above=0)
         if curriculum is not None and not (callable(curriculum) and shuffle):
-            raise ValueError("`curriculum` must be a function, and needs `shuffle`, because it chooses at random.")
+            raise ValueError("`curriculum` must be a function, and needs `shuffle` on, because it samples at random.")
         self._weights, self._curriculum_fn = weights and {str(name): x for name, x in weights.items()}, curriculum
         self.prompts_per_step, self.shuffle = prompts_per_step, shuffle
         self.train, self.val, self.test = train, val, test
@@ -122,7 +138,7 @@ class PromptDataModule(L.LightningDataModule):
         self.has_chats, self.held_out_rule = False, BY_STRETCHES
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """A subclass may assign `train`, `val` and `test` later, as in `setup`. They are then read anew."""
+        """A subclass may assign `train`, `val` and `test` later, as in `setup`. That clears the cached rows."""
         if name in PURPOSES or (name == "held_out_rule" and value != vars(self).get(name)):
             for read in CACHED:
                 vars(self).pop(read, None)
@@ -138,18 +154,22 @@ class PromptDataModule(L.LightningDataModule):
         limit, why = self._max_prompt_length, f"`max_prompt_length` is {self._max_prompt_length}"
         if positions is not None and (limit is None or limit + max_completion_length > positions):
             limit = positions - max_completion_length
-            why = f"the model's {positions} positions leave {limit} beside `max_completion_length`"
+            why = f"the model's {positions} positions leave {limit} for the prompt after `max_completion_length`"
             if limit < 1:
-                raise ValueError(f"Lower `max_completion_length`: {why}.")
+                raise ValueError(
+                    f"`max_completion_length` is {max_completion_length}, so the model's {positions} positions leave no"
+                    " tokens for the prompt. Lower `max_completion_length`."
+                )
         template = ChatTemplate(tokenizer, self._chat_template_kwargs)
         return PromptEncoder(template, self._long_prompts, limit, why, vocabulary_size)
 
     def admit(
         self, split: str, encoder: PromptEncoder, seed: int, check: Callable[[Prompts], None] = lambda _: None
     ) -> int:
-        """Read and check `train_prompts`, or a split of `held_out`.
+        """Reads and checks one split, and stores its prompts in `train_prompts` or `held_out`.
 
-        Each set, or block of a stream, also goes to `check`. Returns a length that no prompt exceeds, or else 0.
+        `check` is called on each set, or on each block of a stream. Returns an upper bound on the prompts' length in
+        tokens, or 0 if no bound is known.
         """
         if split == "train" and self.is_streaming:
 
@@ -188,7 +208,7 @@ class PromptDataModule(L.LightningDataModule):
 
     @cached_property
     def train_prompts(self) -> Any:
-        """What `admit` left. Outside of `fit`, where DeepSpeed and checkpoints ask how many there are, all."""
+        """All training prompts, until `admit` sets the checked ones. DeepSpeed and checkpoints count them early."""
         return range(ENDLESS) if self.train is None or self.is_streaming else _as_one(self._train_and_held_out[0])
 
     @cached_property
@@ -200,14 +220,14 @@ class PromptDataModule(L.LightningDataModule):
         rows = prompts.first_block if self.is_streaming else prompts
         if len(rows) <= MOST_ROWS_FINGERPRINTED:
             return checksum(rows)
-        # Reading a million rows again would double the time to start. Their lengths are known already.
+        # Reading a million rows again would double the startup time. So hash the known lengths, and a sample of rows.
         sets = rows.sets.values() if isinstance(rows, Mix) else [rows]
         lengths = [{"lengths": zlib.crc32(one.sizes.tobytes()), "images": one.images_checksum} for one in sets]
         return checksum([*lengths, *(rows[at] for at in range(0, len(rows), len(rows) // MOST_ROWS_FINGERPRINTED + 1))])
 
     @property
     def schedule(self) -> Schedule:
-        """The schedule under the module that the Trainer is running."""
+        """The prompt schedule. It depends on the seed and the objective of the module that the Trainer is running."""
         module: Any = self._attached_trainer.lightning_module
         iterations, steps = module.objective.num_iterations, module.objective.steps_per_rollout
         prompts, shuffle = self.train_prompts, self.shuffle and not self.is_streaming
@@ -242,7 +262,7 @@ class PromptDataModule(L.LightningDataModule):
         return Tickets(len(self.held_out[split]), [len(batch.indices) for batch in self.held_out[split]])
 
     def __getstate__(self) -> dict[str, Any]:
-        """A spawned process reads the files for itself."""
+        """Leaves out the cached rows, so that a spawned process reads the files itself."""
         return {name: x for name, x in vars(self).items() if name not in CACHED} | {"held_out": {"val": [], "test": []}}
 
     @cached_property
@@ -255,18 +275,23 @@ class PromptDataModule(L.LightningDataModule):
 
     @cached_property
     def _train_and_held_out(self) -> tuple[Any, dict[str, Prompts]]:
-        """The sets to train on, or else a stream, and what `val_fraction` takes from each."""
-        # A DatasetDict is refused as one source. As a mix, it would be trained on with its test split.
+        """The training sets by name (or a stream), and the rows that `val_fraction` holds out from each set."""
+        # A DatasetDict counts as one source, which is refused later. Read as a mix, it would train on its test split.
         is_split = is_datasets_instance(self.train, "DatasetDict", "IterableDatasetDict")
         sources = {"": self.train} if is_split else _by_name(self.train)
         if self._form.fits(sources):
-            raise TypeError("A dict in `train` names several sets. Give columns as `datasets.Dataset.from_dict(...)`.")
-        if self._weights and self._weights.keys() != sources.keys():
-            raise ValueError(f"`weights` names {list(self._weights)}. Give `train` as a dict with just those names.")
+            raise TypeError(
+                "`train` looks like a dict of columns, but a dict in `train` names several sets. To pass columns, use"
+                " `datasets.Dataset.from_dict(...)`."
+            )
+        if self._weights:
+            require_a_weight_for_each_set(self._weights, sources)
         rows = {name: open_source(source, "train", self._form, self._encoding) for name, source in sources.items()}
         if is_datasets_instance(rows.get(""), "IterableDataset"):
             if self._val_fraction is not None:
-                raise ValueError("A stream has no length to take `val_fraction` of. Give `val` instead.")
+                raise ValueError(
+                    "`val_fraction` does not work with a stream, whose length is unknown. Give `val` instead."
+                )
             if self._curriculum_fn is not None:
                 raise ValueError("A stream can only be read in order, so it cannot have a `curriculum`.")
             return rows[""], {}
@@ -285,7 +310,7 @@ class PromptDataModule(L.LightningDataModule):
         )
 
     def _sets(self, split: str) -> dict[str, Prompts]:
-        """By name, which is "" if there is only one."""
+        """The split's sets by name. A source that was not given in a dict has the name ""."""
         if split == "train":
             return self._train_and_held_out[0]
         if split == "val" and self._val_fraction:
@@ -300,7 +325,7 @@ class PromptDataModule(L.LightningDataModule):
     def _checked(self, rows: Any, source: Source, split: str, name: str) -> Prompts:
         argument = f"{split}[{name!r}]" if name else split
         if is_datasets_instance(rows, "IterableDataset"):
-            raise TypeError(f"`{argument}` cannot be a stream. Give a part of it: `list(stream.take(200))`.")
+            raise TypeError(f"`{argument}` cannot be a stream. Pass some of its rows: `list(stream.take(200))`.")
         return Prompts(rows, name_of(source, argument), self._form)
 
     @property

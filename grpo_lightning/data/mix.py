@@ -1,12 +1,32 @@
 """Joins several named sets of training prompts into one sequence."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
+from grpo_lightning._common.arguments import did_you_mean
 from grpo_lightning.data.prompts import Prompts
+from grpo_lightning.data.rows import listed
+
+
+def require_a_weight_for_each_set(weights: Collection[str], sets: Collection[str]) -> None:
+    """Both arguments hold names. A `train` that is not a dict has the single name ""."""
+    if not any(sets):
+        raise ValueError(
+            f"`weights` names the sets {listed(weights)}, but `train` has no named sets. Give `train` as a dict with"
+            " just those names, or remove `weights`."
+        )
+    unweighted = [name for name in sets if name not in weights]
+    for name in weights:
+        if name not in sets:
+            raise ValueError(
+                f"`weights` names the set `{name}`, which is not in `train`.{did_you_mean(name, unweighted or sets)}"
+                f" The sets in `train` are {listed(sets)}. Use just those names in `weights`."
+            )
+    if unweighted:
+        raise ValueError(f"`weights` has no weight for {listed(unweighted)}. Give every set in `train` a weight.")
 
 
 class Mix:

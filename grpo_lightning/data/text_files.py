@@ -1,9 +1,11 @@
 """Opens a text file, gzipped or not, and detects its encoding."""
 
+import codecs
 import gzip
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from encodings.aliases import aliases
 from functools import partial
 from itertools import zip_longest
 from pathlib import Path
@@ -11,6 +13,7 @@ from typing import IO, Any
 
 from lightning.pytorch.utilities import rank_zero_warn
 
+from grpo_lightning._common.arguments import did_you_mean
 from grpo_lightning._common.lazy import chardet
 
 # In characters. This is about a million tokens, so a larger row means a broken file and not a long prompt.
@@ -38,6 +41,16 @@ def open_text(path: Path, encoding: str | None) -> Iterator[IO[str]]:
         raise ValueError(
             f"{path}, line {_first_bad_line(path, codec)}, is not {codec.upper()} text. Save the file as UTF-8, or give"
             " its real encoding as `encoding`."
+        ) from None
+
+
+def require_known_encoding(encoding: str) -> None:
+    try:
+        codecs.lookup(encoding)
+    except LookupError:
+        raise ValueError(
+            f"`encoding` is {encoding!r}, which Python does not know.{did_you_mean(encoding, aliases.values())} Give a"
+            ' name such as "cp1251" or "shift_jis", or leave `encoding` unset for a Unicode file.'
         ) from None
 
 

@@ -78,6 +78,17 @@ def test_an_empty_cell_is_not_taken_for_a_misspelt_column():
     assert "has no `q` for `prompt_template`: the cell is empty" in refusal([{"q": ""}], prompt_template="{q}")
 
 
+def test_a_misspelt_set_in_a_mix():
+    assert refusal({"maths": ["1"], "code": ["2"]}, weights={"math": 3, "code": 1}) == (
+        "`weights` names the set `math`, which is not in `train`. Did you mean `maths`? The sets in `train` are"
+        " `maths`, `code`. Use just those names in `weights`."
+    )
+
+
+def test_a_misspelt_encoding():
+    assert "'shift_jjs', which Python does not know. Did you mean `shift_jis`?" in refusal(["1"], encoding="shift_jjs")
+
+
 def test_a_misspelt_column_in_a_curriculum():
     message = refusal([{"prompt": "1", "level": 1}], curriculum=lambda step, columns: columns["levl"])
     assert "no column 'levl', which the curriculum asks for. Did you mean `level`?" in message

@@ -96,8 +96,8 @@ def test_a_resumed_run_is_the_same(options):
 @pytest.mark.parametrize(
     ("train", "options", "message"),
     [
-        (SETS, {"weights": {"sums": 1}}, "just those names"),
-        (["1"], {"weights": {"sums": 1}}, "just those names"),
+        (SETS, {"weights": {"sums": 1}}, "no weight for `words`. Give every set"),
+        (["1"], {"weights": {"sums": 1}}, "`train` has no named sets.* just those names"),
         (SETS, {"weights": {"sums": 1, "words": 0}}, "above 0"),
         ({"a": ["1"], "b": [[{"role": "user", "content": "2"}]]}, {}, "mix chat and plain"),
         ({"prompt": ["1"], "answer": ["2"]}, {}, "names several sets"),
