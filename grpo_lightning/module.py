@@ -45,7 +45,7 @@ from grpo_lightning.rollout.scoring import checked_rollout, checked_scores, scor
 from grpo_lightning.rollout.toolbox import DEFAULT_LIMITS, CallLimits, Toolbox
 from grpo_lightning.rollout.types import PromptBatch, Rollout
 from grpo_lightning.teachers import Teacher, VLLMTeacher
-from grpo_lightning.training import hyperparameters, preflight, wiring
+from grpo_lightning.training import hyperparameters, noise, preflight, wiring
 from grpo_lightning.training.checkpoint import RunState
 from grpo_lightning.training.evaluation import Evaluation, note_teacher_gap, predictions
 from grpo_lightning.training.health import Health, check_logprob_gap
@@ -60,6 +60,8 @@ from grpo_lightning.training.parts import Parts
 from grpo_lightning.training.rescue import Rescue
 from grpo_lightning.training.schedules import NamedSchedule
 from grpo_lightning.training.step import Step
+
+noise.hide_advertisements()
 
 
 @module_casts
@@ -349,11 +351,12 @@ class GRPOModule(L.LightningModule):
             self._models.continue_from(saved := schema.read(read_header(path)))
             self._run.data.held_out_rule = saved["held_out_rule"]
         longest = preflight.admit_data(self._run, stage, self._parts, self.val_every_n_steps)
+        has_own_step = type(self).training_step is not GRPOModule.training_step
         if stage == "fit":
-            preflight.check_schedule(self._optimizer_options.schedule, self._run)
+            preflight.check_optimization(self._run, self._optimizer_options.schedule, has_own_step)
         self._models.expect(longest, is_fitting=stage == "fit")
         self._reference = wiring.add_callbacks(self._run, stage, self._reference, self._evaluation, self._rescue)
-        self._rescue.passes.may_repeat = type(self).training_step is GRPOModule.training_step
+        self._rescue.passes.may_repeat = not has_own_step
         self._optimization.reset(Move.if_needed(self.trainer, path))
         # An interrupted run can have left half a step behind.
         self._step_metrics.reset()

@@ -1,6 +1,10 @@
 """Bad input is refused before the weights are loaded, with the cause and the fix."""
 
+import os
+from unittest import mock
+
 import pytest
+import torch
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from torch.utils.data import DataLoader
 
@@ -90,7 +94,7 @@ def test_validation_needs_prompts(model_folder):
         (
             grpo,
             {"engine": VLLMServerEngine(overlap=True), "objective": Objective(dynamic_sampling_rounds=1)},
-            "in one go",
+            "all the prompts of a rollout to the engine at once",
         ),
         (Objective, {"betta": 0.1}, "betta"),
         (PromptDataModule, {"train": ["1"], "prompts_per_step": 0}, "at least 1"),
@@ -107,3 +111,15 @@ def test_validation_needs_prompts(model_folder):
 def test_a_bad_argument(build, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         build(**options)
+
+
+def test_manual_optimization_that_nothing_performs_is_refused():
+    module = grpo()
+    module.automatic_optimization = False
+    with pytest.raises(ValueError, match="nothing would step the optimizer"):
+        fit(module, accumulate_grad_batches=1)
+
+
+def test_a_compiled_module_is_refused():
+    with mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="0"), pytest.raises(ValueError, match="module uncompiled"):
+        fit(torch.compile(grpo()))

@@ -107,7 +107,8 @@ _BY_COUNTERPART = {
     ),
     # Those without a counterpart.
     "disable_dropout remove_unused_columns pad_to_multiple_of per_device_eval_batch_size auto_find_batch_size"
-    " use_transformers_continuous_batching use_transformers_paged cache_implementation use_cache do_train do_eval"
+    " use_transformers_continuous_batching use_transformers_paged transformers_continuous_batching_config"
+    " cache_implementation use_cache do_train do_eval"
     " gradient_checkpointing_kwargs dataloader_num_workers dataloader_pin_memory dataloader_drop_last"
     " ddp_find_unused_parameters logging_first_step lora_task_type log_multimodal": Counterpart("", _NOT_NEEDED),
     "repetition_penalty vllm_structured_outputs_regex use_liger_kernel log_unique_prompts log_completions_hub_repo"

@@ -56,7 +56,8 @@ def advice(name: str, neighbours: Collection[str], in_python: bool) -> str:
     keys = {option: f"{section}.{option}" for section in reversed(SECTIONS) for option in options_of(section)}
     if name in keys and name not in neighbours:
         return f" It belongs in `{spell(keys[name])}`."
-    meant = nearest(name, [*neighbours, *keys])
+    # Among so many options, only a close match is likely to be the one that was meant.
+    meant = nearest(name, [*neighbours, *keys], similarity=0.8) or nearest(name, neighbours)
     if meant is None:
         return ""
     return f" Did you mean `{meant if meant in neighbours else spell(keys[meant])}`?"

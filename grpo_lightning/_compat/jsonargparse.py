@@ -20,3 +20,8 @@ def list_in_help(parser: Any, subcommand: str, summary: str) -> None:
 
 def set_help(parser: object, option: str, text: str) -> None:
     jsonargparse.get(parser, "_option_string_actions")[option].help = text
+
+
+def option_names(parser: object) -> list[str]:
+    """The parser's long options, without their dashes."""
+    return [name[2:] for name in jsonargparse.get(parser, "_option_string_actions") if name.startswith("--")]

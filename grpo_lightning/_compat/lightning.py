@@ -26,8 +26,13 @@ def is_a(value: object, class_name: str) -> bool:
     return any(kind.__name__ == class_name for kind in type(value).__mro__)
 
 
+def is_compiled(module: object) -> bool:
+    """Whether the Trainer was given `torch.compile(module)`, which it unwraps."""
+    return lightning.get(module, "_compiler_ctx") is not None
+
+
 def trainer_of(module: object) -> Any:
-    """None if the module is attached to none."""
+    """The Trainer that the module is attached to, or None."""
     return lightning.get(module, "_trainer")
 
 

@@ -1,5 +1,5 @@
 """The `grpo-lightning` command."""
 
-from grpo_lightning.cli.command import main
+from grpo_lightning.cli.entry import main
 
 __all__ = ["main"]

@@ -21,7 +21,7 @@ from grpo_lightning.objective.advantages import checked_advantages, tied
 from grpo_lightning.rollout.run import total_steps
 from grpo_lightning.rollout.types import Rollout
 
-# What shapes a step, or could be refused. The rest would start other ranks or write files.
+# The Trainer's options that shape a step or may be refused. The others would start more ranks or write files.
 TRAINER_OPTIONS = (
     "accelerator",
     "precision",
@@ -42,7 +42,7 @@ def trial_trainer(options: Mapping[str, Any]) -> L.Trainer:
 
 
 def check(module: GRPOModule, data: PromptDataModule, trainer: Any) -> None:
-    """Try a run out, from the options that `fit` takes: its data, a prompt, a scored group, and its size."""
+    """Try out a config without training: show a prompt, its scored completions and the memory that is needed."""
     engine = module.engine
     if not isinstance(engine, TorchEngine):
         print(f"This check samples with TorchEngine. It does not try {type(engine).__name__}.")
@@ -52,7 +52,7 @@ def check(module: GRPOModule, data: PromptDataModule, trainer: Any) -> None:
 
 
 class _Trial(L.Callback):
-    """Runs once every check of `fit` has passed, and ends it before any step."""
+    """Runs after all the checks of `fit` have passed, and ends `fit` before its first step."""
 
     def __init__(self, data: PromptDataModule, engine: Engine) -> None:
         self._data, self._engine = data, engine
@@ -99,7 +99,7 @@ def _memory_lines(memory: dict[str, int], engine: Engine, device: torch.device) 
     amounts = memory | {"In all, at the peak": sum(memory.values())}
     if device.type == "cuda":
         amounts["This GPU has"] = torch.cuda.get_device_properties(device).total_memory
-    lines = ["\nMemory on one device, unsharded, with such prompts and every completion at its limit:"]
+    lines = ["\nEstimated memory on one device, for prompts of this length and completions of the greatest length:"]
     lines += [f"  {name:<34}{amount / 1e9:7.2f} GB" for name, amount in amounts.items()]
     if isinstance(engine, VLLMEngine) and device.type != "cuda":
         lines.append(f"On a GPU, vLLM also takes {engine._memory_share:.0%} of the memory.")

@@ -1,35 +1,26 @@
 """LightningCLI for GRPOModule."""
 
-import atexit
 import inspect
-import io
-import math
-import os
 import pkgutil
-import shlex
 import sys
-import threading
-import warnings
 from collections.abc import Callable
-from contextlib import nullcontext, redirect_stderr
+from contextlib import nullcontext
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import lightning as L
-from jsonargparse import ArgumentError, auto_cli
+from jsonargparse import ArgumentError
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import Logger, WandbLogger
 from typing_extensions import override
 
 from grpo_lightning._common import secrets
-from grpo_lightning._common.interrupts import GRACE_SECONDS
 from grpo_lightning._compat.jsonargparse import cli_steps, list_in_help, set_help, subcommand_parser
 from grpo_lightning._compat.lightning import continue_run
-from grpo_lightning._compat.python import before_threads_are_joined, exit_at_once
 from grpo_lightning.callbacks import AlignedCheckpoint, CompletionLogger, HFExport
-from grpo_lightning.callbacks._graceful_exit import INTERRUPTED_STATUS
+from grpo_lightning.cli.beside_config import with_files_beside
 from grpo_lightning.cli.check import check, trial_trainer
 from grpo_lightning.cli.export import export
 from grpo_lightning.cli.folder_lock import locked
@@ -39,73 +30,14 @@ from grpo_lightning.cli.report import report
 from grpo_lightning.cli.run_folder import RunFolder
 from grpo_lightning.cli.run_record import RunRecord
 from grpo_lightning.cli.serve import serve
-from grpo_lightning.cli.shipped_configs import with_shipped_configs
-from grpo_lightning.cli.subclasses import names_a_class
+from grpo_lightning.cli.summary import summary, weights_in_use
 from grpo_lightning.cli.variables import with_variables, without_secrets
-from grpo_lightning.cli.yaml_checks import yaml_slips
 from grpo_lightning.data import PromptDataModule
 from grpo_lightning.module import GRPOModule
-from grpo_lightning.rewards.reward import RewardError
 
 CHECKPOINT_INTERVAL = timedelta(minutes=10)
-# Subcommands that need no Trainer. Their options and help are their functions' arguments and docstrings.
-TOOLS: dict[str, Callable[..., None]] = {"export": export, "report": report}
-
-
-def main() -> None:
-    try:
-        _run_command()
-    except BaseException as error:
-        secrets.scrub(error)
-        if isinstance(error, RewardError) or getattr(error, "code", 1) in (None, INTERRUPTED_STATUS):
-            _exit_despite_threads(error)
-        raise
-
-
-def _exit_despite_threads(error: BaseException) -> None:
-    """Before its exit handlers, Python waits for all threads. Those of a reward that was given up may never end."""
-    code = error.code if isinstance(error, SystemExit) else 1
-    is_exiting, have_ended = threading.Event(), threading.Event()
-
-    def watch() -> None:
-        if is_exiting.wait() and not have_ended.wait(GRACE_SECONDS):
-            exit_at_once(code if isinstance(code, int) else int(code is not None))
-
-    before_threads_are_joined(is_exiting.set)
-    atexit.register(have_ended.set)
-    threading.Thread(target=watch, name="exit", daemon=True).start()
-
-
-def _run_command() -> None:
-    sys.argv[1:] = with_shipped_configs(sys.argv[1:])
-    # As `python -m` does, so that YAML can name a reward in the user's own file.
-    if str(Path.cwd()) not in sys.path:
-        sys.path.insert(0, str(Path.cwd()))
-    # No user can act on these: Lightning's use of torch and jsonargparse, and the parser filling in LoraConfig.
-    warnings.filterwarnings("ignore", message="`loftq_config` specified but will be ignored")
-    warnings.filterwarnings("ignore", message=r"`isinstance\(treespec, LeafSpec\)` is deprecated")
-    os.environ.setdefault("JSONARGPARSE_DEPRECATION_WARNINGS", "off")
-    if (name := next(iter(sys.argv[1:]), None)) in TOOLS:
-        auto_cli(TOOLS[name], sys.argv[2:], as_positional=name == "report", prog=f"grpo-lightning {name}")
-        return
-    if slip := next(yaml_slips(sys.argv[1:]), None):
-        sys.exit(f"error: {slip}")
-    command = {"serve": ServeCommand, "check": CheckCommand}.get(name or "", GRPOCommand)
-    if command is not GRPOCommand:
-        sys.argv[1] = "fit"  # It reads the same options.
-    command(
-        GRPOModule,
-        PromptDataModule,
-        subclass_mode_model=names_a_class(sys.argv, "model"),
-        subclass_mode_data=names_a_class(sys.argv, "data"),
-        parser_kwargs={"description": "Train a language model with GRPO."},
-        # A sanity check on all held-out prompts is the baseline.
-        trainer_defaults={"log_every_n_steps": 1, "num_sanity_val_steps": -1},
-        seed_everything_default=0,
-        save_config_callback=None,
-        auto_configure_optimizers=False,
-        load_from_checkpoint_support=False,
-    )
+# The subcommands that are not LightningCLI's own. The first line of each function's docstring is its help.
+OTHER_COMMANDS: list[Callable[..., None]] = [export, report, serve, check]
 
 
 @cli_steps
@@ -114,27 +46,22 @@ class GRPOCommand(LightningCLI):
 
     @override
     def parse_arguments(self, parser: Any, args: Any) -> None:
-        for name, tool in (TOOLS | {"serve": serve, "check": check}).items():
-            list_in_help(parser, name, (tool.__doc__ or "").partition("\n")[0])
+        for command in OTHER_COMMANDS:
+            list_in_help(parser, command.__name__, (command.__doc__ or "").partition("\n")[0])
         for name in self.subcommands():
             export_too = "." if name == "fit" else ", or the folder of an exported model."
             text = f"A checkpoint, or `last` for the newest in the run's folder{export_too}"
             set_help(subcommand_parser(self, name), "--ckpt_path", text)
         text = "A new JSON Lines file to write. By default, predictions.jsonl in the run's folder is replaced."
         subcommand_parser(self, "predict").add_argument("--output", type=str | None, help=text)
-        complaints = io.StringIO()  # They quote the options, secrets and all.
-        try:
-            with redirect_stderr(complaints):
-                super().parse_arguments(parser, args)
-        finally:
-            sys.stderr.write(secrets.scrubbed_options(complaints.getvalue()))
+        super().parse_arguments(parser, args)
 
     def _read_hyperparameters(self, inherited: Callable[[], None]) -> None:
-        """Lightning would let a checkpoint's hyperparameters override the command line."""
+        """Does nothing. Lightning's own method would let a checkpoint's hyperparameters override the command line."""
 
     @override
     def before_instantiate_classes(self) -> None:
-        options = self.config[self.subcommand]
+        options = with_files_beside(self.config[self.subcommand], sys.argv[1:])
         model = _arguments_of(options.model)
         for reward in model.get("rewards", ()):
             if (path := getattr(reward, "class_path", None)) and inspect.isfunction(pkgutil.resolve_name(path)):
@@ -147,7 +74,8 @@ class GRPOCommand(LightningCLI):
         self._config_text = self._reproducible(options)
         if "seed" in model:  # Lightning users expect this flag to give another run.
             model.seed = model.seed or int(options.seed_everything)
-        if self.subcommand != "fit" and options.ckpt_path and any(Path(options.ckpt_path).glob("*.safetensors")):
+        self._is_export = bool(options.ckpt_path) and any(Path(options.ckpt_path).glob("*.safetensors"))
+        if self.subcommand != "fit" and self._is_export:
             if "model" not in model:
                 self.parser.error(f"{options.ckpt_path} is an export, but your class takes no `model` to load it as.")
             model.model, options.ckpt_path = str(options.ckpt_path), None
@@ -167,7 +95,7 @@ class GRPOCommand(LightningCLI):
         parser.exit_on_error = False
         try:
             return self._reproducible(parser.parse_string(config))
-        except ArgumentError:  # It names something that is gone, so it is another run's.
+        except ArgumentError:  # It names a class or a function that no longer exists, so it is another run's config.
             return config
 
     @override
@@ -195,6 +123,8 @@ class GRPOCommand(LightningCLI):
         for callback in callbacks:
             if isinstance(callback, CompletionLogger):
                 callback.path = callback.path or self._folder.completions
+            if isinstance(callback, HFExport):
+                callback.dirpath = callback.dirpath or self._folder.model
         for saver in savers:
             saver.dirpath = saver.dirpath or str(self._folder.checkpoints.resolve())
         if not savers and options.enable_checkpointing is not False:
@@ -219,42 +149,43 @@ class GRPOCommand(LightningCLI):
 
     def _fit(self, model: GRPOModule, datamodule: PromptDataModule, checkpoint: Path | None, **kwargs: Any) -> None:
         trainer: Any = self.trainer
+        if checkpoint is None:  # Otherwise RunRecord names the checkpoint, once it has been found to be whole.
+            self._say(f"Starting a new run in {self._folder.path}.")
         for logger in trainer.loggers if checkpoint is not None else ():
             if isinstance(logger, WandbLogger) and self._folder.wandb_id.exists():
                 continue_run(logger, self._folder.wandb_id.read_text(encoding="utf-8").strip())
         validates = datamodule.has_val and trainer.limit_val_batches != 0
 
         trainer.fit(model, datamodule=datamodule, ckpt_path=self._folder.to_load(checkpoint), **kwargs)
-        if validates and trainer.global_step not in self._record.held_out:
-            trainer.validate(model, datamodule=datamodule, verbose=False)
-        self._print_result()
+        # Under ddp_spawn and ddp_fork only the child processes know how far the run got, so their checkpoint is read.
+        saved = None if self._record.steps is not None else self._folder.newest_checkpoint()
+        if saved is not None:
+            self._record.read(saved)
+        if validates and self._record.steps not in (None, *self._record.held_out):
+            results = trainer.validate(model, datamodule=datamodule, ckpt_path=saved, verbose=False)
+            self._record.note_validation(self._record.steps, results[0])
+        self._say(summary(self._record, self._folder, trainer))
 
     def validate(self, ckpt_path: str | None, **kwargs: Any) -> None:
-        self.trainer.validate(ckpt_path=self._folder.find_checkpoint(ckpt_path), **kwargs)
+        self.trainer.validate(ckpt_path=self._announce_weights(ckpt_path), **kwargs)
 
     def test(self, ckpt_path: str | None, **kwargs: Any) -> None:
-        self.trainer.test(ckpt_path=self._folder.find_checkpoint(ckpt_path), **kwargs)
+        self.trainer.test(ckpt_path=self._announce_weights(ckpt_path), **kwargs)
 
     def predict(self, ckpt_path: str | None, **kwargs: Any) -> None:
         kwargs["return_predictions"] = False  # They go to the file as they come.
-        self.trainer.predict(ckpt_path=self._folder.find_checkpoint(ckpt_path), **kwargs)
+        self.trainer.predict(ckpt_path=self._announce_weights(ckpt_path), **kwargs)
 
-    def _print_result(self) -> None:
-        trainer: Any = self.trainer
-        held_out, steps = self._record.held_out, trainer.global_step
-        lines = ["", f"Trained for {steps} steps."]
-        if self._record.restored_at == steps:
-            lines = ["", f"Nothing was trained: this run had already finished its {steps} steps."]
-        if not math.isnan(held_out.get(steps, math.nan)):
-            before = f"{held_out[0]:.3f} before, " if 0 in held_out else ""
-            lines.append(f"Held-out reward: {before}{held_out[steps]:.3f} after")
-        lines += [f"Model: {callback.dirpath}" for callback in trainer.callbacks if isinstance(callback, HFExport)]
-        if trainer.loggers:
-            lines.append(f"Metrics: {self._folder.metrics}")
-            lines.append(f"Report: grpo-lightning report {shlex.quote(str(self._folder.path))}")
-        if trainer.checkpoint_callbacks:
-            lines.append(f"Checkpoint: {self._folder.newest_checkpoint()}")
-        trainer.print("\n".join(lines))
+    def _announce_weights(self, ckpt_path: str | None) -> Path | None:
+        """Say which weights the command uses, and return the checkpoint that holds them, if any does."""
+        checkpoint = self._folder.find_checkpoint(ckpt_path)
+        model = _arguments_of(self.config[self.subcommand].model).get("model")
+        self._say(weights_in_use(checkpoint, model, self._is_export, self._folder))
+        return checkpoint
+
+    def _say(self, text: str) -> None:
+        if self.trainer.is_global_zero:
+            print(secrets.scrubbed(text), flush=True)
 
 
 class ServeCommand(GRPOCommand):
@@ -267,7 +198,7 @@ class ServeCommand(GRPOCommand):
 
 
 class CheckCommand(GRPOCommand):
-    """Builds no Trainer of the run's own, so that it starts no other rank and writes nothing."""
+    """Builds a plain Trainer in place of the run's, so that it starts no other rank and writes nothing."""
 
     @override
     def instantiate_trainer(self, **kwargs: Any) -> L.Trainer:

@@ -1,4 +1,4 @@
-"""One run a folder."""
+"""Keeps two runs from using the same folder at once."""
 
 import os
 import socket
@@ -10,7 +10,7 @@ from pathlib import Path
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The system ends such a lock with its process, however that dies, and no child that a reward forks inherits it."""
+    """The system releases the lock when the process dies, and a child process of a reward does not inherit it."""
     path, made = folder / ".lock", [one for one in (folder, *folder.parents) if not one.exists()]
     while True:
         folder.mkdir(parents=True, exist_ok=True)
@@ -26,7 +26,9 @@ def locked(folder: Path) -> Iterator[None]:
                     " `--trainer.default_root_dir NEW_FOLDER`."
                 ) from None
             except (OSError, ImportError) as error:
-                warnings.warn(f"{folder} cannot be locked ({error}), so start no second run in it.", stacklevel=1)
+                warnings.warn(
+                    f"{folder} cannot be locked ({error}), so take care not to start a second run in it.", stacklevel=1
+                )
             if not (path.exists() and os.path.samestat(path.stat(), os.fstat(file.fileno()))):
                 continue  # A run that was just ending has deleted this file.
             file.truncate(0)

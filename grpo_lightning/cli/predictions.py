@@ -11,7 +11,7 @@ from grpo_lightning._common.tables import Row, json_line
 
 
 class PredictionFile(L.Callback):
-    """Rows go to a draft as they come, so an earlier file stays whole until the new one is."""
+    """Writes rows to a draft as they come, and replaces an earlier file only when the draft is complete."""
 
     def __init__(self, path: Path) -> None:
         if path.suffix.lower() != ".jsonl":
@@ -43,7 +43,7 @@ def _with_images_named(row: Row) -> Row:
 
 
 def _named(cell: Any) -> Any:
-    """An image is its path or URL, or else its size."""
+    """An image is written as its path or URL, or else as its size."""
     if isinstance(cell, Image):
         return cell.info.get("source", f"<image of {cell.width} x {cell.height} pixels>")
     return list(map(_named, cell)) if isinstance(cell, list) else cell

@@ -1,6 +1,5 @@
 """`grpo-lightning report`: one HTML page with the curves, settings and completions of one or more runs."""
 
-import argparse
 import base64
 import hashlib
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ import jinja2
 
 from grpo_lightning._common.tables import visible
 from grpo_lightning.cli import report_charts, report_completions
+from grpo_lightning.cli.parser import EPILOG, Parser
 from grpo_lightning.cli.report_completions import CompletionFile, first_and_last_steps, follow_prompts
 from grpo_lightning.cli.report_runs import read_runs
 from grpo_lightning.cli.report_settings import differing_settings
@@ -60,18 +60,16 @@ def report(run: Path, *other_runs: Path, output: Path | None = None, prompt: str
 
 
 def report_command(arguments: Sequence[str]) -> None:
-    """Call `report` with the command line's arguments. `auto_cli` cannot, because it has no variadic positionals."""
-    parser = argparse.ArgumentParser("grpo-lightning report", description=(report.__doc__ or "").partition("\n")[0])
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="A run's folder. The run may still be going.")
-    parser.add_argument(
-        "--output",
-        type=Path,
-        metavar="FILE",
-        help="The file to write. The default is RUN/report.html, or comparison.html for several runs.",
-    )
-    parser.add_argument("--prompt", metavar="TEXT", help="Follow only the prompts that contain this text.")
-    options = parser.parse_intermixed_args(arguments)
-    report(*options.runs, output=options.output, prompt=options.prompt)
+    """Call `report` with the command line's arguments. `auto_cli` cannot, because it ignores `*other_runs`."""
+    parser = Parser(prog="grpo-lightning report", description=(report.__doc__ or "").partition("\n")[0], epilog=EPILOG)
+    parser.add_argument("--config", action="config", help="A YAML file with these options.")
+    parser.add_argument("run", type=Path, help="A run's folder. The run may still be going.")
+    parser.add_argument("other_runs", nargs="*", type=Path, help="The folders of runs to compare with the first.")
+    text = "The file to write. The default is report.html in the run's folder, or comparison.html for several runs."
+    parser.add_argument("--output", type=Path | None, help=text)
+    parser.add_argument("--prompt", type=str, help="Follow only the prompts that contain this text.")
+    options = parser.parse_args(arguments)
+    report(options.run, *options.other_runs or (), output=options.output, prompt=options.prompt)
 
 
 def _render(**values: Any) -> str:

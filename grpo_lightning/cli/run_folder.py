@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from grpo_lightning._common.arguments import did_you_mean
 from grpo_lightning.checkpoint_io.files import newest
 from grpo_lightning.checkpoint_io.resuming import Newest
 
@@ -19,7 +20,7 @@ class RunFolder:
 
     Attributes:
         extra_checkpoint_folders: Where the user's own checkpoint callbacks write.
-        with_defaults: Turns a saved config into what today's parser makes of it.
+        with_defaults: Fills in a saved config with the defaults of options that were added since it was saved.
     """
 
     path: Path
@@ -61,8 +62,11 @@ class RunFolder:
         is_taken = usual.exists() and not usual.read_bytes().startswith(CONFIG_HEADER.encode())
         return self.path / "full_config.yaml" if is_taken else usual
 
+    def traceback(self, rank: int) -> Path:
+        return self.path / (f"traceback-rank{rank}.txt" if rank else "traceback.txt")
+
     def save_config(self, text: str) -> None:
-        if not self.config.exists() or self._changes(text):  # Its date says when this command began.
+        if not self.config.exists() or self._changes(text):  # The file's date marks when these settings began.
             self.path.mkdir(parents=True, exist_ok=True)
             self.config.write_bytes((CONFIG_HEADER + text).encode())
 
@@ -70,14 +74,14 @@ class RunFolder:
         return newest([self.checkpoints, *self.extra_checkpoint_folders])
 
     def to_load(self, checkpoint: Path | None) -> str | None:
-        """The path for the Trainer. If the newest checkpoint is damaged, it may take the one before."""
+        """The `ckpt_path` for the Trainer. The newest checkpoint is marked, so that the one before can replace it."""
         latest = Newest.among([self.checkpoints, *self.extra_checkpoint_folders])
         if checkpoint is None:
             return None
         return latest if latest and checkpoint == Path(latest) else str(checkpoint)
 
     def find_checkpoint(self, ckpt_path: str | Path | None) -> Path | None:
-        """The file that `--ckpt_path` means. Lightning would take a missing "last" as a wish to start from nothing."""
+        """The checkpoint that `--ckpt_path` means. Lightning itself would start afresh if "last" found none."""
         if not ckpt_path:
             return None
         found = self.newest_checkpoint() if ckpt_path == "last" else Path(ckpt_path)
@@ -87,11 +91,14 @@ class RunFolder:
                 " run's folder, or leave --ckpt_path out to start a new run."
             )
         if not found.exists():
-            raise FileNotFoundError(f"There is no checkpoint at {found}. --ckpt_path takes a file, or `last`.")
+            others = [*found.parent.glob("*.ckpt"), *self.checkpoints.glob("*.ckpt")]
+            raise FileNotFoundError(
+                f"There is no checkpoint at {found}.{did_you_mean(found, others)} --ckpt_path takes a file, or `last`."
+            )
         return found
 
     def starting_point(self, config: str, ckpt_path: str | None) -> Path | None:
-        """Where a `fit` starts. The same command continues its run, and no other may overwrite that run."""
+        """The checkpoint that `fit` starts from. The same settings continue the run, and others are refused."""
         given, newest = self.find_checkpoint(ckpt_path), self.newest_checkpoint()
         if ckpt_path == "last" or (newest is None and not any(self.model.glob("*.safetensors"))):
             return given
@@ -109,7 +116,7 @@ class RunFolder:
         )
 
     def _changes(self, config: str) -> list[str]:
-        """The options that differ from the saved ones. One that was added since then counts as saved at its default."""
+        """The options that differ from the saved config. An option that it lacks counts as having had its default."""
         text = self.with_defaults(self.config.read_text(encoding="utf-8")) if self.config.exists() else "{}"
         saved, current = (_flatten(yaml.safe_load(one)) for one in (text, config))
         return sorted(key for key in saved | current if saved.get(key) != current.get(key))

@@ -5,13 +5,15 @@ from itertools import pairwise
 from pathlib import Path
 
 
+def shipped_configs() -> dict[str, str]:
+    """The path of each, by its name."""
+    entries = files("grpo_lightning.configs").iterdir()
+    return {entry.name.removesuffix(".yaml"): str(entry) for entry in entries if entry.name.endswith(".yaml")}
+
+
 def with_shipped_configs(arguments: list[str]) -> list[str]:
-    """`arguments` with a path for each such name. A file of that name in the current folder wins."""
-    shipped = {
-        entry.name.removesuffix(".yaml"): str(entry)
-        for entry in files("grpo_lightning.configs").iterdir()
-        if entry.name.endswith(".yaml")
-    }
+    """`arguments` with each such name replaced by its path. A file of that name in the current folder wins."""
+    shipped = shipped_configs()
 
     def locate(name: str) -> str:
         return name if Path(name).is_file() else shipped.get(name, name)

@@ -6,13 +6,12 @@ from pathlib import Path
 
 import yaml
 
-SUBCOMMANDS = ("fit", "validate", "test", "predict")
+from grpo_lightning.cli.config_files import SUBCOMMANDS, words_of
 
 
 def names_a_class(arguments: list[str], section: str) -> bool:
     """Whether the command line, or a config that it names, gives a class for `section`."""
-    words = [word for argument in arguments for word in (argument.split("=", 1) if argument[:1] == "-" else [argument])]
-    for option, value in pairwise([*words, ""]):
+    for option, value in pairwise([*words_of(arguments), ""]):
         if option.startswith(tuple(f"--{section}.{key}" for key in ("class_path", "init_args", "help"))):
             return True
         with suppress(OSError, yaml.YAMLError):  # The parser will say what is wrong with it.

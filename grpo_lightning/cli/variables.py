@@ -22,7 +22,7 @@ def with_variables(value: Any, key: str = "") -> Any:
         filled = {name: with_variables(member, f"{key}.{name}".lstrip(".")) for name, member in members.items()}
         return Namespace(**filled) if isinstance(value, Namespace) else filled
     if type(value) is list:
-        has_rows = ROWS.fullmatch(key) is not None  # Those stay as they are, but a list of files does not.
+        has_rows = ROWS.fullmatch(key) is not None  # Rows of data stay as they are, but a list of files is filled in.
         return [one if has_rows and isinstance(one, dict | list) else with_variables(one, key) for one in value]
     if not isinstance(value, str):
         return value

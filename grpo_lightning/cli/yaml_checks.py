@@ -1,4 +1,4 @@
-"""Refuses two slips that YAML reads without a word: a repeated key, and LaTeX in double quotes."""
+"""Refuses two mistakes that YAML accepts silently: a repeated key, and LaTeX in double quotes."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -7,18 +7,16 @@ from pathlib import Path
 
 import yaml
 
+from grpo_lightning.cli.config_files import SECTIONS, words_of
 from grpo_lightning.cli.run_folder import CONFIG_HEADER
 from grpo_lightning.data.latex_escapes import SLIP
 
-# The value of each may be a file of its own.
-SECTIONS = ("model", "data", "trainer")
 SINGLE_QUOTES = "Put the text in single quotes, in which a backslash is only a backslash."
 
 
 def yaml_slips(arguments: list[str]) -> Iterator[str]:
-    """A message for each slip in the configs that the command line names or spells out."""
-    words = [word for argument in arguments for word in (argument.split("=", 1) if argument[:1] == "-" else [argument])]
-    for option, value in pairwise(words):
+    """A message for each such mistake in the configs that the command line names or spells out."""
+    for option, value in pairwise(words_of(arguments)):
         if option in ("-c", "--config", *(f"--{section}" for section in SECTIONS)):
             is_inline = value.lstrip().startswith("{") or "\n" in value
             yield from _in_text(value, option, None) if is_inline else _in_file(Path(value), has_sections=True)
@@ -38,7 +36,7 @@ def _in_text(text: str, name: str, folder: Path | None) -> Iterator[str]:
             line = error.problem_mark.line + 1
             yield f"{name}, line {line}, has a backslash that means nothing in double quotes. {SINGLE_QUOTES}"
         return
-    # A run writes the values that it had, and must be continued with the same.
+    # A config that a run wrote holds the values that it trained with, so its text is not checked for LaTeX.
     is_typed = not text.startswith(CONFIG_HEADER)
     for key, node in _nodes(root, "", set()):
         if isinstance(node, yaml.MappingNode):
@@ -55,7 +53,7 @@ def _in_text(text: str, name: str, folder: Path | None) -> Iterator[str]:
 
 
 def _nodes(node: yaml.Node | None, key: str, seen: set[int]) -> Iterator[tuple[str, yaml.Node]]:
-    """Each with the key that it is under. An alias is visited once, since it may hold itself."""
+    """Every node, with the key that it is under. An alias is visited only once, because it may hold itself."""
     if node is None or id(node) in seen:
         return
     seen.add(id(node))

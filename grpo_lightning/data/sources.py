@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from torch.utils import data as torch_data
 
 from grpo_lightning._common.lazy import datasets, is_data_frame, is_datasets_instance
+from grpo_lightning._common.near_paths import suggest_path
 from grpo_lightning.data.arrow_rows import read_arrow
 from grpo_lightning.data.csv_rows import read_csv
 from grpo_lightning.data.excel_rows import read_excel
@@ -34,7 +35,6 @@ from grpo_lightning.data.file_names import (
 from grpo_lightning.data.image_features import undecoded
 from grpo_lightning.data.json_rows import read_json
 from grpo_lightning.data.memory_rows import FrameRows, plain
-from grpo_lightning.data.near_paths import suggest_path
 from grpo_lightning.data.prompt_format import PromptFormat
 from grpo_lightning.data.row_views import InFolder, Joined, Mapped, with_column_names
 from grpo_lightning.data.spool import Spool

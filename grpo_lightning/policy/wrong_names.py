@@ -1,6 +1,5 @@
 """Explains why a model's or a tokenizer's name could not be loaded, and suggests the name that was probably meant."""
 
-import difflib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +9,7 @@ from huggingface_hub import constants
 from huggingface_hub.errors import GatedRepoError, HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
 
 from grpo_lightning._common.arguments import did_you_mean
+from grpo_lightning._common.near_paths import respelled
 
 # A folder must have at least one of these files.
 MODEL_FILES = ("config.json", "adapter_config.json")
@@ -87,15 +87,8 @@ def _hub_error(name: str, kind: str, error: BaseException, local_files_only: boo
 
 def _suggest_folder(name: str) -> str:
     """A sentence with the existing folder whose path is nearest to `name`, part by part. Empty if none is near."""
-    folder = Path()
-    for part in Path(name).parts:
-        if (folder / part).is_dir():
-            folder /= part
-        elif near := difflib.get_close_matches(part, [one.name for one in folder.glob("*") if one.is_dir()], n=1):
-            folder /= near[0]
-        else:
-            return ""
-    return f" Did you mean the folder `{folder}`?" if name else ""
+    folder = respelled(Path(name), Path.is_dir) if name else None
+    return f" Did you mean the folder `{folder}`?" if folder else ""
 
 
 def _downloaded_models() -> list[str]:

@@ -108,6 +108,7 @@ class Health:
                 self._warn_once(
                     f"The reward `{name}` never varies between the completions of a prompt, so nothing has been"
                     " learned from it so far. Check the function, and that the task is neither too hard nor too easy."
+                    ' With chat prompts, a completion is a list of messages: its text is `completion[-1]["content"]`.'
                 )
 
     def _mean(self, name: str) -> float:

@@ -8,7 +8,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from grpo_lightning import strategies
 from grpo_lightning._common.arguments import require_instance, require_integer, require_number
-from grpo_lightning._compat.lightning import forget_replacements
+from grpo_lightning._compat.lightning import forget_replacements, is_compiled
 from grpo_lightning.callbacks import AlignedCheckpoint
 from grpo_lightning.data import PromptDataModule
 from grpo_lightning.data.schedule import Tickets
@@ -17,6 +17,7 @@ from grpo_lightning.objective import Objective
 from grpo_lightning.rollout.chat_format import made_up_chat
 from grpo_lightning.rollout.run import Run, batches_per_epoch
 from grpo_lightning.teachers import Teacher, VLLMTeacher
+from grpo_lightning.training import noise
 from grpo_lightning.training.optimizer import OptimizerOptions
 from grpo_lightning.training.parts import Parts
 from grpo_lightning.training.progress_bar import with_step_progress_bar
@@ -86,12 +87,10 @@ def prepare_trainer(trainer: Any, val_every_n_steps: int | None, optimizer: Opti
             "Lightning's Tuner cannot tune GRPO. The loss stays near 0 at any learning rate, so compare short runs by"
             " their reward. To fit a step into memory, raise `accumulate_grad_batches`, which never changes the update."
         )
-    if (
-        is_fitting
-        and optimizer.schedule.needs_total_steps
-        and trainer.max_steps == -1
-        and trainer.max_epochs in (None, -1)
-    ):
+    if is_compiled(trainer.lightning_module):
+        raise ValueError("`torch.compile` cannot trace GRPO's step, which generates text. Pass the module uncompiled.")
+    has_length = trainer.max_steps != -1 or trainer.max_epochs not in (None, -1)
+    if is_fitting and optimizer.schedule.needs_total_steps and not has_length:
         raise ValueError("A warm-up or decay needs the run's length. Set `max_steps` or `max_epochs`.")
     is_loaded = "model" in dict(trainer.lightning_module.named_children())
     if not is_loaded and any(isinstance(one, callbacks.StochasticWeightAveraging) for one in trainer.callbacks):
@@ -105,7 +104,8 @@ def prepare_trainer(trainer: Any, val_every_n_steps: int | None, optimizer: Opti
         if trainer.val_check_interval not in (1.0, interval):
             raise ValueError("Give either `val_every_n_steps` or the Trainer's `val_check_interval`, not both.")
         trainer.val_check_interval, trainer.check_val_every_n_epoch = interval, None
-    trainer.callbacks = with_step_progress_bar(trainer.callbacks)
+    trainer.callbacks = noise.with_parameter_count(with_step_progress_bar(trainer.callbacks))
+    noise.hide_lightnings_own_deprecations()
     for callback in trainer.callbacks:
         if type(callback) is callbacks.ModelCheckpoint and vars(callback) == vars(callbacks.ModelCheckpoint()):
             callback.__class__ = AlignedCheckpoint  # It stays the same object, which the user may hold.
@@ -153,7 +153,12 @@ def admit_data(run: Run, stage: str, parts: Parts, val_every_n_steps: int | None
     return longest
 
 
-def check_schedule(schedule: NamedSchedule, run: Run) -> None:
+def check_optimization(run: Run, schedule: NamedSchedule, has_own_step: bool) -> None:
+    if not run.trainer.lightning_module.automatic_optimization and not has_own_step:
+        raise ValueError(
+            "With `automatic_optimization = False` nothing would step the optimizer, so the model would not change."
+            " Leave it on, or override `training_step` and step the optimizer there."
+        )
     if (schedule.monitor or "").startswith("val/") and not run.data.has_val:
         raise ValueError(
             f'The "{schedule.name}" schedule follows `{schedule.monitor}`, so it needs held-out prompts. Give'

@@ -8,7 +8,7 @@ from typing_extensions import override
 
 from grpo_lightning.rollout.run import total_steps
 
-# No loss: centred advantages cancel, so it stays near 0 however well the run goes.
+# The loss is not shown. A group's advantages cancel, so it stays near 0 however well the run goes.
 SHOWN_METRICS = ("reward", "val/reward", "completions/mean_length", "kl", "distillation/kl", "entropy")
 
 
@@ -23,6 +23,13 @@ class StepProgressBar(TQDMProgressBar):
         return "Validation before training"
 
     @override
+    def on_validation_batch_start(self, trainer: L.Trainer, *args: Any, **kwargs: Any) -> None:
+        super().on_validation_batch_start(trainer, *args, **kwargs)
+        # Lightning would add "DataLoader 0".
+        name = self.sanity_check_description if trainer.sanity_checking else self.validation_description
+        self.val_progress_bar.set_description_str(name, refresh=False)
+
+    @override
     def on_train_start(self, trainer: L.Trainer, *_: Any) -> None:
         bar = self.train_progress_bar = self.init_train_tqdm()
         bar.total = total_steps(trainer)
@@ -31,7 +38,7 @@ class StepProgressBar(TQDMProgressBar):
 
     @override
     def on_train_epoch_start(self, *_: Any) -> None:
-        """The bar runs on across epochs."""
+        """Does nothing, so that one bar covers all epochs."""
 
     @override
     def on_train_batch_end(self, trainer: L.Trainer, pl_module: L.LightningModule, *_: Any, **__: Any) -> None:
@@ -48,7 +55,7 @@ class StepProgressBar(TQDMProgressBar):
 
 
 def with_step_progress_bar(callbacks: list[L.Callback]) -> list[L.Callback]:
-    """Swap Lightning's default bar for ours. One that the user has subclassed or configured stays."""
+    """Swap Lightning's default bar for ours. A bar that the user has subclassed or configured stays."""
 
     def is_default(callback: L.Callback) -> bool:
         if type(callback) not in (RichProgressBar, TQDMProgressBar):

@@ -1,0 +1,59 @@
+"""Keeps other libraries' routine messages out of the command's output."""
+
+import logging
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from tqdm import tqdm
+from transformers.utils.logging import set_tqdm_hook
+
+from grpo_lightning.training.noise import LIGHTNING_LOGGERS, MessageFilter
+
+# The command's own lines say these things, where they matter.
+ROUTINE_MESSAGES = MessageFilter(
+    r"(\[rank: \d+\] )?Seed set to",
+    "[GT]PU available",
+    r"LOCAL_RANK: \d+ - CUDA_VISIBLE_DEVICES",
+    "Restor(ing|ed all) states from the checkpoint",
+    "Loaded model weights from the checkpoint",
+    "`Trainer.fit` stopped: `max_",
+    "Initializing distributed",
+    "-+\ndistributed_backend=",
+)
+UNACTIONABLE_WARNINGS = (
+    # The parser causes this one when it fills in LoraConfig.
+    "`loftq_config` specified but will be ignored",
+    # A run's folder holds checkpoints whenever the run is continued, and a continued run is exact.
+    "Checkpoint directory .* exists and is not empty",
+    "You're resuming from a checkpoint that ended before the epoch ended",
+)
+# Loading or saving weights shows a bar only if it takes longer than this.
+BAR_DELAY_SECONDS = 5
+
+
+@contextmanager
+def quiet_libraries() -> Iterator[None]:
+    os.environ.setdefault("JSONARGPARSE_DEPRECATION_WARNINGS", "off")
+    for message in UNACTIONABLE_WARNINGS:
+        warnings.filterwarnings("ignore", message=message)
+    with ExitStack() as undo:
+        for logger in map(logging.getLogger, LIGHTNING_LOGGERS):
+            logger.addFilter(ROUTINE_MESSAGES)
+            undo.callback(logger.removeFilter, ROUTINE_MESSAGES)
+        undo.callback(set_tqdm_hook, set_tqdm_hook(_delayed_bar))
+        undo.callback(setattr, warnings, "formatwarning", warnings.formatwarning)
+        warnings.formatwarning = _format_warning
+        yield
+
+
+def _delayed_bar(make_bar: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    return make_bar(*args, **options | {"delay": BAR_DELAY_SECONDS, "leave": False})
+
+
+def _format_warning(message: Any, *_: Any, **__: Any) -> str:
+    """Without the library's file and line, and on a line of its own if a progress bar is showing."""
+    with tqdm.external_write_mode():
+        return f"warning: {message}\n"

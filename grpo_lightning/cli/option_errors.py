@@ -1,0 +1,169 @@
+"""Turns the parser's complaint into a few lines that name the mistake and its fix."""
+
+import inspect
+import pkgutil
+import re
+from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
+
+import yaml
+
+from grpo_lightning._common.arguments import did_you_mean, nearest
+from grpo_lightning._common.unknown_options import advice
+from grpo_lightning.cli.config_files import config_files, entries, words_of
+from grpo_lightning.cli.import_errors import why_not_importable
+from grpo_lightning.cli.shipped_configs import shipped_configs
+
+MOST_LINES = 8
+COMMANDS = ("fit", "check", "validate", "test", "predict", "report", "export", "serve")
+OTHER_WORDS = {"train": "fit", "grpo": "fit", "eval": "validate", "evaluate": "validate", "generate": "predict"}
+KINDS = {
+    "int": "a whole number",
+    "float": "a number",
+    "bool": "true or false",
+    "str": "text",
+    "list": "a list, such as [first, second]",
+    "dict": "a mapping, such as {name: value}",
+    "NoneType": "null",
+}
+
+
+def explain(complaint: str, options: Collection[str], arguments: list[str]) -> str:
+    """The lines to print. A complaint of an unknown kind is passed on as it is.
+
+    Args:
+        complaint: The parser's message.
+        options: The dotted names of the options that the command takes.
+        arguments: The command line.
+    """
+    mistake = _Mistake(complaint, options, arguments)
+    explainers: list[Callable[[], Iterable[str]]] = [
+        mistake.wrong_command,
+        mistake.missing_config,
+        mistake.broken_yaml,
+        mistake.unknown_options,
+        mistake.missing_options,
+        mistake.wrong_import_path,
+        mistake.unknown_argument_of_a_class,
+        mistake.wrong_type,
+    ]
+    lines = next(filter(None, (list(explainer()) for explainer in explainers)), complaint.splitlines())
+    if len(lines) > MOST_LINES + 1:
+        lines[MOST_LINES:] = [f"... and {len(lines) - MOST_LINES} more lines."]
+    return "\n".join(lines)
+
+
+class _Mistake:
+    """Each public method explains one kind of complaint, and yields nothing for the other kinds."""
+
+    def __init__(self, complaint: str, options: Collection[str], arguments: list[str]) -> None:
+        self._complaint, self._options, self._words = complaint, options, words_of(arguments)
+        self._files = config_files(arguments)
+        self._entries = [entry for file in self._files for entry in entries(file)]
+        self._key = "".join(re.findall(r'^Parser key "([^"]+)"', complaint))
+
+    def wrong_command(self) -> Iterable[str]:
+        listed = f"The commands are {', '.join(COMMANDS)}."
+        if found := re.match(r"argument subcommand: invalid choice: '?([^' ]*)", self._complaint):
+            meant = OTHER_WORDS.get(found[1]) or nearest(found[1], COMMANDS)
+            yield f"There is no command `{found[1]}`.{f' Did you mean `{meant}`?' if meant else ''} {listed}"
+        elif self._complaint.startswith('expected "subcommand"'):
+            yield f"Give a command, as in `grpo-lightning fit --config quickstart`. {listed}"
+
+    def missing_config(self) -> Iterable[str]:
+        if self._key == "config" and (found := re.search("File does not exist: '(.*)'", self._complaint)):
+            typed = next((Path(word) for word in self._words if found[1].endswith(f"/{Path(word).name}")), None)
+            path = typed or Path(found[1])
+            files = [str(file) for pattern in ("*.yaml", "*.yml") for file in path.parent.glob(pattern)]
+            meant = did_you_mean(path, [*files, *shipped_configs()])
+            yield f"There is no config at {path}.{meant} Give --config a YAML file, or the name of a shipped config."
+
+    def broken_yaml(self) -> Iterable[str]:
+        for file in self._files if "Problems parsing config" in self._complaint else ():
+            try:
+                yaml.compose(file.path.read_bytes(), yaml.SafeLoader)
+            except yaml.MarkedYAMLError as error:
+                line = error.problem_mark.line + 1 if error.problem_mark else 1
+                yield f"{file.path}, line {line}, is not valid YAML: {error.problem}."
+                yield "Indent with spaces, line up the keys of one level, and put quotes around text that holds `: `."
+
+    def unknown_options(self) -> Iterable[str]:
+        """All those in the configs at once, because a config that was written for TRL has many."""
+        if found := re.match("unrecognized arguments: (.*)", self._complaint):
+            flags = [word[2:].partition("=")[0] for word in found[1].split() if word.startswith("--")]
+            yield from (f"There is no option `--{flag}`.{self._advice(flag)}" for flag in flags)
+            if not flags:
+                is_config = found[1].endswith((".yaml", ".yml")) or found[1] in shipped_configs()
+                fix = f"Write `--config {found[1]}`." if is_config else "Give each value after its option: see --help."
+                yield f"`{found[1]}` does not belong to any option. {fix}"
+        elif found := re.match("(?:Subcommand|Group) '[^']*' does not accept option '([^']*)'", self._complaint):
+            unknown = dict.fromkeys(entry.key for entry in self._entries if self._is_unknown(entry.key))
+            for key in unknown or [found[1]]:
+                yield f"{self._place(key)}There is no option `{key}`.{self._advice(key)}"
+
+    def missing_options(self) -> Iterable[str]:
+        if found := re.match("the following arguments are required: (.*)", self._complaint):
+            keys = [re.sub(r"^(fit|validate|test|predict)\.", "", key) for key in found[1].split(", ")]
+            names, flags = " and ".join(f"`{key}`" for key in keys), " ".join(f"--{key} ..." for key in keys)
+            if all("." in key for key in keys):
+                yield f"A value is missing for {names}. Set it in a file that you give to --config, or add `{flags}`."
+
+    def wrong_import_path(self) -> Iterable[str]:
+        before = ["given class_path '", "import path string: ", "callable class: .*Got value: "]
+        before += ["Given value: "] if re.search("Subtypes: .*Callable", self._complaint) else []
+        named = rf"(?:{'|'.join(before)})([A-Za-z_][\w.]*)(?:'|$)"
+        for path in dict.fromkeys(re.findall(named, self._complaint, re.MULTILINE)):
+            if self._key and (reason := why_not_importable(path)):
+                yield from f"{self._place(self._key, path)}`{self._key}` names `{path}`. {reason}".splitlines()
+                return
+
+    def unknown_argument_of_a_class(self) -> Iterable[str]:
+        """If a value may be of several classes, the parser has tried each. The first is the most likely."""
+        if found := re.search(r"class_path '([\w.]+)':\s+Option '([^']+)' is not accepted", self._complaint):
+            kind, name = pkgutil.resolve_name(found[1]), found[2].partition(".")[0]
+            signatures = [inspect.signature(base).parameters.values() for base in kind.__mro__[:-1]]
+            known = [one.name for parameters in signatures for one in parameters if one.kind < one.VAR_KEYWORD]
+            hint = advice(name, known, in_python=False) or f" Its options include {', '.join(known[:12])}."
+            yield f"{self._place(self._key, name)}{kind.__name__} in `{self._key}` has no option `{name}`.{hint}"
+
+    def wrong_type(self) -> Iterable[str]:
+        keys = re.findall(r'Parser key "([^"]+)"', self._complaint)
+        value = re.search("(?:Got|Given) value: (.*)", self._complaint)
+        if not keys or not value or ("class_path '" in self._complaint and len(keys) == 1):
+            return
+        innermost = self._complaint.partition(f'Parser key "{keys[1]}"')[2] if len(keys) > 1 else self._complaint
+        innermost = re.split("Given value type|Problem with given class_path", innermost)[0]
+        choices = re.findall("'([^']*)'", "".join(re.findall(r"Expected a typing.Literal\[(.*?)\]", innermost)))
+        kinds = [KINDS[kind] for kind in re.findall(r"Expected a <class '(\w+)'>", innermost) if kind in KINDS]
+        if wanted := list(dict.fromkeys([*choices, *kinds])):
+            value = re.search("(?:Got|Given) value: (.*)", self._complaint.partition(f'key "{keys[-1]}"')[2]) or value
+            listed = " or ".join(filter(None, [", ".join(wanted[:-1]), wanted[-1]]))
+            key = ".".join(keys[:2])
+            yield f"{self._place(key)}`{key}` must be {listed}, not {value[1]}.{did_you_mean(value[1], choices)}"
+
+    def _children(self, group: str) -> list[str]:
+        """The names directly under a group of options, such as `model.sampling`. Other options have none."""
+        prefix = f"{group}." if group else ""
+        names = (option.removeprefix(prefix).partition(".")[0] for option in self._options if option.startswith(prefix))
+        return [name for name in dict.fromkeys(names) if name != "help"]
+
+    def _is_unknown(self, key: str) -> bool:
+        group, _, name = key.rpartition(".")
+        return bool(key and (children := self._children(group))) and name.removesuffix("+") not in children
+
+    def _advice(self, key: str) -> str:
+        group, _, name = key.rpartition(".")
+        if group and not self._children(group):
+            return did_you_mean(key, self._options)
+        hint = advice(name, self._children(group), in_python=False)
+        return hint or " Add --help to the command to list the options."
+
+    def _place(self, key: str, text: str = "") -> str:
+        """The file and line at which a config sets `key`, or `text` inside it. It is empty if a flag sets it."""
+        if f"--{key}" in self._words:
+            return ""
+        inside = [entry for entry in self._entries if f"{entry.key}.".replace(".init_args", "").startswith(f"{key}.")]
+        exact = [entry for entry in inside if text in (entry.node.value, entry.key.rpartition(".")[2])]
+        for entry in exact[-1:] or [one for one in inside if one.file == inside[-1].file][:1]:
+            return f"{entry.file}, line {entry.line}: "
+        return ""

@@ -1,0 +1,84 @@
+"""A config in another folder finds its own files."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from grpo_lightning.cli import main
+
+REWARDS = """
+import json, pathlib
+
+def seen(prompts, completions, **columns):
+    pathlib.Path("seen.json").write_text(json.dumps({"prompts": prompts, "from": __file__} | {
+        name: columns[name] for name in ("answer", "notes_file", "label") if name in columns
+    }))
+    return [len(completion) for completion in completions]
+"""
+
+
+@pytest.fixture(autouse=True)
+def _project(model_folder, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    shutil.copytree(model_folder, "project/base")
+    Path("project/far_rewards.py").write_text(REWARDS)
+    Path("project/parts").mkdir()
+    for name, prompt in {"rows.csv": "12", "parts/a.csv": "3", "parts/b.csv": "4"}.items():
+        Path("project", name).write_text(f"prompt\n{prompt}a\n")
+    yield
+    sys.modules.pop("far_rewards", None)
+
+
+def train(data, *arguments, reward="far_rewards.seen"):
+    model = {"model": "base", "rewards": [reward], "sampling": {"num_generations": 2, "max_completion_length": 2}}
+    config = {"model": model, "data": data, "trainer": {"max_steps": 1, "accelerator": "cpu"}}
+    Path("project/run.yaml").write_text(yaml.safe_dump(config))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", ["grpo-lightning", "fit", "--config", "project/run.yaml", *arguments])
+        main()
+    return json.loads(Path("seen.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("source", "prompts"),
+    [
+        ("rows.csv", {"12a"}),
+        ("parts/*.csv", {"3a", "4a"}),
+        (["rows.csv", "parts/a.csv"], {"12a", "3a"}),
+        ({"first": "rows.csv", "second": ["parts/b.csv"]}, {"12a", "4a"}),
+        (["base", "12"], {"base", "12"}),  # Prompts, though one is also a folder's name.
+    ],
+)
+def test_the_model_the_rewards_and_the_data(source, prompts):
+    assert set(train({"train": source})["prompts"]) == prompts
+    assert yaml.safe_load(Path("runs/run/config.yaml").read_text())["model"]["model"] == "project/base"
+
+
+def test_a_section_in_a_file_of_its_own():
+    Path("project/parts/data.yaml").write_text("train: a.csv\n")
+    assert set(train("parts/data.yaml")["prompts"]) == {"3a"}
+
+
+def test_other_text_stays_text_even_if_a_file_has_that_name():
+    reward = {"fn": "far_rewards.seen", "kwargs": {"notes_file": "rows.csv", "label": "rows.csv"}}
+    seen = train({"train": [{"prompt": "base", "answer": "rows.csv"}]}, reward=reward)
+    assert (seen["prompts"][0], seen["answer"][0], seen["label"]) == ("base", "rows.csv", "rows.csv")
+    assert seen["notes_file"] == "project/rows.csv"
+
+
+def test_the_current_folder_wins_with_a_warning():
+    Path("rows.csv").write_text("prompt\n7a\n")
+    Path("far_rewards.py").write_text(REWARDS)
+    with pytest.warns(UserWarning, match="is both in the current folder and beside the config") as caught:
+        seen = train({"train": "rows.csv"})
+    assert (seen["prompts"][0], Path(seen["from"]).parent) == ("7a", Path.cwd())
+    assert {"rows.csv", "far_rewards.py"} <= {str(one.message).split()[0] for one in caught}
+
+
+def test_a_path_on_the_command_line_is_relative_to_the_current_folder_alone():
+    with pytest.raises(FileNotFoundError, match=r"rows\.csv"):
+        train({"train": "rows.csv"}, "--data.val", "rows.csv")
