@@ -42,10 +42,10 @@ class HFExport(L.Callback):
         model_attr: The attribute of the LightningModule that holds the model. It may be a dotted path.
         merge: Merge the adapter into the base model and save all weights. The merge happens in a copy, so training is
             not affected.
-        every_n_train_steps: Also export to `dirpath/step-N` every this many optimizer steps. These exports are not
-            pushed to the Hub.
+        every_n_train_steps: The number of optimizer steps between two extra exports, which go to `dirpath/step-N`. They
+            are not pushed to the Hub.
         dtype: The dtype of the saved weights, such as "bfloat16". The default is the dtype of training, or fp32 after
-            a merge. It does not apply to an adapter.
+            a merge. With an adapter, it needs `merge=True`.
         hub_model_id: Push the final export to this repository on the Hugging Face Hub, such as "my-name/my-model". The
             token comes from HF_TOKEN or `hf auth login`. Write access is checked when training starts.
         hub_private_repo: Whether a new repository is private. By default it is public, unless your organization's

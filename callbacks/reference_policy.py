@@ -27,7 +27,8 @@ from grpo_lightning.distributed.weights import gather, is_sharded, local, ranks_
 ZERO_FACTOR = re.compile(r"\.lora_(B|embedding_A)\.")
 RANDOM_FACTOR = re.compile(r"\.lora_(A|embedding_B)\.")
 SAVED_MODULE = re.compile(r"\.modules_to_save\.[^.]+\.")
-MIXUP_ALPHA, SYNC_STEPS = 0.6, 512
+MIXUP_ALPHA = 0.6
+SYNC_STEPS = 512
 
 
 class ReferencePolicy(L.Callback):

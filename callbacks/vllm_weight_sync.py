@@ -41,7 +41,7 @@ class VLLMWeightSync(L.Callback):
     Args:
         engine: A `VLLMEngine` or `VLLMServerEngine`.
         model_attr: The name of the LightningModule's attribute that holds the transformers or PEFT model.
-        bucket_megabytes: Whole weights are sent in buckets of this size, which limits the extra memory of a push.
+        bucket_megabytes: The model's weights are sent in buckets of this size, which limits the extra memory of a push.
 
     Attributes:
         pushes: The number of pushes so far.

@@ -29,7 +29,8 @@ class Sampling:
         min_p: Sample only from tokens whose probability is at least this fraction of the highest probability.
         stop_strings: Strings that end a completion, or one turn of an episode. The token that completes the string is
             kept.
-        max_tool_calling_iterations: The most turns whose tool calls are run. By default only the length limit applies.
+        max_tool_calling_iterations: The most rounds of tool calls in one episode. By default only the length limit
+            applies.
         suppress_tokens: The ids of tokens that are never sampled. In a run with images, the image placeholders are
             added to this list.
         max_turns: The most replies of the model in one episode with an agent, tools or an environment. By default there

@@ -47,9 +47,9 @@ class TorchEngine(Engine):
         ds3_gather_for_generation: Under ZeRO-3 or FSDP2, gather a whole copy of the model on each rank to generate. Set
             it to False if the model does not fit on one device. Each layer is then gathered again for every token,
             which is far slower.
-        decoding_gigabytes: The memory limit for generation's keys, values, logits and copies of weights. Completions
-            that do not fit wait for others to finish. The default is a quarter of the GPU's memory, or 4 on a CPU. In
-            multi-turn episodes, the cache of earlier turns may take the same amount again.
+        decoding_gigabytes: The memory limit in GB for the KV cache, the logits and temporary copies of weights.
+            Completions that do not fit wait for others to finish. The default is a quarter of the GPU's memory, or 4 GB
+            on a CPU. In multi-turn episodes, the cache of earlier turns may take the same amount again.
         cuda_graphs: On a GPU, replay each token's kernels as one CUDA graph. Hooks on the model's layers then run only
             when a graph is captured or checked.
     """

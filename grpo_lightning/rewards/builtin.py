@@ -243,7 +243,7 @@ def length_penalty(completion_ids: Sequence[Sequence[int]], free_tokens: int, ma
 
 
 def repetition_penalty(completion_ids: Sequence[Sequence[int]], ngram_size: int = 3) -> list[float]:
-    """Penalize repetition: score minus the fraction of a completion's token n-grams that repeat an earlier n-gram.
+    """Penalize repetition: the score is -1 times the fraction of token n-grams that repeat an earlier n-gram.
 
     Args:
         completion_ids: The token ids of each completion.

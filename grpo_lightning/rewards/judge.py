@@ -92,9 +92,9 @@ class Judge(Reward):
         rubric: Your grading instructions. A column name in braces, such as `{answer}`, is replaced by that column's
             value in the prompt's row.
         base_url: The address of the API, such as "https://api.openai.com/v1".
-        unscored: The score of a completion that gets no verdict. A number must not be better than the worst verdict.
-            With "group_mean", a completion gets the mean score of the rest of its group if the server was down, and the
-            worst verdict if the completion itself may have caused the failure.
+        unscored: The score of a completion that gets no verdict: a number or "group_mean". A number must not be better
+            than the worst verdict. With "group_mean", the completion gets the mean score of the rest of its group if
+            the server was down. It gets the worst verdict if its own text may have caused the failure.
         api_key: The key for the API. The default is the variable OPENAI_API_KEY. A local server may not need a key.
         score_range: The lowest and the highest verdict. Verdicts are used as scores without rescaling.
         name: The reward's name in the metrics.

@@ -25,7 +25,7 @@ class PromptBatch:
     Attributes:
         rows: Copies of the data's rows. Each row has a "prompt", which is a text or a chat, and the other columns.
         seeds: For each row, one sampling seed for each completion to generate.
-        split: The data set that the rows come from. Only "train" leads to a weight update.
+        split: Whether the rows are for training, validation or testing. Only "train" leads to a weight update.
         indices: The position of each row in its data set.
     """
 
@@ -51,9 +51,9 @@ class Sample:
             module has no tools or environment.
         environment_reward: The value that the environment's `get_reward` returned.
         environment_hangs: Whether a sync method of the environment timed out and may still be running.
-        recorded: Values for each written token that are computed once, and reused by every step on this sample. They
-            are the "old", "reference" and "teacher" log-probs, and the "mismatch" between the old log-probs and the
-            sampler's.
+        recorded: Tensors with one value for each token that the model wrote. They are computed once, and reused by
+            every step that trains on this sample. "old", "reference" and "teacher" are log-probs. "mismatch" is the
+            difference between the old log-probs and the engine's.
         sequence_starts: The positions in `token_ids` at which a new sequence starts. The model saw none of the tokens
             before such a position. An agent starts a new sequence with a call that does not extend an earlier call. The
             prompt of that call is listed in `observations`.
@@ -110,7 +110,7 @@ class Rollout:
         advantages: The result of `compute_advantages`.
         notes: Extra metrics and columns to log, such as those from a reward's `log_metric` and `log_extra`.
         indices: The position of each row in its data set.
-        is_new: Whether no step has trained on this rollout yet. If so, the weights are those that generated it.
+        is_new: True until the first optimizer step on this rollout has finished.
         replaced: The number of groups that dynamic sampling has replaced.
     """
 

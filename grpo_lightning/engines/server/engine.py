@@ -58,7 +58,7 @@ class VLLMServerEngine(Engine, WeightReceiver):
             not needed if `url` is a loopback address, such as 127.0.0.1.
         timeout: How many seconds to wait for the server to come up, at the start and after a failure.
         request_timeout: How many seconds one generation, or one request of a weight update, may take.
-        group_port: The port on the trainer's machine through which whole weights are sent. 0 picks a free port.
+        group_port: The port on the trainer's machine through which the model's weights are sent. 0 picks a free port.
         devices: For `serve`: the server's GPUs. The default is the last GPU that does not train. With several GPUs, the
             server uses tensor parallelism.
         gpu_memory_utilization: For `serve`: the fraction of each GPU's memory that the server takes.
