@@ -77,8 +77,8 @@ class GRPOModule(L.LightningModule):
             return super().compute_advantages(inputs).sign()
     ```
 
-    With several ranks, every rank calls the first three of these methods on all prompts of the step. `generate` and
-    `compute_rewards` also run in validation, `test` and `predict`.
+    With several ranks, every rank calls `generate`, `compute_rewards` and `compute_advantages` on all prompts of the
+    step. `generate` and `compute_rewards` also run in validation, `test` and `predict`.
 
     Args:
         model: The model to train: a hub id, a folder or a loaded model. It may be a trained LoRA adapter.
@@ -94,16 +94,18 @@ class GRPOModule(L.LightningModule):
         optimizer: A function that builds the optimizer from the trainable parameters. The default is AdamW.
         lr_scheduler: A function that builds a scheduler from the optimizer. It advances once per optimizer step.
         learning_rate: The learning rate of the default optimizer, 1e-6 if unset. LoRA needs 10 to 100 times that.
-        weight_decay: Weight decay, for all parameters but norms and biases. If unset, the default optimizer has none.
+        weight_decay: Weight decay for all parameters but norms and biases. It overrides that of your own `optimizer`.
+            The default optimizer has none unless this is set.
         lr_scheduler_type: The schedule after the warm-up, by its name in transformers, such as "linear" or "cosine".
         lr_scheduler_kwargs: That schedule's options, such as `{"min_lr_rate": 0.1}` for "cosine_with_min_lr".
         warmup_ratio: The share of all steps over which the learning rate rises from 0.
-        warmup_steps: The same warm-up as a number of optimizer steps. A value below 1 is a share of all steps.
+        warmup_steps: The length of the warm-up in optimizer steps. A value below 1 is a share of all steps.
         model_init_kwargs: Arguments for `from_pretrained`, such as `dtype` (fp32 by default) or `revision`.
         trust_remote_code: Allow Python code that comes with the model or the tokenizer to run.
         gradient_checkpointing: Recompute each layer in the backward pass, to save memory.
         fast_path: Compute each prompt once for all its completions, if a check shows that the model allows it.
-        max_logprob_gap: Stop if the sampler's and the trainer's log-probs differ by more, on average over a step.
+        max_logprob_gap: Stop the run if the sampler's and the trainer's log-probs differ by more than this, on average
+            over a step. None turns the check off.
         val_every_n_steps: Validate after this many optimizer steps, instead of after each epoch.
         seed: Decides the order of the prompts, every sampled token and a new adapter's initial weights.
         tools: Functions that the model may call, sync or async. Each needs type hints and a docstring.
@@ -111,12 +113,12 @@ class GRPOModule(L.LightningModule):
             several kinds of environment, give a dict of factories by name.
         tool_timeout: The seconds that one call to a tool or an environment may take, not counting time in the queue.
         tool_concurrency: The most calls to tools and environments that a rank runs at once.
-        train_vision_tower: Whether to train the part of the model that reads images. If unset, that part is frozen,
-            unless `model` is a loaded model, which is left as it is.
+        train_vision_tower: Whether to train the part of the model that reads images. By default it is frozen. If you
+            pass a loaded model, its own `requires_grad` flags are the default.
         processor_kwargs: Settings of the model's image processor, such as `max_pixels` or `do_image_splitting`.
         agent: Your own function, sync or async, that plays one episode by calling `policy.generate`. It gets the
             policy, and the data's columns by name. If it returns a number, that number is a reward.
-        agent_timeout: The seconds that the agent may take in one episode, not counting its waits for the policy.
+        agent_timeout: The seconds that the agent may take in one episode. Time in `policy.generate` does not count.
         agent_concurrency: The most episodes that a rank runs at once. By default there is no limit.
         teacher: A model to distil from, together with `Objective(distillation_coef=...)`. Give a hub id, a folder, a
             loaded model or the URL of a vLLM server. For more options, give a `Teacher` or a `VLLMTeacher`.
@@ -273,8 +275,8 @@ class GRPOModule(L.LightningModule):
 
             -min(ratio * advantage, clip(ratio) * advantage) + beta * KL(policy, reference)
 
-        A subclass may add terms, but must not average: the module then weights each token by `loss_type`, over the
-        whole step. Completions whose advantage is 0 are normally skipped, but not if this method is overridden.
+        A subclass may add terms, but must not average. The module averages over the whole step, in the way that
+        `loss_type` sets. Completions whose advantage is 0 are normally skipped, but not if this method is overridden.
         """
         return token_losses(inputs, self.objective)
 
@@ -450,7 +452,8 @@ class GRPOModule(L.LightningModule):
 
         `kwargs` override the saved arguments. A checkpoint holds no code, so always give `rewards` again. If the run
         used them, also give `optimizer`, `lr_scheduler`, `engine`, `tools`, `environment_factory`, `agent`,
-        `trust_remote_code`, a `teacher` that was an object, and an `objective` that held a function.
+        `trust_remote_code`, a hub token, an `objective` that held a function, and a `model`, `tokenizer` or `teacher`
+        that was built in memory.
         """
         kwargs.pop("weights_only", None)  # Lightning's flag. An unsharded checkpoint is always read that way.
         verify(checkpoint_path)

@@ -29,7 +29,10 @@ from grpo_lightning.rewards.reward import RewardError
 
 
 def main() -> None:
-    """Run the command that `sys.argv` holds. An error is raised as usual, and printed briefly if nothing catches it."""
+    """Run the `grpo-lightning` command with the arguments in `sys.argv`.
+
+    Errors are raised as exceptions. If the caller does not catch one, Python prints its message without a traceback.
+    """
     if errors.FLAG in sys.argv:
         sys.argv.remove(errors.FLAG)
         os.environ[errors.VARIABLE] = "1"  # The other ranks inherit it.

@@ -16,7 +16,7 @@ CISPO_RATIO_CAP = 5.0
 class Objective:
     """How rewards become advantages, and how advantages become the loss.
 
-    An option that TRL also has keeps TRL's name and default. Setting an option that would have no effect raises a
+    Most options have the same name and default as in TRL. Setting an option that would have no effect raises a
     ValueError. The manual's page on the objective gives the formulas.
 
     ```python
