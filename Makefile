@@ -6,6 +6,7 @@ DOCS := .venv-docs
 # These tests run without TRL and vLLM. The few cases that need either library are skipped.
 CORE_TESTS := tests/gpu tests/cli tests/data tests/objective tests/policy tests/rewards tests/weight_sync \
 	tests/test_exact.py tests/test_resume.py tests/test_module.py tests/test_qlora.py tests/test_lazy.py \
+	tests/test_optimization.py tests/export/test_hub.py tests/export/test_card.py \
 	tests/test_subclasses.py tests/test_lightning_habits.py tests/releases \
 	tests/engines/test_sampler.py tests/engines/test_torch_engine.py \
 	tests/rollout/test_episodes.py::test_a_control_token_is_an_error_where_transformers_cannot_make_it_text \

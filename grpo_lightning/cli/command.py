@@ -161,9 +161,9 @@ class GRPOCommand(LightningCLI):
         saved = None if self._record.steps is not None else self._folder.newest_checkpoint()
         if saved is not None:
             self._record.read(saved)
-        if validates and self._record.steps not in (None, *self._record.held_out):
+        if validates and (steps := self._record.steps) is not None and steps not in self._record.held_out:
             results = trainer.validate(model, datamodule=datamodule, ckpt_path=saved, verbose=False)
-            self._record.note_validation(self._record.steps, results[0])
+            self._record.note_validation(steps, results[0])
         self._say(summary(self._record, self._folder, trainer))
 
     def validate(self, ckpt_path: str | None, **kwargs: Any) -> None:

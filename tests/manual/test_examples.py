@@ -68,7 +68,8 @@ def run_command(line):
                 assert words[0] == "grpo-lightning", f"The tests cannot run `{line}`."
                 main()
         except SystemExit as end:
-            assert not end.code, f"`{line}` failed."
+            if end.code:
+                pytest.fail(f"`{line}` failed: {end.code}")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
