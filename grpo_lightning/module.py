@@ -143,7 +143,7 @@ class GRPOModule(L.LightningModule):
         learning_rate: float | None = None,
         weight_decay: float | None = None,
         lr_scheduler_type: str = "constant",
-        lr_scheduler_kwargs: dict | None = None,
+        lr_scheduler_kwargs: dict[str, int | float | bool | list[float] | str | None] | None = None,
         warmup_ratio: float = 0.0,
         warmup_steps: int | float = 0,
         model_init_kwargs: dict | None = None,

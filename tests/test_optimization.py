@@ -154,6 +154,8 @@ def test_warmup_steps_are_a_count_or_a_share(steps):
         ({"lr_scheduler_type": "reduce_lr_on_plateau", "warmup_steps": 3}, "has no warm-up"),
         ({"lr_scheduler_type": "reduce_lr_on_plateau"}, "needs held-out prompts"),
         ({"warmup_steps": 3, "warmup_ratio": 0.1}, "not both"),
+        ({"lr_scheduler_type": "cosine_with_min_lr", "lr_scheduler_kwargs": {"min_lr": 0.1}}, "above the learning"),
+        ({"lr_scheduler_type": "cosine_with_min_lr", "lr_scheduler_kwargs": {"min_lr_rate": 10}}, "at most 1"),
         ({"warmup_steps": 2.5}, "whole number"),
     ],
 )

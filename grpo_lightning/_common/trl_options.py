@@ -17,7 +17,7 @@ class Counterpart(NamedTuple):
 
 _PROMPTS = "It counts prompts over all devices: per-device batch size * devices * accumulation steps / num_generations."
 _OPTIMIZER = "It takes a function or a class that builds the optimizer."
-_PUSH = "Add the callback `HFExport` with a `hub_model_id`."
+_PUSH = "The callback `HFExport` pushes the model if it has a `hub_model_id`."
 _SAVE = "Add the callback `AlignedCheckpoint` with `{}`."
 _COLOCATED = "Use `VLLMEngine` with `{}`."
 _SERVER = "Use `VLLMServerEngine` with `{}`."
@@ -67,12 +67,13 @@ _BY_COUNTERPART = {
     "num_completions_to_print": Counterpart("trainer.callbacks", "The callback `CompletionLogger` takes it."),
     "output_dir": Counterpart("trainer.default_root_dir"),
     "save_steps save_strategy": Counterpart("trainer.callbacks", _SAVE.format("every_n_train_steps")),
-    "save_total_limit": Counterpart("trainer.callbacks", _SAVE.format("save_top_k")),
+    "save_total_limit": Counterpart("trainer.callbacks", _SAVE.format('save_top_k=N, monitor="step", mode="max"')),
     "load_best_model_at_end metric_for_best_model greater_is_better": Counterpart(
         "trainer.callbacks", _SAVE.format("monitor` and `mode")
     ),
     "resume_from_checkpoint": Counterpart("ckpt_path"),
-    "push_to_hub hub_model_id hub_private_repo hub_strategy hub_token": Counterpart("trainer.callbacks", _PUSH),
+    "push_to_hub hub_model_id hub_private_repo hub_strategy": Counterpart("trainer.callbacks", _PUSH),
+    "hub_token": Counterpart("", "Set the environment variable HF_TOKEN instead, or run `hf auth login`."),
     "sync_ref_model ref_model_mixup_alpha ref_model_sync_steps": Counterpart(
         "trainer.callbacks", "The callback `ReferencePolicy` takes it."
     ),

@@ -36,6 +36,7 @@ def explains_unknown_options(kind: ClassT) -> ClassT:
             raise TypeError("\n".join(lines))
         constructor(self, *args, **kwargs)
 
+    vars(checking)["__signature__"] = inspect.signature(constructor)  # Lightning reads it without unwrapping.
     kind.__init__ = checking  # type: ignore[misc]
     return kind
 
@@ -56,6 +57,8 @@ def advice(name: str, neighbours: Collection[str], in_python: bool) -> str:
     keys = {option: f"{section}.{option}" for section in reversed(SECTIONS) for option in options_of(section)}
     if name in keys and name not in neighbours:
         return f" It belongs in `{spell(keys[name])}`."
+    if name in inspect.signature(pkgutil.resolve_name("transformers:TrainingArguments")).parameters:
+        return " That is an option of TRL's, and it has no counterpart here."
     # Among so many options, only a close match is likely to be the one that was meant.
     meant = nearest(name, [*neighbours, *keys], similarity=0.8) or nearest(name, neighbours)
     if meant is None:

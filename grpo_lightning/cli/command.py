@@ -75,7 +75,12 @@ class GRPOCommand(LightningCLI):
         if "seed" in model:  # Lightning users expect this flag to give another run.
             model.seed = model.seed or int(options.seed_everything)
         self._is_export = bool(options.ckpt_path) and any(Path(options.ckpt_path).glob("*.safetensors"))
-        if self.subcommand != "fit" and self._is_export:
+        if self._is_export and self.subcommand == "fit":
+            self.parser.error(
+                f"{options.ckpt_path} is an exported model, not a checkpoint. To start a new run from it, give it to"
+                " --model.model. To continue the run that wrote it, use `--ckpt_path last`."
+            )
+        if self._is_export:
             if "model" not in model:
                 self.parser.error(f"{options.ckpt_path} is an export, but your class takes no `model` to load it as.")
             model.model, options.ckpt_path = str(options.ckpt_path), None
@@ -162,9 +167,22 @@ class GRPOCommand(LightningCLI):
         if saved is not None:
             self._record.read(saved)
         if validates and (steps := self._record.steps) is not None and steps not in self._record.held_out:
-            results = trainer.validate(model, datamodule=datamodule, ckpt_path=saved, verbose=False)
-            self._record.note_validation(steps, results[0])
+            if saved is None:
+                trainer.validate(model, datamodule=datamodule, verbose=False)
+            else:
+                self._validate_from(saved, steps, model, datamodule)
         self._say(summary(self._record, self._folder, trainer))
+
+    def _validate_from(self, checkpoint: Path, steps: int, model: GRPOModule, datamodule: PromptDataModule) -> None:
+        """The metrics are logged here, because new child processes would log them at step 0."""
+        trainer = self.trainer
+        loggers, trainer.loggers = trainer.loggers, []
+        [metrics, *_] = trainer.validate(model, datamodule=datamodule, ckpt_path=checkpoint, verbose=False)
+        trainer.loggers = loggers
+        self._record.note_validation(steps, metrics)
+        for logger in loggers:
+            logger.log_metrics(dict(metrics), step=steps)
+            logger.finalize("success")
 
     def validate(self, ckpt_path: str | None, **kwargs: Any) -> None:
         self.trainer.validate(ckpt_path=self._announce_weights(ckpt_path), **kwargs)

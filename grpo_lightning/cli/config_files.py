@@ -50,24 +50,26 @@ def config_files(arguments: list[str]) -> list[ConfigFile]:
 
 def entries(file: ConfigFile) -> Iterator[Entry]:
     """Every value in the file. A file that cannot be read has none, and the parser will say what is wrong with it."""
-    seen: set[int] = set()
 
-    def walk(node: yaml.Node, key: str, line: int) -> Iterator[Entry]:
+    def walk(node: yaml.Node, key: str, line: int, outer: tuple[yaml.Node, ...]) -> Iterator[Entry]:
         yield Entry(key, node, file.path, line)
-        if id(node) in seen:  # An alias may hold itself.
+        if node in outer:  # An alias may hold itself.
             return
-        seen.add(id(node))
         for name, value in node.value if isinstance(node, yaml.MappingNode) else ():
             is_transparent = name.value == "<<" or (not key and name.value in SUBCOMMANDS)
-            yield from walk(
-                value, key if is_transparent else f"{key}.{name.value}".lstrip("."), name.start_mark.line + 1
-            )
+            own_key = key if is_transparent else f"{key}.{name.value}".lstrip(".")
+            yield from walk(value, own_key, name.start_mark.line + 1, (*outer, node))
         for item in node.value if isinstance(node, yaml.SequenceNode) else ():
-            yield from walk(item, key, item.start_mark.line + 1)
+            yield from walk(item, key, item.start_mark.line + 1, (*outer, node))
 
     with suppress(OSError, yaml.YAMLError):
-        if (root := yaml.compose(file.path.read_bytes(), yaml.SafeLoader)) is not None:
-            yield from walk(root, file.section, 1)
+        if (root := composed(file.path)) is not None:
+            yield from walk(root, file.section, 1, ())
+
+
+def composed(path: Path) -> yaml.Node | None:
+    """The file's tree of nodes, or None if it is empty. The loader is the one that jsonargparse uses."""
+    return yaml.compose(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
 
 
 def _is_file(path: Path) -> bool:

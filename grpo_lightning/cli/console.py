@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from tqdm import tqdm
@@ -20,7 +21,8 @@ ROUTINE_MESSAGES = MessageFilter(
     "Restor(ing|ed all) states from the checkpoint",
     "Loaded model weights from the checkpoint",
     "`Trainer.fit` stopped: `max_",
-    "Initializing distributed",
+    "[Ii]nitializing (deepspeed )?distributed",
+    "Setting (ds_)?accelerator to",
     "-+\ndistributed_backend=",
 )
 UNACTIONABLE_WARNINGS = (
@@ -29,7 +31,14 @@ UNACTIONABLE_WARNINGS = (
     # A run's folder holds checkpoints whenever the run is continued, and a continued run is exact.
     "Checkpoint directory .* exists and is not empty",
     "You're resuming from a checkpoint that ended before the epoch ended",
+    # `validate`, `test` and `predict` need none of the callbacks of `fit`.
+    "Be aware that when using `ckpt_path`, callbacks used to create the checkpoint",
+    # This advises Lightning's tool for merging the shards, and `export` does that itself.
+    "When saving the DeepSpeed Stage 3 checkpoint",
 )
+# A deprecation that Python attributes to one of these libraries is about their use of each other.
+LIBRARIES = r"(torch|lightning|deepspeed|transformers|peft|bitsandbytes|datasets)(\.|$)"
+LOGGERS = (*LIGHTNING_LOGGERS, "lightning.pytorch.strategies.deepspeed", "DeepSpeed")
 # Loading or saving weights shows a bar only if it takes longer than this.
 BAR_DELAY_SECONDS = 5
 
@@ -39,13 +48,16 @@ def quiet_libraries() -> Iterator[None]:
     os.environ.setdefault("JSONARGPARSE_DEPRECATION_WARNINGS", "off")
     for message in UNACTIONABLE_WARNINGS:
         warnings.filterwarnings("ignore", message=message)
+    warnings.filterwarnings("ignore", category=FutureWarning, module=LIBRARIES)
     with ExitStack() as undo:
-        for logger in map(logging.getLogger, LIGHTNING_LOGGERS):
+        for logger in map(logging.getLogger, LOGGERS):
             logger.addFilter(ROUTINE_MESSAGES)
             undo.callback(logger.removeFilter, ROUTINE_MESSAGES)
         undo.callback(set_tqdm_hook, set_tqdm_hook(_delayed_bar))
         undo.callback(setattr, warnings, "formatwarning", warnings.formatwarning)
+        undo.callback(setattr, warnings, "showwarning", warnings.showwarning)
         warnings.formatwarning = _format_warning
+        warnings.showwarning = partial(_above_the_bar, warnings.showwarning)
         yield
 
 
@@ -54,6 +66,10 @@ def _delayed_bar(make_bar: Callable[..., Any], args: tuple[Any, ...], options: d
 
 
 def _format_warning(message: Any, *_: Any, **__: Any) -> str:
-    """Without the library's file and line, and on a line of its own if a progress bar is showing."""
+    return f"warning: {message}\n"
+
+
+def _above_the_bar(show: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """Otherwise a warning would start in the middle of the progress bar's line."""
     with tqdm.external_write_mode():
-        return f"warning: {message}\n"
+        show(*args, **kwargs)

@@ -25,6 +25,7 @@ from grpo_lightning.objective import Objective
 from grpo_lightning.policy.chat_template import ChatTemplate
 from grpo_lightning.policy.tokens import stop_token_ids
 from grpo_lightning.training.hyperparameters import CODE
+from grpo_lightning.training.metrics import TEACHER_GAP
 
 
 def export(
@@ -120,11 +121,12 @@ def _results(header: Mapping[str, Any], ckpt_path: Path) -> Results:
     steps = 0
     for row in MetricsFile(folder.metrics).rows() if is_in_run else ():
         figures = {name: float(cell) for name, cell in row.items() if re.fullmatch(r"-?[\d.]+(e.?\d+)?", cell or "")}
-        if "reward" in figures:
+        is_validation = figures.keys() & {"val/reward", f"val/{TEACHER_GAP}"}
+        if figures.keys() & {"reward", TEACHER_GAP}:
             if figures["step"] != steps or steps == header["global_step"]:  # A step was not logged, or this is the end.
                 break
             steps += 1
             results.add_training(steps, figures)
-        elif "val/reward" in figures and figures["step"] <= steps and (steps or "epoch" not in figures):
+        elif is_validation and figures["step"] <= steps and (steps or "epoch" not in figures):
             results.add_validation(steps, figures)
     return results

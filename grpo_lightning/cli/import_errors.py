@@ -2,6 +2,7 @@
 
 import pkgutil
 import sys
+from collections.abc import Iterable
 from importlib import import_module
 from pathlib import Path
 
@@ -9,22 +10,29 @@ from grpo_lightning._common.arguments import did_you_mean, nearest
 from grpo_lightning.cli.config_files import config_files
 from grpo_lightning.cli.errors import describe, full_traceback, wants_traceback
 
-PUBLIC_PACKAGES = tuple(f"grpo_lightning{name}" for name in ("", ".rewards", ".callbacks", ".engines", ".data"))
+OUR_PACKAGES = tuple(f"grpo_lightning{name}" for name in ("", ".rewards", ".callbacks", ".engines", ".data"))
+# The options that take a class, and the packages in which the usual classes are.
+CLASSES = {
+    "model.engine": ["grpo_lightning.engines"],
+    "model.optimizer": ["torch.optim"],
+    "model.lr_scheduler": ["torch.optim.lr_scheduler"],
+    "trainer.logger": ["lightning.pytorch.loggers"],
+    "trainer.callbacks": ["grpo_lightning.callbacks", "lightning.pytorch.callbacks"],
+}
 
 
-def why_not_importable(path: str) -> str:
-    """Whole sentences, or no text if `path` can be imported."""
+def why_not_importable(path: str, key: str) -> str:
+    """Whole sentences, or no text if `path`, which is the value of the option `key`, can be imported."""
     module, _, name = path.rpartition(".")
     if not module:
-        meant = _among_ours(name) or f" For a function in my_rewards.py, write `my_rewards.{name}`."
-        return f"That must be an import path, which starts with a module.{meant}"
+        return _without_a_module(name, key.replace(".init_args", ""))
     try:
         import_module(path.partition(".")[0])
         owner = _import_longest(module)
     except ModuleNotFoundError as error:
         if not f"{path}.".startswith(f"{error.name}."):
             return _failed_with(error)
-        return f"There is no module `{error.name}`.{_among_ours(name, path) or _among_files(str(error.name), name)}"
+        return f"There is no module `{error.name}`.{_among_ours(path) or _among_files(str(error.name), name)}"
     except Exception as error:  # The user's module runs, and may raise anything.
         return _failed_with(error)
     if hasattr(owner, name):
@@ -32,7 +40,16 @@ def why_not_importable(path: str) -> str:
     if name == "py":
         return f"That is a file. Name a function in it, as in `{module}.my_function`."
     public = [one for one in dir(owner) if not one.startswith("_")]
-    return f"`{module}` has no `{name}`.{_among_ours(name, path) or did_you_mean(name, public)}"
+    return f"`{module}` has no `{name}`.{_among_ours(path) or did_you_mean(name, public)}"
+
+
+def _without_a_module(name: str, key: str) -> str:
+    if key in CLASSES:
+        meant = _nearest_export(name, CLASSES[key], similarity=0.6) or "my_module.MyClass"
+        return f"Give a class, as in `{{class_path: {meant}, init_args: {{...}}}}`."
+    meant = _nearest_export(name, OUR_PACKAGES, similarity=0.8)
+    hint = f"Did you mean `{meant}`?" if meant else f"If it is in my_code.py, write `my_code.{name}`."
+    return f"That must be an import path, which starts with a module. {hint}"
 
 
 def _failed_with(error: Exception) -> str:
@@ -49,10 +66,14 @@ def _import_longest(path: str) -> object:
         return import_module(path)  # This raises the reason that `resolve_name` swallowed.
 
 
-def _among_ours(name: str, path: str = "grpo") -> str:
-    paths = {one: f"{package}.{one}" for package in PUBLIC_PACKAGES[::-1] for one in import_module(package).__all__}
-    meant = name if name in paths else nearest(name, paths, similarity=0.8)
-    return f" Did you mean `{paths[meant]}`?" if meant and path.startswith("grpo") else ""
+def _nearest_export(name: str, packages: Iterable[str], similarity: float) -> str | None:
+    paths = {one: f"{package}.{one}" for package in list(packages)[::-1] for one in import_module(package).__all__}
+    return paths.get(name if name in paths else nearest(name, paths, similarity))
+
+
+def _among_ours(path: str) -> str:
+    meant = path.startswith("grpo") and _nearest_export(path.rpartition(".")[2], OUR_PACKAGES, similarity=0.8)
+    return f" Did you mean `{meant}`?" if meant else ""
 
 
 def _among_files(module: str, name: str) -> str:

@@ -9,8 +9,8 @@ from pathlib import Path
 import yaml
 
 from grpo_lightning._common.arguments import did_you_mean, nearest
-from grpo_lightning._common.unknown_options import advice
-from grpo_lightning.cli.config_files import config_files, entries, words_of
+from grpo_lightning._common.unknown_options import SECTIONS, advice
+from grpo_lightning.cli.config_files import composed, config_files, entries, words_of
 from grpo_lightning.cli.import_errors import why_not_importable
 from grpo_lightning.cli.shipped_configs import shipped_configs
 
@@ -41,6 +41,7 @@ def explain(complaint: str, options: Collection[str], arguments: list[str]) -> s
         mistake.wrong_command,
         mistake.missing_config,
         mistake.broken_yaml,
+        mistake.misplaced_value,
         mistake.unknown_options,
         mistake.missing_options,
         mistake.wrong_import_path,
@@ -79,13 +80,26 @@ class _Mistake:
             yield f"There is no config at {path}.{meant} Give --config a YAML file, or the name of a shipped config."
 
     def broken_yaml(self) -> Iterable[str]:
-        for file in self._files if "Problems parsing config" in self._complaint else ():
+        for file in self._files if re.search("Problems parsing config|Unexpected config", self._complaint) else ():
             try:
-                yaml.compose(file.path.read_bytes(), yaml.SafeLoader)
+                if not isinstance(composed(file.path), yaml.MappingNode):
+                    yield f"{file.path} has no keys. A config has the sections `model:`, `data:` and `trainer:`."
             except yaml.MarkedYAMLError as error:
                 line = error.problem_mark.line + 1 if error.problem_mark else 1
                 yield f"{file.path}, line {line}, is not valid YAML: {error.problem}."
-                yield "Indent with spaces, line up the keys of one level, and put quotes around text that holds `: `."
+                if "another document" in str(error.problem):
+                    yield "Remove the `---`, or save each part as a file and give each to --config."
+                else:
+                    yield "Indent with spaces, line up the keys of one level, and quote any text that holds `: `."
+
+    def misplaced_value(self) -> Iterable[str]:
+        """Values that would be right in another place."""
+        if self._key == "model" and (name := re.search(r"Given value: ([\w./~-]+)$", self._complaint)):
+            yield f"`model` is a whole section. Give the model's name as `model.model`: `model: {{model: {name[1]}}}`."
+        elif "Option 'class_path' is not accepted" in self._complaint:
+            yield f"{self._place(self._key)}Beside `class_path`, put the class's options under `init_args: {{...}}`."
+        elif self._words[:1] in (["--config"], ["-c"]) and re.match("Option '(model|data|trainer)", self._complaint):
+            yield "Put the command first, as in `grpo-lightning fit --config my_run.yaml`."
 
     def unknown_options(self) -> Iterable[str]:
         """All those in the configs at once, because a config that was written for TRL has many."""
@@ -113,14 +127,17 @@ class _Mistake:
         before += ["Given value: "] if re.search("Subtypes: .*Callable", self._complaint) else []
         named = rf"(?:{'|'.join(before)})([A-Za-z_][\w.]*)(?:'|$)"
         for path in dict.fromkeys(re.findall(named, self._complaint, re.MULTILINE)):
-            if self._key and (reason := why_not_importable(path)):
+            if self._key and (reason := why_not_importable(path, self._key)):
                 yield from f"{self._place(self._key, path)}`{self._key}` names `{path}`. {reason}".splitlines()
                 return
 
     def unknown_argument_of_a_class(self) -> Iterable[str]:
         """If a value may be of several classes, the parser has tried each. The first is the most likely."""
-        if found := re.search(r"class_path '([\w.]+)':\s+Option '([^']+)' is not accepted", self._complaint):
-            kind, name = pkgutil.resolve_name(found[1]), found[2].partition(".")[0]
+        refusal = r"(?:Option|Group '(?P<group>[^']+)' does not accept option) '(?P<name>[^'.]+)"
+        if found := re.search(rf"class_path '(?P<kind>[\w.]+)':\s+{refusal}", self._complaint):
+            kind, name = pkgutil.resolve_name(found["kind"]), found["name"]
+            if found["group"]:  # An argument of the class that is itself a dataclass.
+                kind = pkgutil.resolve_name(SECTIONS.get(f"model.{found['group']}", found["kind"]))
             signatures = [inspect.signature(base).parameters.values() for base in kind.__mro__[:-1]]
             known = [one.name for parameters in signatures for one in parameters if one.kind < one.VAR_KEYWORD]
             hint = advice(name, known, in_python=False) or f" Its options include {', '.join(known[:12])}."

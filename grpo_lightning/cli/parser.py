@@ -1,7 +1,8 @@
 """The parser of the command line, with short errors."""
 
 import sys
-from typing import NoReturn
+from contextvars import ContextVar
+from typing import Any, NoReturn
 
 from lightning.pytorch.cli import LightningArgumentParser
 from typing_extensions import override
@@ -12,9 +13,34 @@ from grpo_lightning.cli.errors import FLAG, wants_traceback
 from grpo_lightning.cli.option_errors import explain
 
 EPILOG = f"Add {FLAG} to any command to see the full traceback of an error."
+_is_instantiating = ContextVar("is_instantiating", default=False)
 
 
 class Parser(LightningArgumentParser):
+    @override
+    def instantiate(self, *args: Any, **kwargs: Any) -> Any:
+        """Raise a constructor's own error. jsonargparse would list it among the types that the value failed to be."""
+        failures: list[Exception] = []
+
+        def build(kind: type, *arguments: Any, **options: Any) -> Any:
+            try:
+                return kind(*arguments, **options)
+            except Exception as error:
+                failures.append(error)
+                raise
+
+        if _is_instantiating.get():  # A parser for one argument, inside the call below.
+            return super().instantiate(*args, **kwargs)
+        token = _is_instantiating.set(True)
+        try:
+            return super().instantiate(*args, **kwargs | {"instantiators": [(build, object, True)]})
+        except Exception:
+            if not failures:
+                raise
+        finally:
+            _is_instantiating.reset(token)
+        raise failures[0]
+
     @override
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         """jsonargparse would print every option, and then every type that the value failed to be."""

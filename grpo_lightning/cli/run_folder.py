@@ -95,6 +95,8 @@ class RunFolder:
             raise FileNotFoundError(
                 f"There is no checkpoint at {found}.{did_you_mean(found, others)} --ckpt_path takes a file, or `last`."
             )
+        if found.is_dir() and (inside := newest([found / "checkpoints"])):  # The folder of a run.
+            return inside
         return found
 
     def starting_point(self, config: str, ckpt_path: str | None) -> Path | None:

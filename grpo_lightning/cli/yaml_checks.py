@@ -23,9 +23,14 @@ def yaml_slips(arguments: list[str]) -> Iterator[str]:
 
 
 def _in_file(path: Path, has_sections: bool) -> Iterator[str]:
-    with suppress(OSError, UnicodeError):  # The parser will say what is wrong with it.
+    with suppress(OSError):  # The parser will say what is wrong with it.
         if path.is_file():  # A pipe can be read only once.
-            yield from _in_text(path.read_text(encoding="utf-8"), str(path), path.parent if has_sections else None)
+            try:
+                text = path.read_text(encoding="utf-8")
+            except UnicodeError:
+                yield f"{path} is not UTF-8 text. Save it again with the encoding UTF-8."
+            else:
+                yield from _in_text(text, str(path), path.parent if has_sections else None)
 
 
 def _in_text(text: str, name: str, folder: Path | None) -> Iterator[str]:

@@ -66,7 +66,7 @@ class Hyperparameters:
         }
         self._names, self._described = set(own), _as_json(described)
         defaults = inspect.unwrap(constructor.f_locals["__class__"].__init__).__kwdefaults__
-        if inspect.getfullargspec(inspect.unwrap(type(module).__init__)).varargs:
+        if inspect.getfullargspec(type(module).__init__).varargs:
             del own["model"], own["rewards"]  # They may have been passed on by position.
         given = {name for name, value in own.items() if name not in defaults or value != defaults[name]}
         self.fixed = sorted(given - of_subclasses[-1].keys()) if of_subclasses else []

@@ -42,6 +42,7 @@ def hide_advertisements() -> None:
     """Lightning prints them when a Trainer is built, which may be before any GRPOModule is."""
     for name in LIGHTNING_LOGGERS:
         logging.getLogger(name).addFilter(ADVERTISEMENTS)
+    warnings.filterwarnings("ignore", message="Starting from v1.9.0, `tensorboardX` has been removed")
 
 
 def hide_lightnings_own_deprecations() -> None:

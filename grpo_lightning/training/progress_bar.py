@@ -1,5 +1,6 @@
 """A progress bar in the units of GRPO."""
 
+from contextlib import suppress
 from typing import Any
 
 import lightning as L
@@ -46,6 +47,13 @@ class StepProgressBar(TQDMProgressBar):
         if not bar.disable and bar.n != trainer.global_step:
             bar.n = trainer.global_step
             bar.set_postfix(self.get_metrics(trainer, pl_module))
+
+    @override
+    def on_exception(self, *_: Any) -> None:
+        """Otherwise the error would start in the middle of the bar's line."""
+        for name in ("val_progress_bar", "train_progress_bar"):
+            with suppress(TypeError):  # Lightning raises this for a bar that it has not made.
+                getattr(self, name).close()
 
     @override
     def get_metrics(self, trainer: L.Trainer, pl_module: L.LightningModule) -> dict[str, Any]:

@@ -87,6 +87,7 @@ class NamedSchedule:
 
     def build(self, optimizer: Optimizer, total_steps: int | None) -> Any:
         kwargs = dict(self.kwargs or {})
+        _check_lowest_rate(kwargs, optimizer.defaults.get("lr"))
         if self.name in FOLLOW_A_METRIC:
             options = {name: value for name, value in (METRIC_DEFAULTS | kwargs).items() if name != "monitor"}
             scheduler = BUILDERS[self.name](optimizer, **options)
@@ -102,3 +103,15 @@ class NamedSchedule:
         settings = {"decay": str.__str__(self.name), "warmup_steps": warmup_steps, "total_steps": total_steps}
         vars(scheduler.lr_lambdas[0]).update(settings | kwargs)
         return scheduler
+
+
+def _check_lowest_rate(kwargs: dict[str, Any], rate: float | None) -> None:
+    """If the lowest rate were above the learning rate, a cosine schedule would climb to it."""
+    for share in ("min_lr_rate", "min_lr_ratio"):
+        if kwargs.get(share) is not None:
+            require_number(share, kwargs[share], minimum=0, maximum=1)
+    if rate is not None and isinstance(lowest := kwargs.get("min_lr"), int | float) and lowest > rate:
+        raise ValueError(
+            f"`min_lr` in `lr_scheduler_kwargs` is {lowest:g}, which is above the learning rate of {rate:g}. It is a"
+            " rate itself, so lower it. A cosine schedule takes a share of the learning rate as `min_lr_rate`."
+        )

@@ -73,7 +73,7 @@ def test_other_text_stays_text_even_if_a_file_has_that_name():
 def test_the_current_folder_wins_with_a_warning():
     Path("rows.csv").write_text("prompt\n7a\n")
     Path("far_rewards.py").write_text(REWARDS)
-    with pytest.warns(UserWarning, match="is both in the current folder and beside the config") as caught:
+    with pytest.warns(UserWarning, match="beside") as caught:
         seen = train({"train": "rows.csv"})
     assert (seen["prompts"][0], Path(seen["from"]).parent) == ("7a", Path.cwd())
     assert {"rows.csv", "far_rewards.py"} <= {str(one.message).split()[0] for one in caught}
@@ -82,3 +82,20 @@ def test_the_current_folder_wins_with_a_warning():
 def test_a_path_on_the_command_line_is_relative_to_the_current_folder_alone():
     with pytest.raises(FileNotFoundError, match=r"rows\.csv"):
         train({"train": "rows.csv"}, "--data.val", "rows.csv")
+
+
+def test_each_of_two_configs_finds_its_own_files():
+    Path("other").mkdir()
+    Path("other/rows.csv").write_text("prompt\n7a\n")
+    Path("other/far_rewards.py").write_text(REWARDS)
+    Path("other/more.yaml").write_text("data: {val: rows.csv}\n")
+    seen = train({"train": "rows.csv"}, "--config", "other/more.yaml")
+    data = yaml.safe_load(Path("runs/run/config.yaml").read_text())["data"]
+    assert (data["train"], data["val"]) == ("project/rows.csv", "other/rows.csv")
+    assert Path(seen["from"]).parent.name == "project"
+
+
+def test_a_run_continues_however_its_config_is_spelled(capsys):
+    train({"train": "rows.csv"})
+    train({"train": "rows.csv"}, "--config", str(Path("project/run.yaml").resolve()))
+    assert "Continuing from" in capsys.readouterr().out

@@ -9,10 +9,13 @@ import warnings
 from contextlib import redirect_stderr
 from pathlib import Path
 
+import pandas
 import pytest
 
 from grpo_lightning.cli import main
 from tests import tiny
+from tests.ranks import LOOPBACK
+from tests.runs import fit, grpo
 
 CONFIG = """\
 model:
@@ -52,6 +55,9 @@ def _project(model_folder, monkeypatch):
     monkeypatch.delenv("PL_GLOBAL_SEED", raising=False)
     Path("run.yaml").write_text(CONFIG.replace("MODEL", model_folder))
     Path("own_rewards.py").write_text(REWARDS)
+    Path("empty.yaml").touch()
+    arguments = "{model: m, rewards: [own_rewards.length], sampling: {num_generation: 2}}"
+    Path("subclass.yaml").write_text(f"model: {{class_path: grpo_lightning.GRPOModule, init_args: {arguments}}}")
     Path("broken.py").write_text("import nump\n")
     for name in ("rows", "held_out"):
         Path(f"{name}.csv").write_text("question,answer\n" + "".join(f"{text},x\n" for text in tiny.PROMPTS[:4]))
@@ -110,6 +116,12 @@ def check_is_short(text, *parts):
         ("own_rewards.length", "own_rewards.lacks_a_column", ["answers", "`answer`"]),
         ("own_rewards.length", "own_rewards.divides", ["ZeroDivisionError", "line 9", "1 / 0", "--traceback"]),
         ("accelerator: cpu", "callbacks: [grpo_lightning.HFExport]", ["`grpo_lightning.callbacks.HFExport`?"]),
+        ("accelerator: cpu", "logger: wandb", ["{class_path: lightning.pytorch.loggers.WandbLogger"]),
+        ("learning_rate: 1.0e-4", "optimizer: adamw_torch", ["{class_path: torch.optim.AdamW"]),
+        ("accelerator: cpu", "callbacks: [{class_path: HFExport, merge: true}]", ["under `init_args"]),
+        ("learning_rate: 1.0e-4", "val_sampling: {temperature: -1}", ["error: `temperature` must be"]),
+        ("own_rewards.length", "{fn: own_rewards.length, weight: .nan}", ["weight", "must be a finite number"]),
+        ("trainer:", "---\ntrainer:", ["Remove the `---`"]),
         ("accelerator: cpu", "accelerator: gpus", ["accelerator", "cpu"]),
         ("column: question", "column: questoin", ["Did you mean `question`?"]),
         ("rows.csv", "row.csv", ["rows.csv"]),
@@ -129,6 +141,10 @@ def test_a_mistake_in_the_config_gets_a_few_lines_with_the_fix(right, wrong, par
     [
         ("train --config run.yaml", "Did you mean `fit`?"),
         ("", "Give a command"),
+        ("--config run.yaml fit", "Put the command first"),
+        ("fit --config run.yaml --model Qwen/Qwen3-0.6B", "as `model.model`"),
+        ("fit --config empty.yaml", "empty.yaml has no keys"),
+        ("fit --config subclass.yaml", "Did you mean `num_generations`?"),
         ("fit run.yaml", "Write `--config run.yaml`"),
         ("fit --config rum.yaml", "Did you mean `run.yaml`?"),
         ("fit --config quikstart", "Did you mean `quickstart`?"),
@@ -180,6 +196,7 @@ def test_a_continued_run_says_so_and_warns_of_nothing(capsys):
     assert "Starting a new run in runs/run." in capsys.readouterr().out
     with warnings.catch_warnings(record=True) as caught:
         run("fit --config run.yaml --ckpt_path last --trainer.max_steps 2")
+        run("validate --config run.yaml --ckpt_path last")
     printed = capsys.readouterr().out
     assert "last.ckpt, which was saved after step 1" in printed
     assert "Starting" not in printed
@@ -199,14 +216,42 @@ def test_evaluation_says_which_weights_it_uses(command, model_folder, capsys):
     assert untrained.startswith(f"Using the weights that the run starts from ({model_folder})")
     assert "runs/run/checkpoints/last.ckpt is ignored. To use it, add `--ckpt_path last`." in untrained
     assert first_lines("--ckpt_path last").startswith("Using the weights of the checkpoint runs/run/checkpoints/last")
+    assert first_lines("--ckpt_path runs/run").startswith("Using the weights of the checkpoint runs/run/checkpoints/")
     assert first_lines("--ckpt_path runs/run/model").startswith("Using the weights of the exported model in runs/run/")
 
 
 def test_a_trainer_in_python_prints_no_advertisement_and_no_table(caplog, capsys):
-    from tests.runs import fit, grpo
-
     with caplog.at_level(logging.INFO, "lightning.pytorch"):
         fit(grpo(), enable_model_summary=True, enable_checkpointing=True)
     assert "parameters on cpu" in caplog.text
     assert "Tip" not in caplog.text
     assert "StepMetrics" not in capsys.readouterr().out
+
+
+def test_a_flag_gives_a_schedule_its_numbers():
+    schedule = "--model.lr_scheduler_type cosine_with_min_lr --model.lr_scheduler_kwargs.min_lr 2e-5"
+    run(f"fit --config run.yaml {schedule} --trainer.max_steps 2")
+    rates = pandas.read_csv("runs/run/metrics.csv")["learning_rate"].dropna()
+    assert list(rates) == pytest.approx([1e-4, 6e-5])
+
+
+def test_the_summary_of_a_run_in_child_processes():
+    Path("rows.csv").write_text("question,answer\n" + "".join(f"{text},x\n" for text in tiny.PROMPTS))
+    script = "from grpo_lightning.cli import main; main()"
+    options = "--trainer.strategy ddp_fork --trainer.devices 2"
+    command = [sys.executable, "-c", script, *f"fit --config run.yaml {options}".split()]
+    ended = subprocess.run(command, env=os.environ | LOOPBACK, capture_output=True, text=True, timeout=250)
+    assert "Trained for 1 step." in ended.stdout, ended.stderr
+    rewards = pandas.read_csv("runs/run/metrics.csv").set_index("step")["val/reward"].dropna()
+    assert list(rewards.index) == [0, 1]
+    assert f"Held-out reward: {rewards[0]:.3f} before, {rewards[1]:.3f} after" in ended.stdout
+
+
+def test_a_run_with_only_a_teacher_reports_its_kl_in_the_summary_and_the_card(capsys):
+    Path("rows.csv").write_text("question,answer\n" + "".join(f"{text},x\n" for text in tiny.PROMPTS))
+    teacher = tiny.saved(tiny.shallow(seed=1), "teacher")
+    run(f"fit --config run.yaml --model.rewards [] --model.teacher {teacher} --model.objective.distillation_coef 1")
+    before, after = pandas.read_csv("runs/run/metrics.csv")["val/distillation/kl"].dropna()
+    assert f"Held-out KL from the teacher: {before:.3f} before, {after:.3f} after" in capsys.readouterr().out
+    run("export --ckpt_path runs/run --dirpath exported")
+    assert "No validation" not in Path("exported/README.md").read_text()
