@@ -1,4 +1,4 @@
-"""GRPO as a LightningModule: the algorithm first, and then how it meets Lightning."""
+"""GRPO as a LightningModule. The algorithm comes first in this file, and Lightning's hooks follow."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -220,7 +220,7 @@ class GRPOModule(L.LightningModule):
         return {"loss": loss} | ({"completions": self._finish_step(run, step)} if step.is_last(place) else {})
 
     def _generate_and_score(self, prompts: PromptBatch) -> Rollout:
-        """Every rank takes the first rank's scores, because all ranks must make the same plan for the step."""
+        """Every rank uses rank 0's scores, because all ranks must split the step into the same micro-batches."""
         ranks = self._run.ranks
         with self._rollout_generator.environments, replicas_as_tensors(self), spoiled_by_stop(ranks.gather):
             rollout = checked_rollout(self.generate(prompts), prompts, ranks)
@@ -317,7 +317,7 @@ class GRPOModule(L.LightningModule):
         return Step(run, self._policy, rollout, self._plans(rollout), adaptive, self._step_metrics, pieces)
 
     def _finish_step(self, run: Run, step: Step) -> list[dict[str, Any]]:
-        """Logs the step, and returns the completions that no earlier step has shown."""
+        """Log the step's metrics. Return the rollout's completions, unless an earlier step has returned them."""
         if step.completions is not None:  # The step ran out of memory in its last backward pass, and is repeated.
             self._step_metrics.reset()
             return step.completions
@@ -329,7 +329,7 @@ class GRPOModule(L.LightningModule):
         self._step_metrics.log(self, metrics | {"num_tokens": self._queue.tally.current.num_tokens})
         return step.completions
 
-    # Lightning's hooks. A hook marked `always_runs` runs after any override that does not call it through `super()`.
+    # Lightning's hooks. If an override of an `always_runs` hook does not call `super()`, the hook runs afterwards.
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -337,7 +337,7 @@ class GRPOModule(L.LightningModule):
 
     @L.LightningModule.trainer.setter  # type: ignore[attr-defined]
     def trainer(self, trainer: L.Trainer | None) -> None:
-        """The checks run here, before any hook, and before Lightning replaces a missing run length by 1,000 epochs."""
+        """Check the Trainer before any hook runs, and before Lightning sets a missing run length to 1,000 epochs."""
         vars(L.LightningModule)["trainer"].fset(self, trainer)
         if trainer is not None and trainer.lightning_module is self:
             preflight.prepare_trainer(trainer, self.val_every_n_steps, self._optimizer_options)
@@ -406,12 +406,12 @@ class GRPOModule(L.LightningModule):
 
     @always_runs
     def on_validation_end(self) -> None:
-        # With hub kernels, `eval()` has swapped in ones that may have no backward pass. Only `train()` swaps them back,
-        # and Lightning restores the mode without calling it.
+        # With Hub kernels, `eval()` selects kernels that may have no backward pass. Only `train()` switches back,
+        # and Lightning restores the training mode without calling `train()`.
         self.model.train()
 
     def log(self, *args: Any, **kwargs: Any) -> None:
-        """Lightning forbids logging in `predict`, where an overridden `generate` or `compute_rewards` runs too."""
+        """Does nothing in `predict`, where Lightning forbids logging but a subclass's overrides still run."""
         if trainer_of(self) is None or not self.trainer.predicting:
             super().log(*args, **kwargs)
 
@@ -435,7 +435,7 @@ class GRPOModule(L.LightningModule):
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         self._models.policy_of(self)
         if weights.leftover_weights(state_dict, self):
-            self.configure_model()  # A subclass may make its layers there.
+            self.configure_model()  # A subclass may create its layers in that hook.
         if strict:
             # GRPOModule itself ignores the weights that a subclass added, so that it can export any checkpoint.
             prefix = "model." if type(self) is GRPOModule else ""

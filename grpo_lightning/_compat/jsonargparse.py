@@ -1,4 +1,4 @@
-"""The private names of the command line: jsonargparse's, and those of the LightningCLI that is built on it."""
+"""The private names of jsonargparse and LightningCLI that the command line uses."""
 
 from typing import Any
 

@@ -22,7 +22,7 @@ model_checkpoint_steps = lightning.overriding(
 
 
 def is_a(value: object, class_name: str) -> bool:
-    """`isinstance` for a class of Lightning's, which has a second copy of each under the name `pytorch_lightning`."""
+    """`isinstance` by class name, because each Lightning class has a second copy in the package `pytorch_lightning`."""
     return any(kind.__name__ == class_name for kind in type(value).__mro__)
 
 
@@ -37,7 +37,7 @@ def trainer_of(module: object) -> Any:
 
 
 def checkpoint_to_load(trainer: object) -> Any:
-    """The path of the one that the running Trainer will restore, or None. It tells nobody until the model is built."""
+    """The checkpoint path that the Trainer will restore, or None. `trainer.ckpt_path` is set too late for `setup`."""
     run, frame = inspect.unwrap(lightning.get(type(trainer), "_run")).__code__, inspect.currentframe()
     while frame is not None and frame.f_code is not run:
         frame = frame.f_back
@@ -45,7 +45,7 @@ def checkpoint_to_load(trainer: object) -> Any:
 
 
 def leave_fit() -> BaseException:
-    """The one exception that ends `fit` at once and in good order."""
+    """The only exception that ends `fit` immediately, with a normal teardown and no error."""
     return lightning.load("lightning.pytorch.utilities.exceptions._TunerExitException")()
 
 
@@ -54,7 +54,7 @@ def parse_devices(text: str) -> Any:
 
 
 def forget_logged_values(trainer: Any, names: Iterable[str]) -> None:
-    """Lightning would log a metric's last value again at every step that has none."""
+    """Clear these metrics. Otherwise Lightning would log a metric's last value again in steps that do not log it."""
     results = lightning.get(trainer.fit_loop.epoch_loop, "_results")
     for key in results.keys() & {f"training_step.{name}" for name in names}:
         results[key].reset()
@@ -75,7 +75,7 @@ def has_named_run(wandb_logger: object) -> bool:
 
 
 def continue_run(wandb_logger: object, run_id: str) -> None:
-    """Make the logger continue that W&B run, unless the user has named one."""
+    """Make the logger continue the W&B run `run_id`, unless the user gave the logger a run id."""
     if has_named_run(wandb_logger):
         return
     options = lightning.get(wandb_logger, "_wandb_init")
@@ -110,14 +110,14 @@ def read_with(trainer: Any, read: Callable[[], dict[str, Any]]) -> None:
 
 
 def forget_replacements(trainer: Any) -> None:
-    """Those of a run that failed before it got to them."""
+    """Remove the method replacements that `_once` installed for an earlier run, which failed before it called them."""
     vars(trainer).pop("_run_stage", None)
     vars(trainer.strategy).pop("load_checkpoint", None)
     vars(lightning.get(trainer, "_checkpoint_connector")).pop("resume_start", None)
 
 
 def _once(owner: object, name: str, replacement: Callable[..., Any]) -> None:
-    """The next call of that method goes to `replacement`, which gets the method first."""
+    """Send the next call of `owner.name` to `replacement`, whose first argument is the original method."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         del vars(owner)[name]
@@ -127,7 +127,7 @@ def _once(owner: object, name: str, replacement: Callable[..., Any]) -> None:
 
 
 def slurm_resume_path(trainer: Any) -> str:
-    """A free name from which Lightning, under SLURM, resumes by itself."""
+    """An unused checkpoint path from which Lightning resumes automatically under SLURM."""
     return lightning.get(trainer, "_checkpoint_connector.hpc_save_path")(trainer.default_root_dir)
 
 
@@ -166,7 +166,7 @@ def ranks_are_child_processes(trainer: Any) -> bool:
 
 
 def around_fit_loop(trainer: Any, wrapper: Callable[[Callable[[], None]], None]) -> None:
-    """`wrapper` gets what runs the sanity check and all of training, on every rank and under every launcher."""
+    """Call `wrapper` with the function that runs the sanity check and all training, on every rank and launcher."""
     _once(trainer, "_run_stage", wrapper)
 
 
@@ -177,13 +177,13 @@ class BatchRunner:
         self._loop, self._optimizer, self.index, self._arguments = loop, optimizer, index, arguments
 
     def accumulate(self, zeroes_gradients: bool) -> None:
-        """With no exchange of gradients and no optimizer step."""
+        """Run the batch without syncing gradients between ranks, and without an optimizer step."""
         alone = lightning.load("lightning.pytorch.loops.utilities._block_parallel_sync_behavior")
         with self._zeroing(zeroes_gradients), alone(self._loop.trainer.strategy, block=True):
             lightning.get(self._loop, "_make_closure")(self._arguments, self._optimizer, self.index)()
 
     def finish(self, zeroes_gradients: bool) -> Any:
-        """As Lightning would have."""
+        """Run the batch in Lightning's normal way, including the optimizer step if one is due."""
         with self._zeroing(zeroes_gradients):
             return type(self._loop).run(self._loop, self._optimizer, self.index, self._arguments)
 
@@ -218,13 +218,13 @@ def epoch_is_over(trainer: Any) -> bool:
 
 
 def close_window_at_epoch_end(trainer: Any) -> None:
-    """Under DeepSpeed, Lightning never closes an epoch's short last window, and its gradients are lost."""
+    """End accumulation at an epoch's last batch. Under DeepSpeed, Lightning would lose an incomplete last step."""
     is_full = lightning.get(loop := trainer.fit_loop.epoch_loop, "_accumulated_batches_reached")
     lightning.set(loop, _should_accumulate=lambda: not (is_full() or epoch_is_over(trainer)))
 
 
 def validation_follows_step(trainer: Any) -> bool:
-    """A timer's validations belong to no step, and the ranks' clocks can disagree, so they do not count."""
+    """Whether a validation is due after this step. Timed validations do not count, as ranks' clocks can disagree."""
     if lightning.get(trainer, "_val_check_time_interval") is not None or window_is_open(trainer):
         return False
     is_due = lightning.get(trainer.fit_loop.epoch_loop, "_should_check_val_fx")
@@ -240,7 +240,7 @@ def end_epoch_for_monitors(trainer: Any) -> None:
 def call_between_steps(trainer: Any, action: Callable[[], None]) -> None:
     """Run `action` after each batch, once its validation and its epoch's end are over too.
 
-    No hook comes so late: checkpoint callbacks, plateau schedulers and loggers all act after the last one.
+    No hook runs late enough: checkpoint callbacks, plateau schedulers and loggers all act after the last hook.
     """
     epochs, batches = trainer.fit_loop, trainer.fit_loop.epoch_loop
     lightning.set(batches, on_advance_end=partial(_end_batch, batches, action))
@@ -249,9 +249,9 @@ def call_between_steps(trainer: Any, action: Callable[[], None]) -> None:
 
 @contextmanager
 def batch_uncounted(loop: Any, logged_steps: int = 0) -> Iterator[None]:
-    """Save as `on_train_batch_end` does, from where a resume goes straight to the next batch.
+    """Set the counters back to their values in `on_train_batch_end`, so that a checkpoint resumes at the next batch.
 
-    From any later point it would run what follows a validation, without that validation's metrics.
+    With later values, a resumed run would run the code that follows a validation, without that validation's metrics.
     """
     _count(loop, -1, -logged_steps)
     try:
@@ -261,9 +261,9 @@ def batch_uncounted(loop: Any, logged_steps: int = 0) -> Iterator[None]:
 
 
 def skip_finished_epoch(trainer: Any) -> None:
-    """Make a run that resumes after an epoch's last batch start the next epoch as the unbroken run does.
+    """Make a run that resumes after an epoch's last batch start the next epoch as an uninterrupted run does.
 
-    Lightning may end the finished epoch again, leave the next one uncounted, or drop the loader's state.
+    Otherwise Lightning may end the finished epoch again, leave the next one uncounted, or drop the loader's state.
     """
     epochs, batches = trainer.fit_loop, trainer.fit_loop.epoch_loop
     progress = epochs.epoch_progress.total
@@ -301,8 +301,8 @@ def _count(loop: Any, batches: int, logged_steps: int) -> None:
 def rewind_to_step(checkpoint: dict[str, Any], steps_per_epoch: int, accumulation: int) -> None:
     """Rewrite the loop's progress to say: `global_step` whole steps are done, and nothing else has begun.
 
-    What Lightning saved depends on the hook that saved it and on the accumulation of the time. Restored as it is, it
-    can repeat or skip batches, or train nothing at all.
+    The saved progress depends on the hook that saved it, and on `accumulate_grad_batches` at that time. If restored
+    unchanged, it can make the run repeat or skip batches, or train nothing at all.
     """
     step = checkpoint["global_step"]
     epoch, step_in_epoch = divmod(step, steps_per_epoch)

@@ -16,21 +16,21 @@ from jsonargparse import Namespace
 from grpo_lightning.cli.config_files import Entry, config_files, entries
 from grpo_lightning.data.file_names import FILE_SUFFIXES
 
-# The options whose value is a file or a folder to read. Other text stays text, even if a file has that name.
+# The options whose value is a file or a folder to read. No other value is treated as a path, even if the file exists.
 INPUTS = re.compile(
     r"ckpt_path|trainer\.strategy\.config"
     r"|data\.(train|val|test)(\.[^.]+)?"
     r"|model\.(.*\.)?(model|tokenizer|teacher)"
     r"|(model|data)\.(.*[._])?(path|file|dir|folder)"
 )
-# In rows that a config spells out, only these columns name files.
+# In rows of data that are written directly in a config, only these columns hold paths.
 ROW_IMAGES = re.compile(r"data\.(train|val|test)\.(.*\.)?images?")
 SPLIT = re.compile(r"data\.(train|val|test)(\.[^.]+)?")
 IMPORT_PATH = re.compile(r"([A-Za-z_]\w*)(\.\w+)+")
 
 
 def importing_beside(arguments: list[str]) -> None:
-    """The configs' folders go last on the path, so that a file in them never hides an installed library."""
+    """Add the configs' folders to the end of `sys.path`, where their files cannot hide an installed library."""
     named = [(found[1], one.file) for one in _texts(arguments) if (found := IMPORT_PATH.fullmatch(one.node.value))]
     beside = {(module, config): None for module, config in named if (config.parent / f"{module}.py").is_file()}
     for config in [*(config for _, config in reversed(beside)), *(file.path for file in config_files(arguments))]:
@@ -47,7 +47,7 @@ def importing_beside(arguments: list[str]) -> None:
 
 
 def with_files_beside(options: Namespace, arguments: list[str]) -> Namespace:
-    """A copy of the options, in which each input that exists only beside its config has a path that leads there."""
+    """Copy the options. A relative path that exists only in its config's folder is rewritten to point there."""
     folders = {(_plain_key(entry.key), entry.node.value): entry.file.parent for entry in _texts(arguments)}
 
     def rewrite(value: Any, key: str, is_in_row: bool) -> Any:
@@ -64,7 +64,7 @@ def with_files_beside(options: Namespace, arguments: list[str]) -> Namespace:
         return value
 
     def lists_files(items: list[Any], key: str) -> bool:
-        """A list under `train`, `val` or `test` holds either sources or rows, and a row may be a bare prompt."""
+        """Whether a list under `train`, `val` or `test` names files. Its strings could also be prompts."""
         if any(isinstance(item, dict | list) for item in items):
             return False
         names = [item for item in items if isinstance(item, str)]
@@ -79,7 +79,7 @@ def _texts(arguments: list[str]) -> Iterator[Entry]:
 
 
 def _plain_key(key: str) -> str:
-    """The same option may be written with or without `init_args`, and with a `+` that appends to a list."""
+    """The key without `init_args` or the `+` that appends to a list, so that all its spellings compare equal."""
     return ".".join(part.removesuffix("+") for part in key.split(".") if part not in ("", "init_args"))
 
 
@@ -100,6 +100,6 @@ def _located(name: str, folder: Path) -> str:
 
 
 def _exists(name: str, folder: Path) -> bool:
-    """The name may be a glob. `Path.glob` would refuse an absolute one."""
+    """`name` may be a glob pattern. `Path.glob` is not used, because it refuses absolute patterns."""
     patterns = glob.escape(name), name
     return any(next(glob.iglob(one, root_dir=folder, recursive=True), None) for one in patterns)  # noqa: PTH207

@@ -21,7 +21,7 @@ from grpo_lightning.objective.advantages import checked_advantages, tied
 from grpo_lightning.rollout.run import total_steps
 from grpo_lightning.rollout.types import Rollout
 
-# The Trainer's options that shape a step or may be refused. The others would start more ranks or write files.
+# `check` passes on these Trainer options, which affect steps or are checked. Others could start ranks or write files.
 TRAINER_OPTIONS = (
     "accelerator",
     "precision",

@@ -72,7 +72,7 @@ class GRPOCommand(LightningCLI):
             files = [config for config in options.config or () if config is not None]
             options.trainer.default_root_dir = str(Path("runs") / (Path(files[0]).stem if files else "default"))
         self._config_text = self._reproducible(options)
-        if "seed" in model:  # Lightning users expect this flag to give another run.
+        if "seed" in model:  # Lightning users expect `--seed_everything` to change the run's seed.
             model.seed = model.seed or int(options.seed_everything)
         self._is_export = bool(options.ckpt_path) and any(Path(options.ckpt_path).glob("*.safetensors"))
         if self._is_export and self.subcommand == "fit":
@@ -84,7 +84,7 @@ class GRPOCommand(LightningCLI):
             if "model" not in model:
                 self.parser.error(f"{options.ckpt_path} is an export, but your class takes no `model` to load it as.")
             model.model, options.ckpt_path = str(options.ckpt_path), None
-            if "peft_config" in model:  # An exported adapter brings its own.
+            if "peft_config" in model:  # An exported adapter has its own saved config.
                 model.peft_config = None
         self.config[self.subcommand] = with_variables(options)
 
@@ -100,7 +100,7 @@ class GRPOCommand(LightningCLI):
         parser.exit_on_error = False
         try:
             return self._reproducible(parser.parse_string(config))
-        except ArgumentError:  # It names a class or a function that no longer exists, so it is another run's config.
+        except ArgumentError:  # The saved config names code that cannot be found, so it is from a different run.
             return config
 
     @override
@@ -154,7 +154,7 @@ class GRPOCommand(LightningCLI):
 
     def _fit(self, model: GRPOModule, datamodule: PromptDataModule, checkpoint: Path | None, **kwargs: Any) -> None:
         trainer: Any = self.trainer
-        if checkpoint is None:  # Otherwise RunRecord names the checkpoint, once it has been found to be whole.
+        if checkpoint is None:  # Otherwise RunRecord prints the checkpoint's path, after it has been verified.
             self._say(f"Starting a new run in {self._folder.path}.")
         for logger in trainer.loggers if checkpoint is not None else ():
             if isinstance(logger, WandbLogger) and self._folder.wandb_id.exists():
@@ -174,7 +174,7 @@ class GRPOCommand(LightningCLI):
         self._say(summary(self._record, self._folder, trainer))
 
     def _validate_from(self, checkpoint: Path, steps: int, model: GRPOModule, datamodule: PromptDataModule) -> None:
-        """The metrics are logged here, because new child processes would log them at step 0."""
+        """Validate a checkpoint. This process logs the metrics, as new child processes would log them at step 0."""
         trainer = self.trainer
         loggers, trainer.loggers = trainer.loggers, []
         [metrics, *_] = trainer.validate(model, datamodule=datamodule, ckpt_path=checkpoint, verbose=False)
@@ -191,11 +191,11 @@ class GRPOCommand(LightningCLI):
         self.trainer.test(ckpt_path=self._announce_weights(ckpt_path), **kwargs)
 
     def predict(self, ckpt_path: str | None, **kwargs: Any) -> None:
-        kwargs["return_predictions"] = False  # They go to the file as they come.
+        kwargs["return_predictions"] = False  # PredictionFile writes each batch, so none is kept in memory.
         self.trainer.predict(ckpt_path=self._announce_weights(ckpt_path), **kwargs)
 
     def _announce_weights(self, ckpt_path: str | None) -> Path | None:
-        """Say which weights the command uses, and return the checkpoint that holds them, if any does."""
+        """Print which weights the command uses. Return their checkpoint, or None if they are not from a checkpoint."""
         checkpoint = self._folder.find_checkpoint(ckpt_path)
         model = _arguments_of(self.config[self.subcommand].model).get("model")
         self._say(weights_in_use(checkpoint, model, self._is_export, self._folder))

@@ -1,4 +1,4 @@
-"""Reads the configs that a command line names, for checks that come before or beside the parser."""
+"""Reads the configs that a command line names, for the checks that are made outside the parser."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import yaml
 
-# The value of each of these keys may be a file of its own.
+# The value of each of these keys may be the path of a separate YAML file.
 SECTIONS = ("model", "data", "trainer")
 # A config that is given before the subcommand has a section for each subcommand.
 SUBCOMMANDS = ("fit", "validate", "test", "predict")
@@ -22,7 +22,7 @@ class ConfigFile(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """A value in a config. `key` is its dotted path, in which the items of a list have the path of the list."""
+    """A value in a config. `key` is its dotted path. An item of a list has the same `key` as the list."""
 
     key: str
     node: yaml.Node
@@ -36,7 +36,7 @@ def words_of(arguments: list[str]) -> list[str]:
 
 
 def config_files(arguments: list[str]) -> list[ConfigFile]:
-    """In the order in which they apply. A pipe is left out, because it can be read only once."""
+    """The config files, in the order in which they apply. A pipe is left out, because it can be read only once."""
     sections = {"-c": "", "--config": ""} | {f"--{section}": section for section in SECTIONS}
     files = []
     for option, value in pairwise(words_of(arguments)):
@@ -49,11 +49,11 @@ def config_files(arguments: list[str]) -> list[ConfigFile]:
 
 
 def entries(file: ConfigFile) -> Iterator[Entry]:
-    """Every value in the file. A file that cannot be read has none, and the parser will say what is wrong with it."""
+    """Every value in the file. An unreadable file yields nothing, and the parser reports the problem later."""
 
     def walk(node: yaml.Node, key: str, line: int, outer: tuple[yaml.Node, ...]) -> Iterator[Entry]:
         yield Entry(key, node, file.path, line)
-        if node in outer:  # An alias may hold itself.
+        if node in outer:  # A YAML alias can refer to a node that contains it.
             return
         for name, value in node.value if isinstance(node, yaml.MappingNode) else ():
             is_transparent = name.value == "<<" or (not key and name.value in SUBCOMMANDS)
@@ -73,6 +73,6 @@ def composed(path: Path) -> yaml.Node | None:
 
 
 def _is_file(path: Path) -> bool:
-    with suppress(OSError):  # A config that is spelled out on the command line is too long to be a file's name.
+    with suppress(OSError):  # A config that is written inline on the command line can be too long for a file name.
         return path.is_file()
     return False

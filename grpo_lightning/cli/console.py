@@ -13,7 +13,7 @@ from transformers.utils.logging import set_tqdm_hook
 
 from grpo_lightning.training.noise import LIGHTNING_LOGGERS, MessageFilter
 
-# The command's own lines say these things, where they matter.
+# These log messages are hidden. The command prints the same information itself where it matters.
 ROUTINE_MESSAGES = MessageFilter(
     r"(\[rank: \d+\] )?Seed set to",
     "[GT]PU available",
@@ -26,17 +26,17 @@ ROUTINE_MESSAGES = MessageFilter(
     "-+\ndistributed_backend=",
 )
 UNACTIONABLE_WARNINGS = (
-    # The parser causes this one when it fills in LoraConfig.
+    # The parser causes this warning when it fills in LoraConfig's defaults.
     "`loftq_config` specified but will be ignored",
     # A run's folder holds checkpoints whenever the run is continued, and a continued run is exact.
     "Checkpoint directory .* exists and is not empty",
     "You're resuming from a checkpoint that ended before the epoch ended",
     # `validate`, `test` and `predict` need none of the callbacks of `fit`.
     "Be aware that when using `ckpt_path`, callbacks used to create the checkpoint",
-    # This advises Lightning's tool for merging the shards, and `export` does that itself.
+    # This warning recommends Lightning's tool for merging shards, but `export` merges them itself.
     "When saving the DeepSpeed Stage 3 checkpoint",
 )
-# A deprecation that Python attributes to one of these libraries is about their use of each other.
+# A FutureWarning from one of these libraries is about how they call each other, so the user cannot fix it.
 LIBRARIES = r"(torch|lightning|deepspeed|transformers|peft|bitsandbytes|datasets)(\.|$)"
 LOGGERS = (*LIGHTNING_LOGGERS, "lightning.pytorch.strategies.deepspeed", "DeepSpeed")
 # Loading or saving weights shows a bar only if it takes longer than this.
@@ -70,6 +70,6 @@ def _format_warning(message: Any, *_: Any, **__: Any) -> str:
 
 
 def _above_the_bar(show: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    """Otherwise a warning would start in the middle of the progress bar's line."""
+    """Print a warning above the progress bar. It would otherwise start in the middle of the bar's line."""
     with tqdm.external_write_mode():
         show(*args, **kwargs)

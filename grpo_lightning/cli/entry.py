@@ -48,7 +48,7 @@ def main() -> None:
 
 
 def _exit_despite_threads(error: BaseException) -> None:
-    """Python waits for all threads before it exits, and the thread of a reward that timed out may never end."""
+    """Force the exit after a grace period. Python would wait for a timed-out reward's thread, which may never end."""
     code = error.code if isinstance(error, SystemExit) else 1
     is_exiting, have_ended = threading.Event(), threading.Event()
 
@@ -63,7 +63,7 @@ def _exit_despite_threads(error: BaseException) -> None:
 
 def _run_command() -> None:
     sys.argv[1:] = with_shipped_configs(sys.argv[1:])
-    # As `python -m` does, so that YAML can name a reward in the user's own file.
+    # Put the current folder on the path, as `python -m` does, so that a config can name the user's own modules.
     if str(Path.cwd()) not in sys.path:
         sys.path.insert(0, str(Path.cwd()))
     name = next(iter(sys.argv[1:]), "")

@@ -23,7 +23,7 @@ def wants_traceback() -> bool:
 
 
 def print_briefly_if_uncaught(error: BaseException) -> None:
-    """A program that calls the command's `main` still gets the exception itself."""
+    """Install an excepthook that omits the traceback. A program that calls `main` can still catch the exception."""
     if wants_traceback() or not isinstance(error, Exception):
         return
     usual = sys.excepthook
@@ -70,7 +70,7 @@ def _users_line(error: BaseException) -> str:
         frames += traceback.walk_tb(link.__traceback__)
         if link.__cause__ is not None and link.__cause__ not in chain:
             chain.append(link.__cause__)
-    # The frames before the first of ours are those of the script that started the command.
+    # Skip the frames before this package's first frame. They belong to the script that started the command.
     first = next((place for place, (frame, _) in enumerate(frames) if _is_ours(frame)), len(frames))
     for frame, number in reversed(frames[first:]):
         if _is_the_users(frame):

@@ -10,13 +10,13 @@ from pathlib import Path
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The system releases the lock when the process dies, and a child process of a reward does not inherit it."""
+    """Lock the folder. The system releases the lock if the process dies, and child processes do not inherit it."""
     path, made = folder / ".lock", [one for one in (folder, *folder.parents) if not one.exists()]
     while True:
         folder.mkdir(parents=True, exist_ok=True)
         with path.open("a+", encoding="utf-8") as file:
             try:
-                import fcntl  # Windows has none.
+                import fcntl  # Windows has no such module.
 
                 fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except (BlockingIOError, PermissionError):
@@ -39,7 +39,7 @@ def locked(folder: Path) -> Iterator[None]:
             finally:
                 if os.getpid() == owner:
                     path.unlink(missing_ok=True)
-                    with suppress(OSError):  # A command that was refused leaves no folder behind.
+                    with suppress(OSError):  # Remove the folders that were created above, if they are empty.
                         for empty in made:
                             empty.rmdir()
             return

@@ -1,4 +1,4 @@
-"""Says why an import path in a config leads nowhere."""
+"""Explains why an import path in a config cannot be imported."""
 
 import pkgutil
 import sys
@@ -22,7 +22,7 @@ CLASSES = {
 
 
 def why_not_importable(path: str, key: str) -> str:
-    """Whole sentences, or no text if `path`, which is the value of the option `key`, can be imported."""
+    """Explain why `path`, the value of the option `key`, cannot be imported. The result is empty if it can be."""
     module, _, name = path.rpartition(".")
     if not module:
         return _without_a_module(name, key.replace(".init_args", ""))
@@ -59,7 +59,7 @@ def _failed_with(error: Exception) -> str:
 
 
 def _import_longest(path: str) -> object:
-    """The path may lead on from a module into a class."""
+    """Import a module, or a class inside a module."""
     try:
         return pkgutil.resolve_name(path)
     except AttributeError:

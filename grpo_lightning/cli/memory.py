@@ -1,4 +1,4 @@
-"""An estimate of a step's memory, from the weights and from what a short pass keeps for its backward pass."""
+"""Estimates a step's memory from the weights, and from the activations that a short forward pass saves."""
 
 import math
 from collections.abc import Iterable
@@ -31,7 +31,7 @@ def estimate(
     has_reference: bool,
     frozen_models: Iterable[nn.Module] = (),
 ) -> dict[str, int]:
-    """Bytes at the peak, by what holds them, under AdamW. The libraries and the allocator's slack come on top."""
+    """The peak bytes for each use of memory, assuming AdamW. Libraries and allocator overhead are not counted."""
     model, size, length = policy.model, sampling.num_generations, sampling.max_completion_length
     device, weights = causal_lm(model).device, _bytes(model.parameters())
     trained = _bytes(parameter for parameter in model.parameters() if parameter.requires_grad)
@@ -65,9 +65,9 @@ def estimate(
 
 
 def _kept_for_backward(policy: Policy) -> tuple[int, int]:
-    """The bytes that a pass keeps for each token, and those that it keeps however short it is.
+    """The bytes that a forward pass saves for the backward pass: an amount per token, and a fixed amount.
 
-    The second are the weights that autocast has cast. Both come from two passes of different lengths.
+    The fixed amount is autocast's copies of the weights. Both are measured with two passes of different lengths.
     """
 
     def kept(tokens: int) -> int:

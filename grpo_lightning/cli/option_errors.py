@@ -1,4 +1,4 @@
-"""Turns the parser's complaint into a few lines that name the mistake and its fix."""
+"""Turns the parser's error message into a few lines that name the mistake and its fix."""
 
 import inspect
 import pkgutil
@@ -29,7 +29,7 @@ KINDS = {
 
 
 def explain(complaint: str, options: Collection[str], arguments: list[str]) -> str:
-    """The lines to print. A complaint of an unknown kind is passed on as it is.
+    """The lines to print. A message that is not recognized is returned without an explanation.
 
     Args:
         complaint: The parser's message.
@@ -93,7 +93,7 @@ class _Mistake:
                     yield "Indent with spaces, line up the keys of one level, and quote any text that holds `: `."
 
     def misplaced_value(self) -> Iterable[str]:
-        """Values that would be right in another place."""
+        """Explain a value that is valid, but was written in the wrong place."""
         if self._key == "model" and (name := re.search(r"Given value: ([\w./~-]+)$", self._complaint)):
             yield f"`model` is a whole section. Give the model's name as `model.model`: `model: {{model: {name[1]}}}`."
         elif "Option 'class_path' is not accepted" in self._complaint:
@@ -102,7 +102,7 @@ class _Mistake:
             yield "Put the command first, as in `grpo-lightning fit --config my_run.yaml`."
 
     def unknown_options(self) -> Iterable[str]:
-        """All those in the configs at once, because a config that was written for TRL has many."""
+        """List all unknown options at once, because a config that was written for TRL has many of them."""
         if found := re.match("unrecognized arguments: (.*)", self._complaint):
             flags = [word[2:].partition("=")[0] for word in found[1].split() if word.startswith("--")]
             yield from (f"There is no option `--{flag}`.{self._advice(flag)}" for flag in flags)
@@ -132,7 +132,7 @@ class _Mistake:
                 return
 
     def unknown_argument_of_a_class(self) -> Iterable[str]:
-        """If a value may be of several classes, the parser has tried each. The first is the most likely."""
+        """If several classes are allowed, the parser reports an error for each. Only the first is explained."""
         refusal = r"(?:Option|Group '(?P<group>[^']+)' does not accept option) '(?P<name>[^'.]+)"
         if found := re.search(rf"class_path '(?P<kind>[\w.]+)':\s+{refusal}", self._complaint):
             kind, name = pkgutil.resolve_name(found["kind"]), found["name"]

@@ -11,7 +11,7 @@ from grpo_lightning._common.tables import Row, json_line
 
 
 class PredictionFile(L.Callback):
-    """Writes rows to a draft as they come, and replaces an earlier file only when the draft is complete."""
+    """Writes each batch to a temporary file, which replaces the output file only once it is complete."""
 
     def __init__(self, path: Path) -> None:
         if path.suffix.lower() != ".jsonl":

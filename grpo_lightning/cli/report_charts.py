@@ -65,7 +65,7 @@ def charts(runs: Sequence[RunResults]) -> list[Chart]:
             styled = zip(logged.items(), colours(len(logged)), strict=True)
             found.append(Chart(title, [Line(label, curve, hue, label == HELD_OUT) for (label, curve), hue in styled]))
             continue
-        # Solid and dashed lines tell training from held-out. Any further metric needs a chart of its own.
+        # Training curves are solid, and held-out curves are dashed. Any other metric gets a separate chart.
         parts: dict[str, list[Line]] = {}
         for label, name in metrics.items():
             lines = parts.setdefault(title if label in (TRAINING, HELD_OUT) else f"{title}: {label}", [])

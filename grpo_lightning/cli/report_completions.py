@@ -23,7 +23,7 @@ MARKUP_CHARACTERS, THUMBNAIL_CHARACTERS = 300, 25_000
 
 
 class Limits(NamedTuple):
-    """These keep the page small. The page states them."""
+    """The limits that keep the report small. The report tells the reader about them."""
 
     prompts: int = 300
     characters_of_all_prompts: int = 6_000_000

@@ -57,7 +57,7 @@ class RunFolder:
 
     @property
     def config(self) -> Path:
-        """A config.yaml that the user wrote is never overwritten."""
+        """Where the run saves its config. The name avoids overwriting a config.yaml that the user wrote."""
         usual = self.path / "config.yaml"
         is_taken = usual.exists() and not usual.read_bytes().startswith(CONFIG_HEADER.encode())
         return self.path / "full_config.yaml" if is_taken else usual
@@ -66,7 +66,7 @@ class RunFolder:
         return self.path / (f"traceback-rank{rank}.txt" if rank else "traceback.txt")
 
     def save_config(self, text: str) -> None:
-        if not self.config.exists() or self._changes(text):  # The file's date marks when these settings began.
+        if not self.config.exists() or self._changes(text):  # The file's date shows when the settings last changed.
             self.path.mkdir(parents=True, exist_ok=True)
             self.config.write_bytes((CONFIG_HEADER + text).encode())
 
@@ -74,7 +74,7 @@ class RunFolder:
         return newest([self.checkpoints, *self.extra_checkpoint_folders])
 
     def to_load(self, checkpoint: Path | None) -> str | None:
-        """The `ckpt_path` for the Trainer. The newest checkpoint is marked, so that the one before can replace it."""
+        """The Trainer's `ckpt_path`. The newest checkpoint is returned as a `Newest`, which lists fallbacks."""
         latest = Newest.among([self.checkpoints, *self.extra_checkpoint_folders])
         if checkpoint is None:
             return None
@@ -100,7 +100,7 @@ class RunFolder:
         return found
 
     def starting_point(self, config: str, ckpt_path: str | None) -> Path | None:
-        """The checkpoint that `fit` starts from. The same settings continue the run, and others are refused."""
+        """The checkpoint that `fit` starts from. New settings need a `ckpt_path` from this run's folder."""
         given, newest = self.find_checkpoint(ckpt_path), self.newest_checkpoint()
         if ckpt_path == "last" or (newest is None and not any(self.model.glob("*.safetensors"))):
             return given
@@ -118,7 +118,7 @@ class RunFolder:
         )
 
     def _changes(self, config: str) -> list[str]:
-        """The options that differ from the saved config. An option that it lacks counts as having had its default."""
+        """The options that differ from the saved config. An option that was not saved is compared with its default."""
         text = self.with_defaults(self.config.read_text(encoding="utf-8")) if self.config.exists() else "{}"
         saved, current = (_flatten(yaml.safe_load(one)) for one in (text, config))
         return sorted(key for key in saved | current if saved.get(key) != current.get(key))

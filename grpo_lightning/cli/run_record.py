@@ -20,11 +20,11 @@ from grpo_lightning.training.metrics import TEACHER_GAP
 
 
 class RunRecord(L.Callback):
-    """Writes to the folder only once a run is known to start, so that a mistyped command changes nothing there.
+    """Writes to the run's folder only after training has started, so that a mistyped command changes nothing there.
 
     Attributes:
         held_out: The held-out reward, by the number of optimizer steps taken. It is NaN if the run has no rewards.
-        teacher_kl: The held-out KL divergence from the teacher, likewise by step. It is empty without a teacher.
+        teacher_kl: The held-out KL divergence from the teacher, also by step. It is empty without a teacher.
         restored_at: The step of the checkpoint that the run continued from.
         steps: The optimizer steps that the run has taken, or None until `fit` has ended in this process.
     """
@@ -39,7 +39,7 @@ class RunRecord(L.Callback):
         self._has_started = False
 
     def read(self, checkpoint: Path) -> None:
-        """Take over what the RunRecord of another process has saved."""
+        """Load the state that the RunRecord of another process saved in a checkpoint."""
         header = read_header(checkpoint)
         self.steps = header["global_step"]
         if state := header.get("callbacks", {}).get(self.state_key):
@@ -83,10 +83,10 @@ class RunRecord(L.Callback):
 
     @override
     def on_exception(self, trainer: L.Trainer, pl_module: L.LightningModule, exception: BaseException) -> None:
-        """The console shows no traceback, and an error that came hours into a run may be hard to get again."""
+        """Save the traceback. The console does not show it, and an error late in a run may be hard to reproduce."""
         if self._has_started and isinstance(exception, Exception):
             path = self._folder.traceback(trainer.global_rank)
-            with suppress(OSError):  # A full disk may be the error itself.
+            with suppress(OSError):  # The original error may be a full disk.
                 path.write_text(errors.full_traceback(exception), encoding="utf-8", errors="backslashreplace")
                 exception.add_note(f"{errors.SAVED_IN} {path}.")
 

@@ -49,14 +49,14 @@ def serve(module: GRPOModule, precision: Any, training_devices: Any) -> None:
         command.arguments.extend([f"--{name.replace('_', '-')}", *([] if value is True else [value])])
 
     print(command, flush=True)
-    # In the environment, where neither a process list nor a log shows it.
+    # The API key is passed in the environment, so that it does not appear in a process list or a log.
     secret = {"VLLM_API_KEY": engine._api_key} if engine._api_key else {}
     arguments = [sys.executable, "-m", "vllm.entrypoints.cli.main", *command.arguments]
     os.execve(sys.executable, arguments, os.environ | command.environment | secret)
 
 
 def _processor_kwargs(source: ModelSource) -> dict[str, Any]:
-    """The server reads the base's processor, while the run may take one that is saved with an adapter or tokenizer."""
+    """The settings in which the run's processor differs from the base model's processor, which the server loads."""
     may_differ = source.processor_kwargs or source.saved_adapter or source.tokenizer_location
     if not may_differ or not hasattr(source.config, "vision_config") or source.processor is None:
         return {}
@@ -67,7 +67,7 @@ def _processor_kwargs(source: ModelSource) -> dict[str, Any]:
 
 
 def _training_dtype(source: ModelSource, precision: Any) -> torch.dtype:
-    """That of the Trainer's precision or, at 32 bits, that in which the model is loaded."""
+    """The dtype of the Trainer's precision if that has 16 bits, and otherwise the dtype that the model is loaded in."""
     loaded: Any = source.init_kwargs.get("dtype") or source.init_kwargs.get("torch_dtype")
     loaded = (source.config.dtype if loaded == "auto" else loaded) or torch.float32
     own = getattr(torch, loaded) if isinstance(loaded, str) else loaded
@@ -75,7 +75,7 @@ def _training_dtype(source: ModelSource, precision: Any) -> torch.dtype:
 
 
 def _own_devices(given: Sequence[int] | None, training_devices: Any) -> list[int]:
-    """An overlap is only a warning here, because `fit` may run on another machine, or see other GPUs."""
+    """The server's GPUs. Sharing one with training only warns, as `fit` may run elsewhere or see other GPUs."""
     count = torch.cuda.device_count()
     if missing := [index for index in given or () if not 0 <= index < count]:
         raise SystemExit(f"The engine's `devices` name GPU {missing[0]}, and this machine's are 0 to {count - 1}.")

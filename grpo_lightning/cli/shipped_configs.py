@@ -6,13 +6,13 @@ from pathlib import Path
 
 
 def shipped_configs() -> dict[str, str]:
-    """The path of each, by its name."""
+    """The path of each shipped config, by its name."""
     entries = files("grpo_lightning.configs").iterdir()
     return {entry.name.removesuffix(".yaml"): str(entry) for entry in entries if entry.name.endswith(".yaml")}
 
 
 def with_shipped_configs(arguments: list[str]) -> list[str]:
-    """`arguments` with each such name replaced by its path. A file of that name in the current folder wins."""
+    """Replace each shipped config's name by its path, unless the current folder has a file of that name."""
     shipped = shipped_configs()
 
     def locate(name: str) -> str:

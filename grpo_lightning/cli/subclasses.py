@@ -1,4 +1,4 @@
-"""Tells a flat `model:` or `data:` from one with a `class_path`. The parser has to know before it is built."""
+"""Detects whether the section `model` or `data` has a `class_path`. This must be known before the parser is built."""
 
 from contextlib import suppress
 from itertools import pairwise
@@ -14,7 +14,7 @@ def names_a_class(arguments: list[str], section: str) -> bool:
     for option, value in pairwise([*words_of(arguments), ""]):
         if option.startswith(tuple(f"--{section}.{key}" for key in ("class_path", "init_args", "help"))):
             return True
-        with suppress(OSError, yaml.YAMLError):  # The parser will say what is wrong with it.
+        with suppress(OSError, yaml.YAMLError):  # The parser reports an unreadable config later.
             if option == f"--{section}" and _is_class(yaml.safe_load(value), Path()):
                 return True
             config = (
@@ -22,7 +22,7 @@ def names_a_class(arguments: list[str], section: str) -> bool:
                 if option in ("--config", "-c") and Path(value).is_file()
                 else {}
             )
-            # A config that comes before the subcommand has a section for each.
+            # A config that comes before the subcommand has a section for each subcommand.
             parts = [config, *map(config.get, SUBCOMMANDS)] if isinstance(config, dict) else []
             if any(_is_class(part.get(section), Path(value).parent) for part in parts if isinstance(part, dict)):
                 return True

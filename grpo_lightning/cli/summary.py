@@ -11,7 +11,7 @@ from grpo_lightning.cli.run_record import RunRecord
 
 
 def weights_in_use(checkpoint: Path | None, model: object, is_export: bool, folder: RunFolder) -> str:
-    """For `validate`, `test` and `predict`. `model` is None if a subclass chooses its model itself."""
+    """The message for `validate`, `test` and `predict`. `model` is None if a subclass chooses its model itself."""
     if checkpoint is not None:
         return f"Using the weights of the checkpoint {checkpoint}."
     if is_export or (model is not None and Path(str(model)).resolve() == folder.model.resolve()):

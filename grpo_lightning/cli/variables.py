@@ -1,4 +1,4 @@
-"""Secrets in a config: `${env:NAME}` brings one in, and none is written out."""
+"""Fills in `${env:NAME}` in a config, and removes secrets from a config before it is saved."""
 
 import os
 import re
@@ -9,14 +9,14 @@ from jsonargparse import Namespace
 
 from grpo_lightning._common import secrets
 
-# The second spelling is OmegaConf's.
+# Matches `${env:NAME}`, and also OmegaConf's spelling `${oc.env:NAME}`.
 VARIABLE = re.compile(r"\$\{(?:oc\.)?env:(\w+)\}")
 
 ROWS = re.compile(r"data\.(?:init_args\.)?(?:train|val|test)")
 
 
 def with_variables(value: Any, key: str = "") -> Any:
-    """A copy of the options with each variable's value in its place."""
+    """A copy of the options, in which each `${env:NAME}` is replaced by the variable's value."""
     if isinstance(value, Namespace | dict):
         members = vars(value) if isinstance(value, Namespace) else value
         filled = {name: with_variables(member, f"{key}.{name}".lstrip(".")) for name, member in members.items()}
@@ -41,7 +41,7 @@ def with_variables(value: Any, key: str = "") -> Any:
 
 
 def without_secrets(config: str) -> str:
-    """Rows of data stay as they are: a column may well be called "password"."""
+    """The config with its secrets hidden. Rows of data are unchanged, even if a column is called "password"."""
     options = yaml.safe_load(config)
     data = options["data"].get("init_args", options["data"])
     rows = {split: data.pop(split) for split in ("train", "val", "test") if isinstance(data.get(split), list)}

@@ -15,7 +15,7 @@ SINGLE_QUOTES = "Put the text in single quotes, in which a backslash is only a b
 
 
 def yaml_slips(arguments: list[str]) -> Iterator[str]:
-    """A message for each such mistake in the configs that the command line names or spells out."""
+    """A message for each such mistake in the command line's configs, whether they are files or written inline."""
     for option, value in pairwise(words_of(arguments)):
         if option in ("-c", "--config", *(f"--{section}" for section in SECTIONS)):
             is_inline = value.lstrip().startswith("{") or "\n" in value
@@ -23,7 +23,7 @@ def yaml_slips(arguments: list[str]) -> Iterator[str]:
 
 
 def _in_file(path: Path, has_sections: bool) -> Iterator[str]:
-    with suppress(OSError):  # The parser will say what is wrong with it.
+    with suppress(OSError):  # The parser reports an unreadable config later.
         if path.is_file():  # A pipe can be read only once.
             try:
                 text = path.read_text(encoding="utf-8")
@@ -58,7 +58,7 @@ def _in_text(text: str, name: str, folder: Path | None) -> Iterator[str]:
 
 
 def _nodes(node: yaml.Node | None, key: str, seen: set[int]) -> Iterator[tuple[str, yaml.Node]]:
-    """Every node, with the key that it is under. An alias is visited only once, because it may hold itself."""
+    """Every node, with the key that it is under. Each is visited once, because YAML aliases can form a cycle."""
     if node is None or id(node) in seen:
         return
     seen.add(id(node))

@@ -1,4 +1,4 @@
-"""The constructor's arguments as plain data, and back. Objects are left out, so a checkpoint runs no code."""
+"""Converts GRPOModule's arguments to plain data and back. Objects are left out, so a checkpoint holds no code."""
 
 import inspect
 import json
@@ -15,7 +15,7 @@ from grpo_lightning.engines import Sampling
 from grpo_lightning.objective import Objective
 from grpo_lightning.policy.loading import ModelSource, absolute
 
-# These are attributes of the module too, which a user may assign.
+# These arguments are also attributes of the module, and a user may assign new values to them.
 ATTRIBUTES = (
     *("objective", "sampling", "val_sampling", "seed", "max_logprob_gap", "val_every_n_steps"),
     *("learning_rate", "weight_decay", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_ratio", "warmup_steps"),
@@ -32,11 +32,11 @@ OTHER_OPTIONS = (
 )
 # These hold code, so a checkpoint records only that they were given.
 CODE = ("tools", "environment_factory", "agent", "teacher")
-# A secret, and a permission that whoever loads the checkpoint must give for themselves.
+# The token is a secret, and whoever loads a checkpoint must decide for themselves whether to trust remote code.
 NEVER_SAVED = ("token", "trust_remote_code")
 # LightningCLI adds these, and no constructor takes them.
 CLI_NOTES = ("_instantiator", "_class_path")
-# Stands for an object that has no plain form.
+# The placeholder for a value that cannot be saved as plain data.
 UNSAVED = "<not saved>"
 
 
@@ -50,7 +50,7 @@ class Hyperparameters:
     def __init__(self, module: torch.nn.Module, source: ModelSource) -> None:
         constructor: Any = inspect.currentframe().f_back  # type: ignore[union-attr]
         [own] = collect_init_args(constructor, [], classes=(type(module),))
-        # `explains_unknown_options` puts one frame between the constructor and those of the subclasses.
+        # `explains_unknown_options` adds one stack frame between this constructor and a subclass's constructor.
         of_subclasses = collect_init_args(constructor.f_back.f_back, [], inside=True, classes=(type(module),))
         adapter = source.built.active_peft_config if isinstance(source.built, PeftModel) else own["peft_config"]
         described = {
@@ -95,7 +95,7 @@ def _plain(hyperparameters: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def restore(cls: type, saved: Mapping[str, Any], fixed: list[str], given: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments for `cls`: those `given`, and the saved ones that it takes for the rest."""
+    """The arguments for `cls`: everything in `given`, plus any other saved arguments that `cls` accepts."""
     parameters = inspect.signature(cls).parameters
     passes_on = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     if "rewards" not in given and ("rewards" in parameters or (passes_on and "rewards" not in fixed)):
@@ -117,7 +117,7 @@ def restore(cls: type, saved: Mapping[str, Any], fixed: list[str], given: Mappin
 
 
 def _replaced_by(given: Mapping[str, Any]) -> set[str]:
-    """The saved arguments that would contradict those `given`."""
+    """The names of the saved arguments that would conflict with the arguments in `given`."""
     conditions = {
         ("model_init_kwargs",): isinstance(given.get("model"), torch.nn.Module),
         ("peft_config",): isinstance(given.get("model"), PeftModel),

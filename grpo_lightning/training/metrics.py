@@ -1,4 +1,4 @@
-"""What is logged, under TRL's names. Each figure is over a whole step or validation, however it was cut."""
+"""The logged metrics, under TRL's names. Each covers a whole step or validation, however that is split into batches."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -30,13 +30,13 @@ TOOL_FAILURES = ("malformed", "unknown", "raised", "timeout")
 
 
 def log_all(module: L.LightningModule, metrics: Mapping[str, float], sync_dist: bool = False) -> None:
-    """Every rank has the same values. Where Lightning wants them reduced, the maximum leaves them exact."""
+    """Log values that are equal on all ranks. If Lightning reduces them, taking the maximum leaves them unchanged."""
     for name, value in metrics.items():
         module.log(name, float(value), name in SHOWN_METRICS, batch_size=1, sync_dist=sync_dist, reduce_fx="max")
 
 
 def metrics_by_set(rollout: Rollout, mix: Mix) -> dict[str, float]:
-    """Each set's share of the rollout's prompts and, if it has any, their rewards and lengths."""
+    """For each data set in the mix: its share of the rollout's prompts, and those prompts' rewards and lengths."""
     values: dict[str, float] = {}
     for name in mix.sets:
         own = torch.tensor([mix.set_of(index) == name for index in rollout.indices])
@@ -51,7 +51,7 @@ def metrics_by_set(rollout: Rollout, mix: Mix) -> dict[str, float]:
 
 
 class StepMetrics(nn.Module):
-    """The tables that a step fills. As a module, it follows the LightningModule to its device."""
+    """Collects a step's metrics. It is an `nn.Module`, so that it moves to the LightningModule's device."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -76,7 +76,7 @@ class StepMetrics(nn.Module):
 
 
 class _Table(Metric):
-    """Collects fp32 rows. It has no accumulators that a run's precision could round."""
+    """Collects rows in fp32. It keeps no running sums, because a cast to the run's precision would round them."""
 
     full_state_update = False
     rows: list[Tensor]
@@ -92,7 +92,7 @@ class _Table(Metric):
         return dim_zero_cat(self.rows).cpu().double().transpose(0, 1)
 
     def drain(self, across_ranks: bool = False) -> dict[str, float]:
-        """The figures since the last call."""
+        """Compute the metrics of the rows that were added since the last call, and clear those rows."""
         with self.sync_context(should_sync=across_ranks):
             values: dict[str, Any] = self.compute() if self.update_called else {}
         self.reset()
@@ -145,7 +145,7 @@ class RolloutMetrics(_Table):
 
 
 class LossMetrics(_Table):
-    """The loss and its parts, over the tokens in it. A row is a completion."""
+    """The loss and its parts, over the tokens that count in the loss. A row is a completion."""
 
     _names: list[str]
 
@@ -153,7 +153,7 @@ class LossMetrics(_Table):
     def update(
         self, batch: MicroBatch, loss: Tensor, metrics: dict[str, Tensor], entropy: Tensor, sampler_gap: Tensor | None
     ) -> None:
-        """`metrics` are by token. `sampler_gap` is None once the policy has moved on from the one that sampled."""
+        """`metrics` have a value per token. `sampler_gap` is None if the weights have changed since sampling."""
         lengths = to_device(batch.lengths, entropy.device)
         gap = torch.zeros_like(entropy) if sampler_gap is None else sampler_gap
         if self.rows and self._names != list(metrics):
@@ -162,7 +162,7 @@ class LossMetrics(_Table):
         summed = torch.stack([values.detach().float() for values in (entropy, gap, *metrics.values())])
         entropies, *sums = _by_completion(summed, batch.lengths).sum(-1)
         self._append(
-            # A filler adds a row too, of length 0: a rank with no rows could not join the others.
+            # A filler micro-batch adds a row of length 0, because syncing needs at least one row on every rank.
             lengths * (not batch.is_filler),
             entropies,
             torch.ones_like(lengths),
@@ -173,7 +173,7 @@ class LossMetrics(_Table):
         )
 
     def count_skipped(self, samples: list[Sample]) -> None:
-        """After the last `update`. They have no loss, and nothing to clip. The sampler's surprise estimates entropy."""
+        """Call after the last `update`. Skipped samples have no loss. Their entropy is estimated as -log-prob."""
         if samples:
             table = self.rows[0].new_tensor([(sample.length, -sum(sample.sampler_logprobs)) for sample in samples])
             self.rows.append(F.pad(table, (0, self.rows[0].shape[1] - 2)))
@@ -199,7 +199,7 @@ class LossMetrics(_Table):
 
 
 class CorrectionMetrics(_Table):
-    """The importance ratios, before and after their bounds. A row is a completion."""
+    """The importance ratios, before and after they are truncated or masked. A row is a completion."""
 
     @override
     def update(self, batch: MicroBatch, correction: Correction, by_sequence: bool) -> None:
@@ -225,7 +225,7 @@ class CorrectionMetrics(_Table):
 
 
 def _by_completion(values: Tensor, lengths: list[int], padding: float = 0.0) -> Tensor:
-    """[..., tokens] as [..., completions, the longest], so that one kernel can reduce all completions."""
+    """Pad [..., tokens] to [..., completions, longest length], so that one kernel can reduce all completions."""
     sizes, places = torch.tensor(lengths)[:, None], torch.arange(max(lengths))
     index = torch.where(places < sizes, sizes.cumsum(0) - sizes + places, sum(lengths))
     return F.pad(values, (0, 1), value=padding)[..., to_device(index, values.device)]

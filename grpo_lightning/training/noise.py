@@ -1,4 +1,4 @@
-"""Removes what Lightning prints in every run and no user of GRPOModule can act on."""
+"""Hides the messages that Lightning prints in every run, but that a user of GRPOModule cannot act on."""
 
 import logging
 import re
@@ -39,7 +39,7 @@ ADVERTISEMENTS = MessageFilter("💡 Tip: For seamless cloud")
 
 
 def hide_advertisements() -> None:
-    """Lightning prints them when a Trainer is built, which may be before any GRPOModule is."""
+    """Called on import, because Lightning prints these when a Trainer is built, which may be before any GRPOModule."""
     for name in LIGHTNING_LOGGERS:
         logging.getLogger(name).addFilter(ADVERTISEMENTS)
     warnings.filterwarnings("ignore", message="Starting from v1.9.0, `tensorboardX` has been removed")

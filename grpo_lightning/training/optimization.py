@@ -1,4 +1,4 @@
-"""Looks after the optimizer while Lightning runs it: its gradients, its schedulers and its resumed settings."""
+"""Manages the optimizer during a run: checks its gradients, steps its plateau schedulers and restores its settings."""
 
 import math
 import warnings
@@ -23,7 +23,7 @@ NOT_SETTINGS = {"params", "fused"}
 
 
 class Optimization:
-    """The module calls each `on_...` method from Lightning's hook of the same name. Two return metrics to log."""
+    """GRPOModule calls each `on_...` method from the hook of the same name, and logs any metrics that it returns."""
 
     def __init__(self) -> None:
         self._guard = GradientGuard()
@@ -73,7 +73,7 @@ class Optimization:
         return metrics
 
     def on_train_batch_end(self, trainer: L.Trainer) -> dict[str, float]:
-        """ZeRO measures the gradient inside its step, and skips one that is not finite."""
+        """Check the gradient norm under ZeRO, which computes it during the step and skips a non-finite update."""
         if (engine := zero.engine_of(trainer)) is None:
             return {}
         norm = float(engine.get_global_grad_norm() or 0) if engine.was_step_applied() else math.inf
@@ -107,14 +107,14 @@ class Optimization:
         return self._settings.describe() if trainer.optimizers else None, readings
 
     def order(self, trainer: L.Trainer) -> list[str] | None:
-        """The parameters' names as the optimizer has them. None under DeepSpeed, which saves the names itself."""
+        """The parameters' names in the optimizer's order. None under DeepSpeed, which saves the names itself."""
         if not trainer.optimizers or zero.is_deepspeed(trainer):
             return None
         names = {id(parameter): name for name, parameter in trainer.lightning_module.named_parameters()}
         return [names.get(id(one), "") for group in trainer.optimizers[0].param_groups for one in group["params"]]
 
     def restore(self, checkpoint: dict[str, Any], saved: Saved) -> None:
-        """Hold the schedulers' states back until `on_train_start` has checked that the schedulers are unchanged."""
+        """Keep Lightning from loading the schedulers' states. `on_train_start` loads them if no setting has changed."""
         self._saved = saved
         self._saved_schedules, checkpoint["lr_schedulers"] = checkpoint.get("lr_schedulers", []), []
 
@@ -132,8 +132,8 @@ def _is_fsdp_before_first_step(trainer: L.Trainer) -> bool:
 class OptimizerSettings:
     """What a new optimizer and scheduler were configured with.
 
-    Restoring a checkpoint overwrites those settings along with the state. This puts back the ones that the user has
-    changed since, such as a lower learning rate or a longer schedule.
+    Loading a checkpoint overwrites those settings along with the state. `restore` reapplies the settings that the user
+    has changed since, such as a lower learning rate or a longer schedule.
     """
 
     def __init__(self, optimizer: torch.optim.Optimizer, scheduler_configs: list[Any]) -> None:
@@ -143,7 +143,7 @@ class OptimizerSettings:
         self._schedule = repr((type(scheduler).__name__, scheduler.state_dict() if scheduler else None))
 
     def describe(self) -> dict[str, Any]:
-        """Primitives only, for the checkpoint."""
+        """The settings as plain data, to be saved in a checkpoint."""
         return {
             "class": type(self._optimizer).__name__,
             "groups": [{key: repr(value) for key, value in group.items()} for group in self._groups],

@@ -41,7 +41,7 @@ class OptimizerOptions:
             raise ValueError("Give either `lr_scheduler`, or `lr_scheduler_type` and a warm-up, not both.")
 
     def check_one_rate(self) -> None:
-        """Only the constructor checks this, because a `learning_rate` that is assigned later suits any optimizer."""
+        """Only GRPOModule's constructor calls this. A `learning_rate` assigned later applies to any optimizer."""
         if self.optimizer is not None and self.learning_rate is not None:
             raise ValueError(
                 "`learning_rate` is for the default optimizer. Give your `optimizer` its own `lr`, and leave"
@@ -81,7 +81,7 @@ class OptimizerOptions:
         if self.learning_rate not in (None, first := optimizer.param_groups[0].get("lr")):
             for group in optimizer.param_groups:  # The groups' rates keep their proportions.
                 group["lr"] = self.learning_rate * (group["lr"] / first if first else 1)
-            optimizer.defaults["lr"] = self.learning_rate  # A schedule with a lowest rate reads this.
+            optimizer.defaults["lr"] = self.learning_rate  # A schedule with `min_lr` reads this.
         return optimizer
 
 
@@ -92,7 +92,7 @@ def _trainable(module: nn.Module) -> list[tuple[str, nn.Parameter]]:
 
 
 def default_order(module: nn.Module, groups: int) -> list[str]:
-    """The parameters' names in the order of an optimizer with that many groups, if it was built here."""
+    """The parameters' names, in the order that `_build_optimizer` gives an optimizer with `groups` parameter groups."""
     names = {id(parameter): name for name, parameter in _trainable(module)}
     if groups == 1:
         return list(names.values())

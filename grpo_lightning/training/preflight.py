@@ -108,13 +108,13 @@ def prepare_trainer(trainer: Any, val_every_n_steps: int | None, optimizer: Opti
     noise.hide_lightnings_own_deprecations()
     for callback in trainer.callbacks:
         if type(callback) is callbacks.ModelCheckpoint and vars(callback) == vars(callbacks.ModelCheckpoint()):
-            callback.__class__ = AlignedCheckpoint  # It stays the same object, which the user may hold.
+            callback.__class__ = AlignedCheckpoint  # In place, because the user may hold a reference to the callback.
 
 
 def admit_data(run: Run, stage: str, parts: Parts, val_every_n_steps: int | None) -> int:
     """Read and check the prompts that `stage` needs, and tell the engine what to expect.
 
-    Returns a length that no prompt and completion exceed together.
+    Returns an upper bound on the number of tokens in a prompt plus its completion.
     """
     data, toolbox, longest = run.data, parts.toolbox, 0
     for split in SPLITS[stage] if stage != "fit" or data.has_val else ["train"]:
@@ -128,7 +128,7 @@ def admit_data(run: Run, stage: str, parts: Parts, val_every_n_steps: int | None
         model.check_can_read([*chat, {"role": "assistant", "content": "answer"}])
     _check_loaders(run, stage)
     strategies.check_can_shard(run.trainer, run.source.config)
-    _ = run.balance_coefficient  # It refuses a coefficient for a model that has no experts.
+    _ = run.balance_coefficient  # Raises if `router_aux_loss_coef` is set for a model that has no experts.
     if parts.teacher and stage != "predict":
         _check_teacher(run, parts.teacher, longest)
 

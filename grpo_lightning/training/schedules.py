@@ -19,7 +19,7 @@ class Greedy(GreedyLR, ReduceLROnPlateau):  # type: ignore[misc]
 FOLLOW_A_METRIC: dict[str, Any] = {"reduce_lr_on_plateau": ReduceLROnPlateau, "greedy": Greedy}
 BUILDERS: dict[str, Any] = {kind.value: build for kind, build in TYPE_TO_SCHEDULER_FUNCTION.items()} | FOLLOW_A_METRIC
 BUILDERS["constant"] = BUILDERS["constant_with_warmup"]  # A warm-up that was asked for is never ignored.
-# transformers follows the validation loss, which says nothing about a GRPO run.
+# In transformers, these schedules monitor the validation loss, which says nothing about a GRPO run.
 METRIC_DEFAULTS = {"monitor": "val/reward", "mode": "max"}
 SET_BY_THE_RUN = ("optimizer", "num_warmup_steps", "num_training_steps", "last_epoch")
 
@@ -57,7 +57,7 @@ class NamedSchedule:
                 )
         needs = [[name] for name, parameter in parameters.items() if parameter.default is parameter.empty]
         needs += [["min_lr", "min_lr_rate"]] if "min_lr_rate" in parameters else []
-        # Its defaults keep the rate between 0.001 and 1, which would ruin a language model.
+        # The defaults of "greedy" keep the rate between 0.001 and 1, which would ruin a language model.
         needs += [["min_lr"], ["max_lr"]] if self.name == "greedy" else []
         for names in needs:
             if all((self.kwargs or {}).get(name) is None for name in names):
@@ -82,7 +82,7 @@ class NamedSchedule:
 
     @property
     def monitor(self) -> str | None:
-        """The metric that the schedule follows, if it follows one."""
+        """The metric that the schedule monitors, or None."""
         return (METRIC_DEFAULTS | (self.kwargs or {}))["monitor"] if self.name in FOLLOW_A_METRIC else None
 
     def build(self, optimizer: Optimizer, total_steps: int | None) -> Any:
@@ -106,7 +106,7 @@ class NamedSchedule:
 
 
 def _check_lowest_rate(kwargs: dict[str, Any], rate: float | None) -> None:
-    """If the lowest rate were above the learning rate, a cosine schedule would climb to it."""
+    """Refuse a minimum rate above the learning rate, because a cosine schedule would then rise instead of falling."""
     for share in ("min_lr_rate", "min_lr_ratio"):
         if kwargs.get(share) is not None:
             require_number(share, kwargs[share], minimum=0, maximum=1)

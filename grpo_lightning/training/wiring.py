@@ -24,7 +24,7 @@ def add_callbacks(
 ) -> ReferencePolicy:
     """Return the ReferencePolicy to use: the user's own, or else `reference`.
 
-    It runs after the other callbacks have been set up, so it also sees those of a subclass's `configure_callbacks`.
+    This runs after the Trainer has set up its callbacks, including any from a subclass's `configure_callbacks`.
     """
     trainer: Any = run.trainer
     needs_reference = run.objective.beta > 0 and stage == "fit"
