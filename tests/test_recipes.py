@@ -213,7 +213,7 @@ class TestDynamicSampling:
         assert (log["dynamic_sampling/replaced_groups"], log["frac_reward_zero_std"]) == ([replaced], [1])
 
     def test_too_few_prompts_to_draw_from_are_pointed_out(self):
-        with pytest.warns(UserWarning, match="none to draw"):
+        with pytest.warns(UserWarning, match="no fresh prompts to use"):
             self.run(2, ["1", "2", "3"], hashed, steps=1)
 
     def test_a_stream_loses_and_repeats_no_prompt(self):
@@ -284,7 +284,10 @@ class TestYourOwn:
             ({"loss_fn": lambda inputs: inputs.logprobs.mean()}, "Leave the averaging"),
             ({"loss_fn": lambda inputs: (inputs.logprobs, {"size": 3})}, "size for each of"),
             ({"loss_fn": lambda inputs: inputs.old_logprobs}, "has no gradient"),
-            ({"loss_fn": lambda inputs: (inputs.logprobs, {str(inputs.lengths): inputs.entropy})}, "the same values"),
+            (
+                {"loss_fn": lambda inputs: (inputs.logprobs, {str(inputs.lengths): inputs.entropy})},
+                "the same metric names",
+            ),
             ({"advantage_fn": lambda inputs: inputs.rewards.flatten()}, r"shape \[3, 3\], not \[9\]"),
             ({"advantage_fn": lambda inputs: inputs.rewards / 0}, "not finite"),
         ],

@@ -82,7 +82,10 @@ class GRPOCommand(LightningCLI):
             )
         if self._is_export:
             if "model" not in model:
-                self.parser.error(f"{options.ckpt_path} is an export, but your class takes no `model` to load it as.")
+                self.parser.error(
+                    f"{options.ckpt_path} is an exported model, which cannot be loaded because your class has no"
+                    " `model` argument. Give --ckpt_path a checkpoint."
+                )
             model.model, options.ckpt_path = str(options.ckpt_path), None
             if "peft_config" in model:  # An exported adapter has its own saved config.
                 model.peft_config = None

@@ -45,11 +45,11 @@ def why_not_importable(path: str, key: str) -> str:
 
 def _without_a_module(name: str, key: str) -> str:
     if key in CLASSES:
-        meant = _nearest_export(name, CLASSES[key], similarity=0.6) or "my_module.MyClass"
-        return f"Give a class, as in `{{class_path: {meant}, init_args: {{...}}}}`."
+        example = _nearest_export(name, CLASSES[key], similarity=0.6) or "my_module.MyClass"
+        return f"Give a class, as in `{{class_path: {example}, init_args: {{...}}}}`."
     meant = _nearest_export(name, OUR_PACKAGES, similarity=0.8)
     hint = f"Did you mean `{meant}`?" if meant else f"If it is in my_code.py, write `my_code.{name}`."
-    return f"That must be an import path, which starts with a module. {hint}"
+    return f"Give the full import path, starting with the module. {hint}"
 
 
 def _failed_with(error: Exception) -> str:

@@ -111,10 +111,10 @@ class RunFolder:
         own_folders = [folder.resolve() for folder in (self.checkpoints, *self.extra_checkpoint_folders)]
         if given and given.parent.resolve() in own_folders:
             return given
-        resume = ", or `--ckpt_path last` to continue it with yours" if newest else ""
+        resume = ", or `--ckpt_path last` to continue that run with your settings" if newest else ""
         raise FileExistsError(
             f"{self.path} holds a run with other settings ({', '.join(changed[:5])}). Add"
-            f" `--trainer.default_root_dir NEW_FOLDER` to start a new one{resume}."
+            f" `--trainer.default_root_dir NEW_FOLDER` to start a new run{resume}."
         )
 
     def _changes(self, config: str) -> list[str]:

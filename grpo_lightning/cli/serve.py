@@ -78,7 +78,7 @@ def _own_devices(given: Sequence[int] | None, training_devices: Any) -> list[int
     """The server's GPUs. Sharing one with training only warns, as `fit` may run elsewhere or see other GPUs."""
     count = torch.cuda.device_count()
     if missing := [index for index in given or () if not 0 <= index < count]:
-        raise SystemExit(f"The engine's `devices` name GPU {missing[0]}, and this machine's are 0 to {count - 1}.")
+        raise SystemExit(f"The engine's `devices` name GPU {missing[0]}, but this machine has GPUs 0 to {count - 1}.")
     if isinstance(training_devices, str) and training_devices != "auto":
         training_devices = parse_devices(training_devices)
     if not isinstance(training_devices, list):
@@ -86,8 +86,8 @@ def _own_devices(given: Sequence[int] | None, training_devices: Any) -> list[int
     devices = server_devices(given, training_devices)
     if shared := sorted(set(devices) & set(training_devices)):
         log.warning(
-            "The server takes GPU %d, and so would `fit` on this machine. Leave it out of `trainer.devices`, which by"
-            " default are all GPUs.",
+            "The server uses GPU %d, and `fit` on this machine would use that GPU too. By default `fit` uses all GPUs,"
+            " so list the other GPUs in `trainer.devices`.",
             shared[0],
         )
     return devices

@@ -16,7 +16,7 @@ def weights_in_use(checkpoint: Path | None, model: object, is_export: bool, fold
         return f"Using the weights of the checkpoint {checkpoint}."
     if is_export or (model is not None and Path(str(model)).resolve() == folder.model.resolve()):
         return f"Using the weights of the exported model in {model}."
-    text = f"Using the weights that the run starts from{'' if model is None else f' ({model})'}, without its training."
+    text = f"Using the weights that the run starts from{'' if model is None else f' ({model})'}, before any training."
     if newest := folder.newest_checkpoint():
         return f"{text}\nThe run's checkpoint {newest} is ignored. To use it, add `--ckpt_path last`."
     if any(folder.model.glob("*.safetensors")):

@@ -39,7 +39,7 @@ def _in_text(text: str, name: str, folder: Path | None) -> Iterator[str]:
     except yaml.YAMLError as error:
         if isinstance(error, yaml.scanner.ScannerError) and "escape" in str(error.problem) and error.problem_mark:
             line = error.problem_mark.line + 1
-            yield f"{name}, line {line}, has a backslash that means nothing in double quotes. {SINGLE_QUOTES}"
+            yield f"{name}, line {line}, has an invalid backslash escape in double quotes. {SINGLE_QUOTES}"
         return
     # A config that a run wrote holds the values that it trained with, so its text is not checked for LaTeX.
     is_typed = not text.startswith(CONFIG_HEADER)

@@ -157,7 +157,7 @@ class LossMetrics(_Table):
         lengths = to_device(batch.lengths, entropy.device)
         gap = torch.zeros_like(entropy) if sampler_gap is None else sampler_gap
         if self.rows and self._names != list(metrics):
-            raise ValueError(f"The loss must log the same values every time, not {self._names} and {[*metrics]}.")
+            raise ValueError(f"The loss must log the same metric names each time, not {self._names} and {[*metrics]}.")
         self._names = list(metrics)
         summed = torch.stack([values.detach().float() for values in (entropy, gap, *metrics.values())])
         entropies, *sums = _by_completion(summed, batch.lengths).sum(-1)

@@ -155,7 +155,7 @@ class OptimizerSettings:
         if (saved["class"], len(saved["groups"])) != (current["class"], len(current["groups"])):
             raise ValueError(
                 f"The checkpoint holds the state of {saved['class']} with {len(saved['groups'])} parameter groups,"
-                f" which {current['class']} with {len(current['groups'])} cannot continue. Resume with the same"
+                f" but this run has {current['class']} with {len(current['groups'])} groups. Resume with the same"
                 " optimizer, or start a new run from the exported model."
             )
 

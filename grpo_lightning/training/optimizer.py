@@ -36,7 +36,7 @@ class OptimizerOptions:
                 require_number(name, getattr(self, name), minimum=0)
         for name, example in (("optimizer", "params: SGD(params, lr=0.1)"), ("lr_scheduler", "opt: StepLR(opt, 10)")):
             if getattr(self, name) is not None and not callable(getattr(self, name)):
-                raise TypeError(f"`{name}` must be a function that builds one, such as `lambda {example}`.")
+                raise TypeError(f"`{name}` must be a function, such as `lambda {example}`.")
         if self.lr_scheduler is not None and self.schedule.changes_the_rate:
             raise ValueError("Give either `lr_scheduler`, or `lr_scheduler_type` and a warm-up, not both.")
 

@@ -72,8 +72,8 @@ def _check_distillation(objective: Objective, parts: Parts) -> None:
         raise ValueError("`distillation_coef` needs a `teacher`. Give one, or leave it out.")
     if parts.teacher and objective.dynamic_sampling_rounds:
         raise ValueError(
-            "Dynamic sampling replaces groups whose rewards tie, but those still learn from a `teacher`. Leave"
-            " `dynamic_sampling_rounds` out."
+            "Dynamic sampling replaces groups whose rewards tie, but the model can still learn from such groups with a"
+            " `teacher`. Leave `dynamic_sampling_rounds` out."
         )
 
 
@@ -147,8 +147,8 @@ def admit_data(run: Run, stage: str, parts: Parts, val_every_n_steps: int | None
         schedule, is_dynamic = data.schedule, run.objective.dynamic_sampling_rounds > 0
         if is_dynamic and schedule.num_prompts <= schedule.prompts_per_step * schedule.steps_per_rollout:
             rank_zero_warn(
-                f"A rollout takes all {schedule.num_prompts} prompts, so dynamic sampling has none to draw. Add"
-                " prompts, or lower `prompts_per_step` or `steps_per_rollout`."
+                f"A rollout takes all {schedule.num_prompts} prompts, so dynamic sampling has no fresh prompts to use."
+                " Add prompts, or lower `prompts_per_step` or `steps_per_rollout`."
             )
     return longest
 
@@ -180,7 +180,7 @@ def _check_loaders(run: Run, stage: str) -> None:
         are_ours = all(isinstance(one, Tickets) for one in (loaders if isinstance(loaders, list) else [loaders]))
         if is_overridden(name, run.trainer.lightning_module) or not are_ours:
             raise TypeError(
-                f"Your `{name}` would be ignored: a step's prompts follow from its number, so that they do not depend"
+                f"Your `{name}` would be ignored: the step's number decides its prompts, so that they do not depend"
                 " on accumulation, ranks or resuming. Give the rows to `PromptDataModule`, as a list, a data set or a"
                 " stream. To change them at each step, override the module's `generate`."
             )
@@ -190,7 +190,7 @@ def _align_trainer(trainer: Any, data: PromptDataModule, val_every_n_steps: int 
     """Make the Trainer's limits, which count micro-batches, fall on whole optimizer steps."""
     accumulation = trainer.accumulate_grad_batches
     if any(isinstance(callback, callbacks.GradientAccumulationScheduler) for callback in trainer.callbacks):
-        raise ValueError("Remove GradientAccumulationScheduler: accumulation cuts a step, and does not set its size.")
+        raise ValueError("Remove GradientAccumulationScheduler: the size of a step is set by `prompts_per_step`.")
     if trainer.overfit_batches:
         raise ValueError("`overfit_batches` does not apply. Give PromptDataModule only a few prompts instead.")
     if trainer.fast_dev_run:

@@ -112,6 +112,6 @@ def _check_lowest_rate(kwargs: dict[str, Any], rate: float | None) -> None:
             require_number(share, kwargs[share], minimum=0, maximum=1)
     if rate is not None and isinstance(lowest := kwargs.get("min_lr"), int | float) and lowest > rate:
         raise ValueError(
-            f"`min_lr` in `lr_scheduler_kwargs` is {lowest:g}, which is above the learning rate of {rate:g}. It is a"
-            " rate itself, so lower it. A cosine schedule takes a share of the learning rate as `min_lr_rate`."
+            f"`min_lr` in `lr_scheduler_kwargs` is {lowest:g}, which is above the learning rate of {rate:g}. Lower"
+            " `min_lr`. To give a cosine schedule a share of the learning rate, use `min_lr_rate` instead."
         )

@@ -41,7 +41,7 @@ def fit(*arguments):
         ('data: {}\n"data": {}\n', "line 2, repeats the key `data` of line 1"),
         ("model:\n  rewards:\n  - {fn: a, kwargs: {x: 1, x: 2}}\n", "line 3, repeats the key `x`"),
         ('data:\n  system_prompt: "Put the answer in \\boxed{}"\n', r"line 2, has \\boxed .* `system_prompt`.* single"),
-        ('data:\n  system_prompt: "Use \\sqrt{}"\n', "line 2, has a backslash .* single quotes"),
+        ('data:\n  system_prompt: "Use \\sqrt{}"\n', "line 2, has an invalid backslash .* single quotes"),
     ],
 )
 def test_the_command_refuses_a_slip_in_any_config(text, message):
