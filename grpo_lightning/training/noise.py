@@ -11,15 +11,15 @@ from typing_extensions import override
 
 from grpo_lightning.distributed.weights import whole_shape
 
-LIGHTNING_LOGGERS = tuple(
-    f"lightning.{name}"
-    for name in (
-        "pytorch.utilities.rank_zero",
-        "pytorch.accelerators.cuda",
-        "fabric.utilities.rank_zero",
-        "fabric.utilities.seed",
-        "fabric.utilities.distributed",
-    )
+LIGHTNING_LOGGERS = (
+    "lightning.pytorch.utilities.rank_zero",
+    "lightning.pytorch.accelerators.cuda",
+    "lightning.fabric.utilities.rank_zero",
+    "lightning.fabric.utilities.seed",
+    "lightning.fabric.utilities.distributed",
+    # Once any library imports one of Lightning's older packages, Lightning logs through that package's logger.
+    "pytorch_lightning.utilities.rank_zero",
+    "lightning_fabric.utilities.rank_zero",
 )
 
 

@@ -220,8 +220,13 @@ def test_evaluation_says_which_weights_it_uses(command, model_folder, capsys):
     assert first_lines("--ckpt_path runs/run/model").startswith("Using the weights of the exported model in runs/run/")
 
 
-def test_a_trainer_in_python_prints_no_advertisement_and_no_table(caplog, capsys):
-    with caplog.at_level(logging.INFO, "lightning.pytorch"):
+@pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
+def test_a_trainer_in_python_prints_no_advertisement_and_no_table(package, caplog, capsys, monkeypatch):
+    """Lightning logs through whichever of its packages was imported last."""
+    logger = logging.getLogger(f"{package}.utilities.rank_zero")
+    monkeypatch.setattr("lightning_utilities.core.rank_zero.log", logger)
+    monkeypatch.setattr(logger, "handlers", [caplog.handler])
+    with caplog.at_level(logging.INFO, logger.name):
         fit(grpo(), enable_model_summary=True, enable_checkpointing=True)
     assert "parameters on cpu" in caplog.text
     assert "Tip" not in caplog.text

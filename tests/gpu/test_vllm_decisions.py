@@ -125,7 +125,7 @@ def test_serve_takes_a_gpu_that_does_not_train(pretend, training, visible, expec
     def choose():
         os.environ["CUDA_VISIBLE_DEVICES"] = visible
         _, environment = served(grpo(model_folder, engine=VLLMServerEngine()), devices=training)
-        return environment["CUDA_VISIBLE_DEVICES"], "Leave it out of `trainer.devices`" in caplog.text
+        return environment["CUDA_VISIBLE_DEVICES"], "list the other GPUs in `trainer.devices`" in caplog.text
 
     assert pretend.run(choose, devices=4) == (expected, warns)
 
