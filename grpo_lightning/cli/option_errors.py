@@ -10,7 +10,7 @@ import yaml
 
 from grpo_lightning._common.arguments import did_you_mean, nearest
 from grpo_lightning._common.unknown_options import SECTIONS, advice
-from grpo_lightning.cli.config_files import composed, config_files, entries, words_of
+from grpo_lightning.cli.config_files import SUBCOMMANDS, composed, config_files, entries, words_of
 from grpo_lightning.cli.import_errors import why_not_importable
 from grpo_lightning.cli.shipped_configs import shipped_configs
 
@@ -117,7 +117,7 @@ class _Mistake:
 
     def missing_options(self) -> Iterable[str]:
         if found := re.match("the following arguments are required: (.*)", self._complaint):
-            keys = [re.sub(r"^(fit|validate|test|predict)\.", "", key) for key in found[1].split(", ")]
+            keys = [re.sub(rf"^({'|'.join(SUBCOMMANDS)})\.", "", key) for key in found[1].split(", ")]
             names, flags = " and ".join(f"`{key}`" for key in keys), " ".join(f"--{key} ..." for key in keys)
             if all("." in key for key in keys):
                 yield f"A value is missing for {names}. Set it in a file that you give to --config, or add `{flags}`."

@@ -95,7 +95,7 @@ class RunFolder:
             raise FileNotFoundError(
                 f"There is no checkpoint at {found}.{did_you_mean(found, others)} --ckpt_path takes a file, or `last`."
             )
-        if found.is_dir() and (inside := newest([found / "checkpoints"])):  # The folder of a run.
+        if found.is_dir() and (inside := RunFolder(found).newest_checkpoint()):
             return inside
         return found
 
