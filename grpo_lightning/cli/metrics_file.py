@@ -15,6 +15,12 @@ from typing_extensions import override
 from grpo_lightning.data.text_files import open_text
 
 STEP_TITLE = re.compile(r'(?:^|[,;\t])[" ]*step[" ]*(?:$|[,;\t])', re.IGNORECASE)
+NUMBER = re.compile(r"-?[\d.,]+(e.?\d+)?", re.IGNORECASE)
+# For each mark, the numbers in which it could separate thousands.
+GROUPED = {
+    ",": re.compile(r"-?[1-9]\d{0,2}(,\d{3})+(\.\d*)?"),
+    ".": re.compile(r"-?[1-9]\d{0,2}(\.\d{3})+(,\d*)?"),
+}
 
 
 class MetricsFile(Logger):
@@ -85,7 +91,8 @@ class MetricsFile(Logger):
     def rows(self) -> list[dict[str, Any]]:
         """The rows as text. A cell that is missing from the end of an incomplete row is None.
 
-        A spreadsheet may have saved the file again, with another encoding, semicolons or decimal commas.
+        A spreadsheet may have saved the file again, with another encoding, semicolons, decimal commas or thousands
+        separators.
         """
         if not self._path.exists() or not self._path.stat().st_size:
             return []
@@ -96,15 +103,13 @@ class MetricsFile(Logger):
             return []
         delimiter = max(",;\t", key=lines[0].count)
         titles = [title.strip() for title in next(csv.reader(lines[:1], delimiter=delimiter))]
-        rows = csv.DictReader(
+        reader = csv.DictReader(
             lines[1:], ["step" if one.lower() == "step" else one for one in titles], delimiter=delimiter
         )
-        return [
-            {name: cell and cell.replace(",", ".") for name, cell in row.items() if name}
-            | {"step": row.get("step") and row["step"].replace(",", ".").partition(".")[0]}
-            for row in rows
-            if (row.get("step") or "")[:1].isdigit()
-        ]
+        rows = [row for row in reader if (row.get("step") or "")[:1].isdigit()]
+        separator = _thousands_separator([cell for row in rows for name, cell in row.items() if name and cell])
+        rows = [{name: cell and _plain_number(cell, separator) for name, cell in row.items() if name} for row in rows]
+        return [row | {"step": row["step"].partition(".")[0]} for row in rows]
 
     def _rewrite(self, rows: list[dict[str, Any]]) -> None:
         self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -114,6 +119,22 @@ class MetricsFile(Logger):
             writer.writeheader()
             writer.writerows(rows)
         draft.replace(self._path)
+
+
+def _thousands_separator(cells: list[str]) -> str | None:
+    """The mark that separates thousands. A cell such as 1,744 is ambiguous, but 0.25 or 0,25 elsewhere settles it."""
+    decimal_marks = "".join(
+        mark
+        for mark, grouped in GROUPED.items()
+        if any(mark in cell and NUMBER.fullmatch(cell) and not grouped.fullmatch(cell) for cell in cells)
+    )
+    return {".": ",", ",": "."}.get(decimal_marks)
+
+
+def _plain_number(cell: str, separator: str | None) -> str:
+    if separator and GROUPED[separator].fullmatch(cell):
+        cell = cell.replace(separator, "")
+    return cell.replace(",", ".")
 
 
 def _is_validation(row: dict[str, Any]) -> bool:
