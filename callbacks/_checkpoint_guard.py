@@ -110,12 +110,11 @@ class CheckpointGuard(L.Callback):
 
 
 def _warn_of_a_small_disk(trainer: L.Trainer, module: L.LightningModule) -> None:
-    """Warn if the disk cannot hold two checkpoints. The old one is deleted only after the new one is written."""
     trained = sum(whole_shape(weight).numel() for weight in module.parameters() if weight.requires_grad)
     for saver in savers_of(trainer):
         if saver.dirpath and is_local(saver.dirpath):
             folder = Path(saver.dirpath).resolve()
-            needed = max(2, saver.save_top_k + 1) * trained * (4 if saver.save_weights_only else BYTES_PER_WEIGHT)
+            needed = _most_checkpoints(saver) * trained * (4 if saver.save_weights_only else BYTES_PER_WEIGHT)
             held = sum(file.stat().st_size for file in folder.rglob("*") if ".ckpt" in str(file) and file.is_file())
             free = shutil.disk_usage(next(one for one in (folder, *folder.parents) if one.exists())).free
             if free + held < needed:
@@ -124,6 +123,14 @@ def _warn_of_a_small_disk(trainer: L.Trainer, module: L.LightningModule) -> None
                     f" {(free + held) / 1e9:.3g} GB for them. Free some space, or choose another folder.",
                     stacklevel=1,
                 )
+
+
+def _most_checkpoints(saver: ModelCheckpoint) -> int:
+    """How many checkpoints are on disk during a save. An old one is deleted only after the new one is written."""
+    count = max(2, saver.save_top_k + 1)
+    if saver.save_last is True and saver.save_top_k:  # last.ckpt is then a copy, which may have its own previous file.
+        count += 2 if getattr(saver, "keep_previous", False) else 1
+    return count
 
 
 def _end_all_ranks(launcher: Any, exception_id: int) -> None:

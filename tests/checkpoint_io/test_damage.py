@@ -143,6 +143,34 @@ def test_a_disk_that_is_too_small_is_reported_at_the_start(monkeypatch):
         train(None, 1)
 
 
+@pytest.mark.parametrize(
+    ("options", "most"),
+    [
+        ({}, 2),
+        ({"save_last": True}, 4),
+        ({"save_last": True, "keep_previous": False}, 3),
+        ({"save_last": "link"}, 2),
+        ({"save_last": True, "save_top_k": 0}, 2),
+        ({"save_last": True, "save_top_k": 2, "monitor": "step", "mode": "max"}, 5),
+    ],
+)
+def test_the_disk_warning_counts_the_checkpoints_that_exist_during_a_save(monkeypatch, options, most):
+    counts, commit, usage = [], files._commit, shutil.disk_usage(".")
+
+    def count_and_commit(*arguments):
+        counts.append(sum(not path.is_symlink() for path in Path("saved").iterdir()))
+        commit(*arguments)
+
+    monkeypatch.setattr(files, "_commit", count_and_commit)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=0))
+    module, saver = grpo(), AlignedCheckpoint("saved", every_n_train_steps=1, **options)
+    with pytest.warns(UserWarning, match="checkpoints need about") as caught:
+        fit(module, max_steps=4, callbacks=[saver], enable_checkpointing=True)
+    size = 12 * sum(weight.numel() for weight in module.parameters() if weight.requires_grad)
+    assert max(counts) == most
+    assert any(f"need about {most * size / 1e9:.3g} GB" in str(warning.message) for warning in caught)
+
+
 @pytest.mark.parametrize("start", ["saved/1.ckpt", None], ids=["gone back", "begun again"])
 def test_steps_that_a_run_has_abandoned_are_not_the_newest(start):
     def run(steps, ckpt_path):
