@@ -10,6 +10,8 @@ import yaml
 
 # The value of each of these keys may be the path of a separate YAML file.
 SECTIONS = ("model", "data", "trainer")
+# The options that take a config, and the section that such a config holds. "" stands for a whole config.
+CONFIG_OPTIONS = {"-c": "", "--config": ""} | {f"--{section}": section for section in SECTIONS}
 # A config that is given before the subcommand has a section for each subcommand.
 SUBCOMMANDS = ("fit", "validate", "test", "predict")
 
@@ -37,11 +39,10 @@ def words_of(arguments: list[str]) -> list[str]:
 
 def config_files(arguments: list[str]) -> list[ConfigFile]:
     """The config files, in the order in which they apply. A pipe is left out, because it can be read only once."""
-    sections = {"-c": "", "--config": ""} | {f"--{section}": section for section in SECTIONS}
     files = []
     for option, value in pairwise(words_of(arguments)):
-        if option in sections and _is_file(Path(value)):
-            files.append(file := ConfigFile(Path(value), sections[option]))
+        if option in CONFIG_OPTIONS and _is_file(Path(value)):
+            files.append(file := ConfigFile(Path(value), CONFIG_OPTIONS[option]))
             for key, node, _, _ in entries(file):
                 if key in SECTIONS and isinstance(node, yaml.ScalarNode) and _is_file(file.path.parent / node.value):
                     files.append(ConfigFile(file.path.parent / node.value, key))

@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import pairwise
-from pathlib import Path
 
 import yaml
 
-from grpo_lightning.cli.config_files import SECTIONS, words_of
+from grpo_lightning.cli.config_files import CONFIG_OPTIONS, config_files, words_of
 from grpo_lightning.cli.run_folder import CONFIG_HEADER
 from grpo_lightning.data.latex_escapes import SLIP
 
@@ -17,23 +16,17 @@ SINGLE_QUOTES = "Put the text in single quotes, in which a backslash is only a b
 def yaml_slips(arguments: list[str]) -> Iterator[str]:
     """A message for each such mistake in the command line's configs, whether they are files or written inline."""
     for option, value in pairwise(words_of(arguments)):
-        if option in ("-c", "--config", *(f"--{section}" for section in SECTIONS)):
-            is_inline = value.lstrip().startswith("{") or "\n" in value
-            yield from _in_text(value, option, None) if is_inline else _in_file(Path(value), has_sections=True)
-
-
-def _in_file(path: Path, has_sections: bool) -> Iterator[str]:
-    with suppress(OSError):  # The parser reports an unreadable config later.
-        if path.is_file():  # A pipe can be read only once.
+        if option in CONFIG_OPTIONS and (value.lstrip().startswith("{") or "\n" in value):
+            yield from _in_text(value, option)
+    for path, _ in config_files(arguments):
+        with suppress(OSError):  # The parser reports an unreadable config later.
             try:
-                text = path.read_text(encoding="utf-8")
+                yield from _in_text(path.read_text(encoding="utf-8"), str(path))
             except UnicodeError:
                 yield f"{path} is not UTF-8 text. Save it again with the encoding UTF-8."
-            else:
-                yield from _in_text(text, str(path), path.parent if has_sections else None)
 
 
-def _in_text(text: str, name: str, folder: Path | None) -> Iterator[str]:
+def _in_text(text: str, name: str) -> Iterator[str]:
     try:
         root = yaml.compose(text, yaml.SafeLoader)
     except yaml.YAMLError as error:
@@ -46,8 +39,6 @@ def _in_text(text: str, name: str, folder: Path | None) -> Iterator[str]:
     for key, node in _nodes(root, "", set()):
         if isinstance(node, yaml.MappingNode):
             yield from _repeats(node, name)
-        elif isinstance(node, yaml.ScalarNode) and key in SECTIONS and folder is not None:
-            yield from _in_file(folder / node.value, has_sections=False)
         if is_typed and isinstance(node, yaml.ScalarNode) and node.style == '"':
             for slip in SLIP.finditer(text, node.start_mark.index, node.end_mark.index):
                 line = text.count("\n", 0, slip.start()) + 1
