@@ -20,6 +20,16 @@ SECTIONS = {
     "trainer": "lightning.Trainer",
     "model.peft_config": "peft.LoraConfig",
 }
+# Names that other libraries use. Each is answered with its synonym wherever that synonym is an option.
+SYNONYMS = {
+    "learning_rate": "lr",
+    "lr": "learning_rate",
+    "max_new_tokens": "max_completion_length",
+    "max_tokens": "max_completion_length",
+    "output_dir": "dirpath",
+    "push_to_hub": "hub_model_id",
+    "run_name": "name",
+}
 
 
 def explains_unknown_options(kind: ClassT) -> ClassT:
@@ -50,6 +60,8 @@ def advice(name: str, neighbours: Collection[str], in_python: bool) -> str:
         in_python: Spell the answer as a call, and not as a key of a config.
     """
     spell = _as_call if in_python else str
+    if name in SYNONYMS and SYNONYMS[name] in neighbours:
+        return f" Use `{SYNONYMS[name]}`."
     if name in COUNTERPARTS:
         key, note = COUNTERPARTS[name]
         answer = f" That is TRL's name. Use `{spell(key)}`." if key else " That is an option of TRL's."

@@ -62,6 +62,9 @@ class GRPOCommand(LightningCLI):
     @override
     def before_instantiate_classes(self) -> None:
         options = with_files_beside(self.config[self.subcommand], sys.argv[1:])
+        for section in ("model", "data", "trainer", "model.sampling", "model.objective"):
+            if section in options and options[section] is None:
+                self.parser.error(f"The section `{section}` is empty. Indent its options under it, or remove its line.")
         model = _arguments_of(options.model)
         for reward in model.get("rewards", ()):
             if (path := getattr(reward, "class_path", None)) and inspect.isfunction(pkgutil.resolve_name(path)):

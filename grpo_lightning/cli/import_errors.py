@@ -9,6 +9,7 @@ from pathlib import Path
 from grpo_lightning._common.arguments import did_you_mean, nearest
 from grpo_lightning.cli.config_files import config_files
 from grpo_lightning.cli.errors import describe, full_traceback, wants_traceback
+from grpo_lightning.training.schedules import BUILDERS
 
 OUR_PACKAGES = tuple(f"grpo_lightning{name}" for name in ("", ".rewards", ".callbacks", ".engines", ".data"))
 # The options that take a class, and the packages in which the usual classes are.
@@ -23,6 +24,8 @@ CLASSES = {
 
 def why_not_importable(path: str, key: str) -> str:
     """Explain why `path`, the value of the option `key`, cannot be imported. The result is empty if it can be."""
+    if not all(part.isidentifier() for part in path.split(".")):
+        return _not_an_import_path(path, key)
     module, _, name = path.rpartition(".")
     if not module:
         return _without_a_module(name, key.replace(".init_args", ""))
@@ -43,9 +46,23 @@ def why_not_importable(path: str, key: str) -> str:
     return f"`{module}` has no `{name}`.{_among_ours(path) or did_you_mean(name, public)}"
 
 
+def _not_an_import_path(text: str, key: str) -> str:
+    file, colon, name = text.partition(":")
+    if colon or file.endswith(".py"):
+        example = f"{Path(file).name.removesuffix('.py')}.{name or 'my_function'}"
+        return f"Write it as `{example}`, with the module's file beside the config or in the current folder."
+    if key.endswith("rewards"):
+        model = f"{{class_path: grpo_lightning.RewardModel, init_args: {{model: {text}}}}}"
+        return f"Give a function as `my_module.my_function`, or a reward model as `{model}`."
+    return "Give an import path, such as `my_module.MyClass`."
+
+
 def _without_a_module(name: str, key: str) -> str:
+    if key == "model.lr_scheduler" and name in BUILDERS:
+        return f"Give a schedule's name as `model.lr_scheduler_type: {name}`."
     if key in CLASSES:
-        example = _nearest_export(name, CLASSES[key], similarity=0.6) or "my_module.MyClass"
+        spelled = f"{name}Engine" if key == "model.engine" else name
+        example = _nearest_export(spelled, CLASSES[key], similarity=0.6) or "my_module.MyClass"
         return f"Give a class, as in `{{class_path: {example}, init_args: {{...}}}}`."
     meant = _nearest_export(name, OUR_PACKAGES, similarity=0.8)
     hint = f"Did you mean `{meant}`?" if meant else f"If it is in my_code.py, write `my_code.{name}`."

@@ -23,9 +23,17 @@ KINDS = {
     "bool": "true or false",
     "str": "text",
     "list": "a list, such as [first, second]",
+    "tuple": "a list, such as [first, second]",
     "dict": "a mapping, such as {name: value}",
     "NoneType": "null",
 }
+VALUE = r"(?m)(?:Got|Given) value: (.*?)(?:\. Got value: .*)?$"
+# How the parser refuses a class's argument: in a config, in a flag, and for a class that stands for a function.
+UNKNOWN_ARGUMENTS = (
+    r"class_path '(?P<kind>[\w.]+)':\s+(?:Option|Group '(?P<group>[^']+)' does not accept option) '(?P<name>[^'.]+)",
+    r"class_path '(?P<kind>[\w.]+)':\s+unrecognized arguments: --(?:(?P<group>\w+)\.)?(?P<name>\w+)",
+    r"callable class: Option '(?P<name>[^'.]+).*?class_path='(?P<kind>[\w.]+)'",
+)
 
 
 def explain(complaint: str, options: Collection[str], arguments: list[str]) -> str:
@@ -47,6 +55,7 @@ def explain(complaint: str, options: Collection[str], arguments: list[str]) -> s
         mistake.wrong_import_path,
         mistake.unknown_argument_of_a_class,
         mistake.wrong_type,
+        mistake.refused_value,
     ]
     lines = next(filter(None, (list(explainer()) for explainer in explainers)), complaint.splitlines())
     if len(lines) > MOST_LINES + 1:
@@ -94,7 +103,8 @@ class _Mistake:
 
     def misplaced_value(self) -> Iterable[str]:
         """Explain a value that is valid, but was written in the wrong place."""
-        if self._key == "model" and (name := re.search(r"Given value: ([\w./~-]+)$", self._complaint)):
+        name = re.search(r"Given value: ([\w./~-]+)$", self._complaint)
+        if self._key == "model" and name and "has no attribute" not in self._complaint:  # That is a misspelt subclass.
             yield f"`model` is a whole section. Give the model's name as `model.model`: `model: {{model: {name[1]}}}`."
         elif "Option 'class_path' is not accepted" in self._complaint:
             yield f"{self._place(self._key)}Beside `class_path`, put the class's options under `init_args: {{...}}`."
@@ -123,9 +133,9 @@ class _Mistake:
                 yield f"A value is missing for {names}. Set it in a file that you give to --config, or add `{flags}`."
 
     def wrong_import_path(self) -> Iterable[str]:
-        before = ["given class_path '", "import path string: ", "callable class: .*Got value: "]
+        before = ["given class_path '", "import path (?:string|format): ", "callable class: .*Got value: "]
         before += ["Given value: "] if re.search("Subtypes: .*Callable", self._complaint) else []
-        named = rf"(?:{'|'.join(before)})([A-Za-z_][\w.]*)(?:'|$)"
+        named = rf"(?:{'|'.join(before)})([\w./~][\w./:~-]*)(?:'|$)"
         for path in dict.fromkeys(re.findall(named, self._complaint, re.MULTILINE)):
             if self._key and (reason := why_not_importable(path, self._key)):
                 yield from f"{self._place(self._key, path)}`{self._key}` names `{path}`. {reason}".splitlines()
@@ -133,30 +143,42 @@ class _Mistake:
 
     def unknown_argument_of_a_class(self) -> Iterable[str]:
         """If several classes are allowed, the parser reports an error for each. Only the first is explained."""
-        refusal = r"(?:Option|Group '(?P<group>[^']+)' does not accept option) '(?P<name>[^'.]+)"
-        if found := re.search(rf"class_path '(?P<kind>[\w.]+)':\s+{refusal}", self._complaint):
+        for pattern in UNKNOWN_ARGUMENTS:
+            if not (found := re.search(pattern, self._complaint)):
+                continue
             kind, name = pkgutil.resolve_name(found["kind"]), found["name"]
-            if found["group"]:  # An argument of the class that is itself a dataclass.
-                kind = pkgutil.resolve_name(SECTIONS.get(f"model.{found['group']}", found["kind"]))
+            if group := found.groupdict().get("group"):  # An argument of the class that is itself a dataclass.
+                kind = pkgutil.resolve_name(SECTIONS.get(f"model.{group}", found["kind"]))
             signatures = [inspect.signature(base).parameters.values() for base in kind.__mro__[:-1]]
             known = [one.name for parameters in signatures for one in parameters if one.kind < one.VAR_KEYWORD]
             hint = advice(name, known, in_python=False) or f" Its options include {', '.join(known[:12])}."
             yield f"{self._place(self._key, name)}{kind.__name__} in `{self._key}` has no option `{name}`.{hint}"
+            return
 
     def wrong_type(self) -> Iterable[str]:
         keys = re.findall(r'Parser key "([^"]+)"', self._complaint)
-        value = re.search("(?:Got|Given) value: (.*)", self._complaint)
+        value = re.search(VALUE, self._complaint)
         if not keys or not value or ("class_path '" in self._complaint and len(keys) == 1):
             return
         innermost = self._complaint.partition(f'Parser key "{keys[1]}"')[2] if len(keys) > 1 else self._complaint
-        innermost = re.split("Given value type|Problem with given class_path", innermost)[0]
+        innermost = re.split("Given value type|Problem with given class_path|Got value: Namespace", innermost)[0]
         choices = re.findall("'([^']*)'", "".join(re.findall(r"Expected a typing.Literal\[(.*?)\]", innermost)))
         kinds = [KINDS[kind] for kind in re.findall(r"Expected a <class '(\w+)'>", innermost) if kind in KINDS]
-        if wanted := list(dict.fromkeys([*choices, *kinds])):
-            value = re.search("(?:Got|Given) value: (.*)", self._complaint.partition(f'key "{keys[-1]}"')[2]) or value
+        if (wanted := list(dict.fromkeys([*choices, *kinds]))) not in ([], ["null"]):
+            value = re.search(VALUE, self._complaint.partition(f'key "{keys[-1]}"')[2]) or value
             listed = " or ".join(filter(None, [", ".join(wanted[:-1]), wanted[-1]]))
             key = ".".join(keys[:2])
             yield f"{self._place(key)}`{key}` must be {listed}, not {value[1]}.{did_you_mean(value[1], choices)}"
+
+    def refused_value(self) -> Iterable[str]:
+        """Of the types that an option may have, the parser's complaint about the first is usually the one to read."""
+        if self._key and (found := re.search(r"Errors:\n\s+- (.*?)\n\s*(?:- |Subclass types)", self._complaint, re.S)):
+            value = re.findall(VALUE, self._complaint)[-1]
+            if found[1].startswith("Not a valid subclass"):
+                fix = "Give a mapping of its options, such as {name: value}, or of `class_path` and `init_args`."
+            else:
+                fix = f"{' '.join(found[1].split()):.300}"
+            yield f"{self._place(self._key)}`{self._key}` cannot be {value:.100}. {fix}"
 
     def _children(self, group: str) -> list[str]:
         """The names directly under a group of options, such as `model.sampling`. Other options have none."""

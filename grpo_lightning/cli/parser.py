@@ -1,7 +1,9 @@
 """The parser of the command line, with short errors."""
 
 import sys
+from contextlib import chdir
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any, NoReturn
 
 from lightning.pytorch.cli import LightningArgumentParser
@@ -17,6 +19,10 @@ _is_instantiating = ContextVar("is_instantiating", default=False)
 
 
 class Parser(LightningArgumentParser):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._working_folder = Path.cwd()
+
     @override
     def instantiate(self, *args: Any, **kwargs: Any) -> Any:
         """Raise a constructor's own error. jsonargparse would list it among the types that the value failed to be."""
@@ -47,7 +53,8 @@ class Parser(LightningArgumentParser):
         if not self.exit_on_error:
             super().error(message, ex)
         parser = getattr(ex, "subcommand_parser", None) or self
-        text = explain(message, option_names(parser), sys.argv[1:])
+        with chdir(self._working_folder):  # jsonargparse changes to a config's folder while it reads that config.
+            text = explain(message, option_names(parser), sys.argv[1:])
         if wants_traceback():
             text += f"\n\nThe parser's full message:\n{message}"
         self.exit(2, secrets.scrubbed_options(f"error: {text}\n"))
