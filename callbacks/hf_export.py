@@ -108,10 +108,8 @@ class HFExport(L.Callback):
             rank_zero_warn("The module's `tokenizer` has no `save_pretrained`, so the export will not include it.")
         self._processor = _processor(pl_module, self.model_attr)
         export.folder.check_can_export(model, self._folder, self.merge, self.dtype)
-        self._usage, self._optimizer = (
-            Usage.of(model, self.merge, self._tokenizer),
-            _optimizer(trainer),
-        )
+        self._usage, self._optimizer = Usage.of(model, self.merge, self._tokenizer), _optimizer(trainer)
+        self._sources = export.folder.source_models(model, pl_module.hparams_initial)
         if trainer.fast_dev_run:
             return
         if self.hub_model_id is not None:
@@ -120,6 +118,7 @@ class HFExport(L.Callback):
                 self.hub_private_repo,
                 export.folder.adapter_base(model),
                 self._usage.is_adapter,
+                self._sources,
             )
             self._repo_id = Ranks.of(trainer).on_first(partial(export.hub.prepare_repository, *options))
         if trainer.is_global_zero:
@@ -204,7 +203,7 @@ class HFExport(L.Callback):
         trained, ranks = model_at(pl_module, self.model_attr), Ranks.of(trainer)
         model = export.folder.copy_for_export(trained, self.merge, "cpu" if trainer.is_global_zero else "meta")
         text = getattr(pl_module, "_text_settings", None) if self.model_attr == "model" else None
-        options = self.merge, self.dtype, self._processor
+        options = self.merge, self.dtype, self._processor, self._sources
         ranks.on_first(lambda: export.folder.write_export(model, self._tokenizer, text, folder, *options))
 
         run = None

@@ -137,6 +137,12 @@ def test_a_schedule_whose_options_change_on_resuming_applies_from_the_first_step
     assert train(0.5, ckpt_path="step=2.ckpt") == pytest.approx(train(0.5)[2:])
 
 
+def test_a_decay_that_does_not_fit_into_the_run_gets_a_warning():
+    schedule = {"lr_scheduler_type": "warmup_stable_decay", "lr_scheduler_kwargs": {"num_decay_steps": 2}}
+    with pytest.warns(UserWarning, match="has 2 steps, which is too few for a warm-up of 1"):
+        rates({"max_steps": 2}, warmup_steps=1, **schedule)
+
+
 @pytest.mark.parametrize("steps", [2, 0.5])
 def test_warmup_steps_are_a_count_or_a_share(steps):
     assert rates({"max_steps": 4}, warmup_steps=steps) == pytest.approx([0, 0.005, 0.01, 0.01])
@@ -157,6 +163,11 @@ def test_warmup_steps_are_a_count_or_a_share(steps):
         ({"lr_scheduler_type": "cosine_with_min_lr", "lr_scheduler_kwargs": {"min_lr": 0.1}}, "above the learning"),
         ({"lr_scheduler_type": "cosine_with_min_lr", "lr_scheduler_kwargs": {"min_lr_rate": 10}}, "at most 1"),
         ({"warmup_steps": 2.5}, "whole number"),
+        ({"lr_scheduler_type": "warmup_stable_decay", "lr_scheduler_kwargs": {"num_decay_steps": 0.2}}, "not a share"),
+        (
+            {"lr_scheduler_type": "greedy", "lr_scheduler_kwargs": {"min_lr": 0, "max_lr": 1e-3, "monitor": "reward"}},
+            "below the",
+        ),
     ],
 )
 def test_a_schedule_that_cannot_work_is_refused(options, message):

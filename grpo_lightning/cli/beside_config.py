@@ -6,6 +6,8 @@ import re
 import sys
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
+from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,9 @@ from typing import Any
 import yaml
 from jsonargparse import Namespace
 
+from grpo_lightning._common.arguments import did_you_mean
 from grpo_lightning.cli.config_files import Entry, config_files, entries
+from grpo_lightning.cli.run_folder import noted_code_folders
 from grpo_lightning.data.file_names import FILE_SUFFIXES
 
 # The options whose value is a file or a folder to read. No other value is treated as a path, even if the file exists.
@@ -32,18 +36,39 @@ IMPORT_PATH = re.compile(r"([A-Za-z_]\w*)(\.\w+)+")
 def importing_beside(arguments: list[str]) -> None:
     """Add the configs' folders to the end of `sys.path`, where their files cannot hide an installed library."""
     named = [(found[1], one.file) for one in _texts(arguments) if (found := IMPORT_PATH.fullmatch(one.node.value))]
-    beside = {(module, config): None for module, config in named if (config.parent / f"{module}.py").is_file()}
-    for config in [*(config for _, config in reversed(beside)), *(file.path for file in config_files(arguments))]:
-        if (folder := str(config.parent.resolve())) not in sys.path:
-            sys.path.append(folder)
-    for module, config in beside:
+    specs = {(module, config): PathFinder.find_spec(module, [str(config.parent.resolve())]) for module, config in named}
+    beside = {key: Path(spec.origin) for key, spec in specs.items() if spec and spec.origin}
+    for folder in [*(config.parent.resolve() for _, config in reversed(beside)), *_module_folders(arguments)]:
+        if str(folder) not in sys.path:
+            sys.path.append(str(folder))
+    for (module, config), file in beside.items():
         origin = getattr(find_spec(module), "origin", None)
-        if origin and Path(origin).resolve() != (config.parent / f"{module}.py").resolve():
+        if origin and Path(origin).resolve() != file.resolve():
             warnings.warn(
-                f"{module}.py is beside {config}, but another module has the same name, and is used instead: {origin}."
-                " If that is not what you meant, rename one of the two.",
+                f"{file.relative_to(config.parent.resolve())} is beside {config}, but another module has the same name,"
+                f" and is used instead: {origin}. If that is not what you meant, rename one of the two.",
                 stacklevel=1,
             )
+
+
+def folders_imported_from(arguments: list[str]) -> list[str]:
+    """The configs' folders from which a module has been imported so far, other than the current folder."""
+    specs = [getattr(module, "__spec__", None) for name, module in list(sys.modules.items()) if "." not in name]
+    used = {Path(place).parent for spec in specs if isinstance(spec, ModuleSpec) for place in _places(spec)}
+    return sorted(os.path.relpath(folder) for folder in (used & set(_module_folders(arguments))) - {Path.cwd()})
+
+
+def _places(spec: ModuleSpec) -> list[str]:
+    """A package's folders, or a module's file."""
+    return list(spec.submodule_search_locations or filter(None, [spec.origin]))
+
+
+def _module_folders(arguments: list[str]) -> Iterator[Path]:
+    """Each config's own folder. The config that a run has saved also names the folders that the run imported from."""
+    for config, _ in config_files(arguments):
+        yield config.parent.resolve()
+        with suppress(OSError):  # The parser reports an unreadable config later.
+            yield from (Path(folder).resolve() for folder in noted_code_folders(config.read_text(encoding="utf-8")))
 
 
 def with_files_beside(options: Namespace, arguments: list[str]) -> Namespace:
@@ -85,6 +110,7 @@ def _plain_key(key: str) -> str:
 
 def _located(name: str, folder: Path) -> str:
     if not name or not _exists(name, folder):
+        _suggest_a_file(name, folder)
         return name
     if _exists(name, Path()):
         if Path(name).resolve() != (folder / name).resolve():
@@ -97,6 +123,14 @@ def _located(name: str, folder: Path) -> str:
     # The run's saved settings must not depend on how the command spelled the config's path.
     start = os.path.relpath(folder.resolve())
     return str(Path(start if (folder / name).exists() else glob.escape(start), name))
+
+
+def _suggest_a_file(name: str, folder: Path) -> None:
+    """The error about a missing data file comes later, and suggests only the files in the current folder."""
+    if name.lower().endswith(FILE_SUFFIXES) and folder.resolve() != Path.cwd() and not _exists(name, Path()):
+        files = [Path(name).with_name(file.name) for file in (folder / name).parent.glob("*")]
+        if hint := did_you_mean(name, files):
+            warnings.warn(f"{name} is not beside the config, in {folder}.{hint}", stacklevel=1)
 
 
 def _exists(name: str, folder: Path) -> bool:

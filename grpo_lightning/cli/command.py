@@ -20,14 +20,14 @@ from grpo_lightning._common import secrets
 from grpo_lightning._compat.jsonargparse import cli_steps, list_in_help, set_help, subcommand_parser
 from grpo_lightning._compat.lightning import continue_run
 from grpo_lightning.callbacks import AlignedCheckpoint, CompletionLogger, HFExport
-from grpo_lightning.cli.beside_config import with_files_beside
+from grpo_lightning.cli.beside_config import folders_imported_from, with_files_beside
 from grpo_lightning.cli.check import check, trial_trainer
 from grpo_lightning.cli.export import export
 from grpo_lightning.cli.folder_lock import locked
 from grpo_lightning.cli.metrics_file import MetricsFile
 from grpo_lightning.cli.predictions import PredictionFile
 from grpo_lightning.cli.report import report
-from grpo_lightning.cli.run_folder import RunFolder
+from grpo_lightning.cli.run_folder import RunFolder, code_note
 from grpo_lightning.cli.run_record import RunRecord
 from grpo_lightning.cli.serve import serve
 from grpo_lightning.cli.summary import summary, weights_in_use
@@ -74,9 +74,11 @@ class GRPOCommand(LightningCLI):
         if options.trainer.default_root_dir is None:
             files = [config for config in options.config or () if config is not None]
             options.trainer.default_root_dir = str(Path("runs") / (Path(files[0]).stem if files else "default"))
-        self._config_text = self._reproducible(options)
+        self._config_text = code_note(folders_imported_from(sys.argv[1:])) + self._reproducible(options)
         if "seed" in model:  # Lightning users expect `--seed_everything` to change the run's seed.
             model.seed = model.seed or int(options.seed_everything)
+        if str(options.ckpt_path).endswith(".safetensors") and Path(options.ckpt_path).is_file():
+            options.ckpt_path = str(Path(options.ckpt_path).parent)
         self._is_export = bool(options.ckpt_path) and any(Path(options.ckpt_path).glob("*.safetensors"))
         if self._is_export and self.subcommand == "fit":
             self.parser.error(

@@ -24,6 +24,9 @@ ROUTINE_MESSAGES = MessageFilter(
     "[Ii]nitializing (deepspeed )?distributed",
     "Setting (ds_)?accelerator to",
     "-+\ndistributed_backend=",
+    # PEFT imports bitsandbytes, which on some CPUs looks for an optional 4-bit kernel even if nothing is quantized.
+    "Failed to load CPU gemm_4bit_forward",
+    "Skipping publisher trust check for 'kernels-community/quantization-bitsandbytes'",
 )
 UNACTIONABLE_WARNINGS = (
     # The parser causes this warning when it fills in LoraConfig's defaults.
@@ -38,7 +41,11 @@ UNACTIONABLE_WARNINGS = (
 )
 # A FutureWarning from one of these libraries is about how they call each other, so the user cannot fix it.
 LIBRARIES = r"(torch|lightning|deepspeed|transformers|peft|bitsandbytes|datasets)(\.|$)"
-LOGGERS = (*LIGHTNING_LOGGERS, "lightning.pytorch.strategies.deepspeed", "DeepSpeed")
+LOGGERS = (
+    *LIGHTNING_LOGGERS,
+    *("lightning.pytorch.strategies.deepspeed", "DeepSpeed"),
+    *("bitsandbytes.backends.cpu.ops", "kernels._internals.hf_hub"),
+)
 # Loading or saving weights shows a bar only if it takes longer than this.
 BAR_DELAY_SECONDS = 5
 

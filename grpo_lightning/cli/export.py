@@ -7,14 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from grpo_lightning.checkpoint_io import schema
-from grpo_lightning.checkpoint_io.files import kind_of, newest
 from grpo_lightning.checkpoint_io.reading import read_header
 from grpo_lightning.cli.metrics_file import MetricsFile
-from grpo_lightning.cli.run_folder import RunFolder
+from grpo_lightning.cli.run_folder import RunFolder, checkpoint_at
 from grpo_lightning.engines import Sampling
 from grpo_lightning.export import hub
 from grpo_lightning.export.card import Card, GRPORun, Optimizer
-from grpo_lightning.export.folder import adapter_base, check_can_export, dtype_named, write_export
+from grpo_lightning.export.folder import adapter_base, check_can_export, dtype_named, source_models, write_export
 from grpo_lightning.export.manifest import Manifest
 from grpo_lightning.export.processor import processor_of
 from grpo_lightning.export.readme import write_card
@@ -67,18 +66,17 @@ def export(
             )
         manifest = Manifest.read(dirpath)
         options = hub_private_repo, manifest.adapter_base, "adapter_config.json" in manifest.files
-        hub.push(dirpath, hub.prepare_repository(hub_model_id, *options), hub_private_repo)
+        hub.push(dirpath, hub.prepare_repository(hub_model_id, *options, manifest.source_models), hub_private_repo)
         return
 
-    ckpt_path = ckpt_path.expanduser()
-    if ckpt_path.is_dir() and not kind_of(ckpt_path):
-        ckpt_path = newest([RunFolder(ckpt_path).checkpoints, ckpt_path]) or ckpt_path
+    ckpt_path = checkpoint_at(ckpt_path.expanduser())
     module = GRPOModule.load_from_checkpoint(ckpt_path, trust_remote_code=trust_remote_code, **_no_code(), **moved)
     check_can_export(module.model, dirpath, merge, precision)
     header, processor = read_header(ckpt_path), processor_of(module._models.source)
     saved, usage = schema.read(header), Usage.of(module.model, merge, module.tokenizer)
     options = hub_private_repo, adapter_base(module.model), usage.is_adapter
-    repo_id = hub_model_id and hub.prepare_repository(hub_model_id, *options)
+    sources = source_models(module.model, header["hyper_parameters"] | moved)
+    repo_id = hub_model_id and hub.prepare_repository(hub_model_id, *options, sources)
 
     run = GRPORun(header["hyper_parameters"] | {"model": module.hparams_initial["model"]}, saved["settings"])
     card = Card.of(module.model, usage, header["global_step"], _optimizer(saved["optimizer_settings"]), run)
@@ -86,7 +84,7 @@ def export(
         template = ChatTemplate(module.tokenizer)
         stop_ids = stop_token_ids(module.model, template, chat=template.exists)
         text = schema.TextSettings(chat_template=None, stop_token_ids=sorted(stop_ids), long_rope=False)
-    write_export(module.model, module.tokenizer, text, dirpath, merge, precision, processor)
+    write_export(module.model, module.tokenizer, text, dirpath, merge, precision, processor, sources)
     write_card(dirpath, card.text(_results(header, ckpt_path)))
     print(f"Exported {ckpt_path} to {dirpath}")
     if repo_id:

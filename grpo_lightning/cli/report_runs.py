@@ -94,13 +94,14 @@ def read_runs(paths: Sequence[Path]) -> list[RunResults]:
 
 def _curves(rows: Sequence[dict[str, float]]) -> dict[str, Curve]:
     trained = [place for place, row in enumerate(rows) if row.keys() & TRAINING_METRICS]
+    last_step = max((row["step"] for row in rows), default=0)
     curves: dict[str, Curve] = {}
     for place, row in enumerate(rows):
         step = int(row["step"])
         # A validation during training is logged under the index of the step before it, which is 1 less than the number
         # of steps taken. The validations before and after training are logged under the number of steps taken.
         is_before = step == 0 and (not trained or place < trained[0])
-        is_after = place == len(rows) - 1 and bool(trained) and step > rows[trained[-1]]["step"]
+        is_after = step == last_step and bool(trained) and step > rows[trained[-1]]["step"]
         for name in row:
             if name != "step":
                 curve = curves.setdefault(name, Curve([], []))

@@ -1,5 +1,7 @@
 """The one folder that holds a run, however often it is resumed."""
 
+import json
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,10 +10,12 @@ from typing import Any
 import yaml
 
 from grpo_lightning._common.arguments import did_you_mean
-from grpo_lightning.checkpoint_io.files import newest
+from grpo_lightning.checkpoint_io.files import kind_of, newest
 from grpo_lightning.checkpoint_io.resuming import Newest
 
 CONFIG_HEADER = "# The full configuration of the grpo-lightning run in this folder.\n"
+# A comment, because the parser would refuse an unknown key. A list of folders follows it, as JSON.
+CODE_NOTE = "# The run imports Python modules from these folders: "
 
 
 @dataclass(frozen=True)
@@ -95,9 +99,7 @@ class RunFolder:
             raise FileNotFoundError(
                 f"There is no checkpoint at {found}.{did_you_mean(found, others)} --ckpt_path takes a file, or `last`."
             )
-        if found.is_dir() and (inside := RunFolder(found).newest_checkpoint()):
-            return inside
-        return found
+        return checkpoint_at(found)
 
     def starting_point(self, config: str, ckpt_path: str | None) -> Path | None:
         """The checkpoint that `fit` starts from. New settings need a `ckpt_path` from this run's folder."""
@@ -119,9 +121,38 @@ class RunFolder:
 
     def _changes(self, config: str) -> list[str]:
         """The options that differ from the saved config. An option that was not saved is compared with its default."""
-        text = self.with_defaults(self.config.read_text(encoding="utf-8")) if self.config.exists() else "{}"
-        saved, current = (_flatten(yaml.safe_load(one)) for one in (text, config))
-        return sorted(key for key in saved | current if saved.get(key) != current.get(key))
+        text = self.config.read_text(encoding="utf-8") if self.config.exists() else ""
+        saved, current = (_flatten(yaml.safe_load(one)) for one in (self.with_defaults(text) if text else "{}", config))
+        changes = sorted(key for key in saved | current if saved.get(key) != current.get(key))
+        before, now = noted_code_folders(text), noted_code_folders(config)
+        if before and now and before != now:  # The same import path then means other code.
+            changes.append(f"Python modules from {' and '.join(before)}, not from {' and '.join(now)}")
+        return changes
+
+
+def checkpoint_at(path: Path) -> Path:
+    """`path` itself, or the newest checkpoint in it if it is a run's folder or a folder of checkpoints."""
+    if not path.is_dir() or kind_of(path):
+        return path
+    if found := newest([RunFolder(path).checkpoints, path]):
+        return found
+    for model in (path, RunFolder(path).model):
+        if any(model.glob("*.safetensors")):
+            raise FileNotFoundError(
+                f"{path} holds no checkpoint, only an exported model. To use that model, give {model} to --ckpt_path"
+                " of `validate`, `test` or `predict`, or to --model.model of `fit`."
+            )
+    raise FileNotFoundError(f"{path} holds no finished checkpoint. Give --ckpt_path a checkpoint or a run's folder.")
+
+
+def code_note(folders: list[str]) -> str:
+    """The line of a saved config that says where the run's own modules are, if they are not in the current folder."""
+    return f"{CODE_NOTE}{json.dumps(folders)}\n" if folders else ""
+
+
+def noted_code_folders(config: str) -> list[str]:
+    found = re.search(rf"^{CODE_NOTE}(.*)", config, re.MULTILINE)
+    return json.loads(found[1]) if found else []
 
 
 def _flatten(config: Any, prefix: str = "") -> dict[str, Any]:

@@ -75,7 +75,7 @@ class Card:
         return cls(usage, base, step, optimizer, run, _adapter_settings(model) if isinstance(model, PeftModel) else {})
 
     def text(self, results: Results) -> str:
-        sections = [self._introduction(), self._usage(results), self._results(results), self._rewards()]
+        sections = [self._introduction(), self._usage(results), self._results(results), self._rewards(results)]
         sections += [self._settings(), _versions()]
         return joined(self._front_matter(), "\n\n".join(filter(None, sections)) + "\n\n")
 
@@ -158,12 +158,14 @@ class Card:
             if (found := re.fullmatch(prefix + pattern, name, re.DOTALL))
         }
 
-    def _rewards(self) -> str:
-        weights = dict(self._run_settings.get("rewards") or {})
-        if not weights:
-            return ""
-        rows = [(_cell(name), f"{weight:g}") for name, weight in weights.items()]
-        return "## Rewards\n\n" + _table(["Reward", "Weight"], rows)
+    def _rewards(self, results: Results) -> str:
+        """The rewards that an agent or a subclass computes are not among the settings, but they were logged."""
+        weights = {name: f"{weight:g}" for name, weight in dict(self._run_settings.get("rewards") or {}).items()}
+        for figures in results.training.values() if self.run else ():
+            for found in filter(None, (re.fullmatch("rewards/(.+)/mean", name, re.DOTALL) for name in figures)):
+                weights.setdefault(found[1], "not recorded")
+        rows = [(_cell(name), weight) for name, weight in weights.items()]
+        return "## Rewards\n\n" + _table(["Reward", "Weight"], rows) if rows else ""
 
     def _settings(self) -> str:
         main = self._optimizer_settings()

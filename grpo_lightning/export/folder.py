@@ -3,6 +3,7 @@
 import copy
 import shutil
 import warnings
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -37,6 +38,12 @@ def dtype_named(name: str | torch.dtype | None) -> torch.dtype | None:
 def adapter_base(model: Any) -> str | None:
     """The hub id or folder of the base model under an adapter. None if `model` has no adapter."""
     return str(getattr(model, "name_or_path", None) or "") if isinstance(model, PeftModel) else None
+
+
+def source_models(model: Any, hyperparameters: Mapping[str, Any]) -> list[str]:
+    """The hub ids or folders of the base model, of an adapter that training started from, and of a teacher."""
+    names = getattr(causal_lm(model), "name_or_path", None), *map(hyperparameters.get, ("model", "teacher"))
+    return [name for name in names if isinstance(name, str) and name]
 
 
 def check_can_export(model: Any, folder: Path, merge: bool, dtype: torch.dtype | None = None) -> None:
@@ -86,6 +93,7 @@ def write_export(
     merge: bool,
     dtype: torch.dtype | None,
     processor: Any = None,
+    sources: Sequence[str] = (),
 ) -> None:
     """Write everything but the model card. This changes `model` in place, so pass a copy if training goes on.
 
@@ -111,7 +119,7 @@ def write_export(
         # An adapter is written for the class with the vision tower, even if it was trained without that tower.
         takes_images = is_adapter or hasattr(getattr(base, "config", None), "vision_config")
         write_text_files(base, generation, tokenizer, processor if takes_images else None, text, draft)
-        Manifest(_move_in(draft, folder, is_adapter), base_name).write(folder)
+        Manifest(_move_in(draft, folder, is_adapter), base_name, list(sources)).write(folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 

@@ -3,6 +3,7 @@
 import shlex
 import tempfile
 import warnings
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -51,7 +52,9 @@ def check_options(hub_model_id: str | None, hub_private_repo: bool | None) -> No
         ) from None
 
 
-def prepare_repository(hub_model_id: str, private: bool | None, adapter_base: str | None, is_adapter: bool) -> str:
+def prepare_repository(
+    hub_model_id: str, private: bool | None, adapter_base: str | None, is_adapter: bool, source_models: Sequence[str]
+) -> str:
     """Create the repository if needed, and check that the user may write to it. Returns its id, with the owner."""
     if get_token() is None:
         raise PermissionError(f"Pushing to {hub_model_id} needs a Hugging Face login. To log in, {LOG_IN}.")
@@ -75,10 +78,10 @@ def prepare_repository(hub_model_id: str, private: bool | None, adapter_base: st
             f"`hub_private_repo` is set, but {repo_id} exists and is public. Make it private in its settings on the"
             " Hub, or choose another `hub_model_id`."
         )
-    if adapter_base and is_hub_id(adapter_base) and adapter_base.lower() == repo_id.lower():
+    if any(is_hub_id(name) and name.lower() == repo_id.lower() for name in source_models):
         raise ValueError(
-            f"{repo_id} holds the base model of this adapter, and a push would replace it. Choose another"
-            " `hub_model_id`."
+            f"{repo_id} holds a model that this run loads, and its checkpoints need that model unchanged. A push would"
+            " replace it, so choose another `hub_model_id`."
         )
     if is_adapter and not is_hub_id(adapter_base or ""):
         place = f"is the local folder {adapter_base}. The pushed adapter_config.json will show that path"

@@ -1,7 +1,7 @@
 """A hidden file in each export that lists the export's files, so that a push uploads nothing else from the folder."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 FILENAME = ".grpo_lightning_export.json"
@@ -14,11 +14,13 @@ class Manifest:
     Attributes:
         files: The files that the export wrote, relative to its folder. README.md is not among them.
         adapter_base: The hub id or folder of the base model, if an adapter was trained. It is set after a merge too.
+        source_models: The hub ids or folders of all models that the run loaded. A push must not replace one of them.
         card: The text of the generated model card. README.md differs from it if the user has edited that file.
     """
 
     files: list[str]
     adapter_base: str | None
+    source_models: list[str] = field(default_factory=list)
     card: str = ""
 
     @classmethod

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,13 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from transformers.optimization import TYPE_TO_SCHEDULER_FUNCTION, GreedyLR
 
-from grpo_lightning._common.arguments import did_you_mean, require_choice, require_instance, require_number
+from grpo_lightning._common.arguments import (
+    did_you_mean,
+    require_choice,
+    require_instance,
+    require_integer,
+    require_number,
+)
 
 
 class Greedy(GreedyLR, ReduceLROnPlateau):  # type: ignore[misc]
@@ -55,6 +62,9 @@ class NamedSchedule:
                     f'`lr_scheduler_kwargs` has `{name}`, which the "{self.name}" schedule does not take.'
                     f"{did_you_mean(name, known)} It takes {', '.join(known) or 'no options'}."
                 )
+        for name, value in (self.kwargs or {}).items():
+            if name.endswith("_steps") and value is not None:
+                require_integer(name, value, minimum=0, reason="It is a number of steps, not a share of the run.")
         needs = [[name] for name, parameter in parameters.items() if parameter.default is parameter.empty]
         needs += [["min_lr", "min_lr_rate"]] if "min_lr_rate" in parameters else []
         # The defaults of "greedy" keep the rate between 0.001 and 1, which would ruin a language model.
@@ -87,7 +97,7 @@ class NamedSchedule:
 
     def build(self, optimizer: Optimizer, total_steps: int | None) -> Any:
         kwargs = dict(self.kwargs or {})
-        _check_lowest_rate(kwargs, optimizer.defaults.get("lr"))
+        _check_rates(kwargs, optimizer.defaults.get("lr"))
         if self.name in FOLLOW_A_METRIC:
             options = {name: value for name, value in (METRIC_DEFAULTS | kwargs).items() if name != "monitor"}
             scheduler = BUILDERS[self.name](optimizer, **options)
@@ -95,6 +105,12 @@ class NamedSchedule:
             return scheduler
 
         warmup_steps = int(self.warmup_steps) or math.ceil(round(self._warmup_share * (total_steps or 0), 9))
+        if total_steps and (decay_steps := kwargs.get("num_decay_steps")) and warmup_steps + decay_steps > total_steps:
+            warnings.warn(
+                f"The run has {total_steps} steps, which is too few for a warm-up of {warmup_steps} steps and"
+                f" `num_decay_steps` of {decay_steps}. A part of the decay is skipped unless you shorten one of them.",
+                stacklevel=1,
+            )
         # "warmup_stable_decay" takes the length of its stable phase from either of these, and warns if given both.
         takes_total = "num_training_steps" in self._parameters and "num_stable_steps" not in kwargs
         length = {"num_training_steps": total_steps} if takes_total else {}
@@ -105,8 +121,8 @@ class NamedSchedule:
         return scheduler
 
 
-def _check_lowest_rate(kwargs: dict[str, Any], rate: float | None) -> None:
-    """Refuse a minimum rate above the learning rate, because a cosine schedule would then rise instead of falling."""
+def _check_rates(kwargs: dict[str, Any], rate: float | None) -> None:
+    """Refuse limits that exclude the learning rate. A cosine schedule, for one, would then rise instead of falling."""
     for share in ("min_lr_rate", "min_lr_ratio"):
         if kwargs.get(share) is not None:
             require_number(share, kwargs[share], minimum=0, maximum=1)
@@ -114,4 +130,9 @@ def _check_lowest_rate(kwargs: dict[str, Any], rate: float | None) -> None:
         raise ValueError(
             f"`min_lr` in `lr_scheduler_kwargs` is {lowest:g}, which is above the learning rate of {rate:g}. Lower"
             " `min_lr`. To give a cosine schedule a share of the learning rate, use `min_lr_rate` instead."
+        )
+    if rate is not None and isinstance(highest := kwargs.get("max_lr"), int | float) and highest < rate:
+        raise ValueError(
+            f"`max_lr` in `lr_scheduler_kwargs` is {highest:g}, which is below the learning rate of {rate:g}. Raise"
+            " `max_lr`, or lower the learning rate."
         )

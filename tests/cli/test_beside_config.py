@@ -22,8 +22,7 @@ def seen(prompts, completions, **columns):
 
 
 @pytest.fixture(autouse=True)
-def _project(model_folder, monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
+def _project(model_folder):
     shutil.copytree(model_folder, "project/base")
     Path("project/far_rewards.py").write_text(REWARDS)
     Path("project/parts").mkdir()
@@ -37,9 +36,7 @@ def train(data, *arguments, reward="far_rewards.seen"):
     model = {"model": "base", "rewards": [reward], "sampling": {"num_generations": 2, "max_completion_length": 2}}
     config = {"model": model, "data": data, "trainer": {"max_steps": 1, "accelerator": "cpu"}}
     Path("project/run.yaml").write_text(yaml.safe_dump(config))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sys, "argv", ["grpo-lightning", "fit", "--config", "project/run.yaml", *arguments])
-        main()
+    command("fit", "--config", "project/run.yaml", *arguments)
     return json.loads(Path("seen.json").read_text())
 
 
@@ -93,6 +90,45 @@ def test_each_of_two_configs_finds_its_own_files():
     data = yaml.safe_load(Path("runs/run/config.yaml").read_text())["data"]
     assert (data["train"], data["val"]) == ("project/rows.csv", "other/rows.csv")
     assert Path(seen["from"]).parent.name == "project"
+
+
+def command(*arguments):
+    """Run the command as a new process would, without the modules and the search path of an earlier run."""
+    sys.modules.pop("far_rewards", None)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", ["grpo-lightning", *arguments])
+        patch.setattr(sys, "path", [folder for folder in sys.path if not Path(folder).is_relative_to(Path.cwd())])
+        main()
+
+
+def test_a_copy_of_a_config_with_its_own_rewards_does_not_continue_the_original_run():
+    shutil.move("project/base", "base")
+    train({"train": ["12"]})
+    shutil.copytree("project", "copy")
+    with pytest.raises(FileExistsError, match="Python modules from project, not from copy"):
+        command("fit", "--config", "copy/run.yaml")
+
+
+def test_the_saved_config_finds_the_modules_of_its_run(capsys):
+    train({"train": "rows.csv"})
+    Path("seen.json").unlink()
+    command("fit", "--config", "runs/run/config.yaml", "--trainer.default_root_dir", "again")
+    assert Path(json.loads(Path("seen.json").read_text())["from"]).parent.name == "project"
+    assert Path("again/config.yaml").read_text().splitlines()[1].endswith('["project"]')
+    command("fit", "--config", "runs/run/config.yaml")
+    assert "Continuing from" in capsys.readouterr().out
+
+
+def test_a_package_that_is_hidden_by_an_installed_one_gets_a_warning():
+    Path("project/json").mkdir()
+    Path("project/json/__init__.py").write_text(REWARDS)
+    with pytest.warns(UserWarning, match="json/__init__.py is beside"), pytest.raises(SystemExit):
+        train({"train": "rows.csv"}, reward="json.seen")
+
+
+def test_a_misspelt_file_is_compared_with_those_beside_the_config():
+    with pytest.warns(UserWarning, match="Did you mean `rows.csv`"), pytest.raises(FileNotFoundError):
+        train({"train": "rosw.csv"})
 
 
 def test_a_run_continues_however_its_config_is_spelled(capsys):

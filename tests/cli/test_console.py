@@ -216,8 +216,22 @@ def test_evaluation_says_which_weights_it_uses(command, model_folder, capsys):
     assert untrained.startswith(f"Using the weights that the run starts from ({model_folder})")
     assert "runs/run/checkpoints/last.ckpt is ignored. To use it, add `--ckpt_path last`." in untrained
     assert first_lines("--ckpt_path last").startswith("Using the weights of the checkpoint runs/run/checkpoints/last")
-    assert first_lines("--ckpt_path runs/run").startswith("Using the weights of the checkpoint runs/run/checkpoints/")
-    assert first_lines("--ckpt_path runs/run/model").startswith("Using the weights of the exported model in runs/run/")
+    for path in ("runs/run", "runs/run/checkpoints"):
+        assert first_lines(f"--ckpt_path {path}").startswith(
+            "Using the weights of the checkpoint runs/run/checkpoints/"
+        )
+    for path in ("runs/run/model", "runs/run/model/adapter_model.safetensors"):
+        assert first_lines(f"--ckpt_path {path}").startswith("Using the weights of the exported model in runs/run/")
+
+
+def test_an_export_in_place_of_a_checkpoint_is_never_called_damaged():
+    run("fit --config run.yaml --trainer.enable_checkpointing false")
+    for command in ("validate --config run.yaml", "export --dirpath out"):
+        check_is_short(complaint(f"{command} --ckpt_path runs/run"), "holds no checkpoint", "give runs/run/model to")
+    weights = "runs/run/model/adapter_model.safetensors"
+    check_is_short(complaint(f"fit --config run.yaml --ckpt_path {weights}"), "is an exported model")
+    check_is_short(text := complaint(f"export --dirpath out --ckpt_path {weights}"), "is not a checkpoint")
+    assert "delete" not in text
 
 
 @pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])

@@ -48,6 +48,17 @@ def test_curves_and_completions_agree_on_the_steps_of_the_validations(interval, 
     assert report(FOLDER).count('<span class="kind">held out</span>') == 3
 
 
+@pytest.mark.parametrize("interval", [2, 3])
+def test_repeating_a_finished_run_adds_no_step_to_its_curves(interval):
+    run("--model.val_every_n_steps", interval)
+    [first] = read_runs([FOLDER])
+    for _ in range(2):
+        run("--model.val_every_n_steps", interval)
+    [repeated] = read_runs([FOLDER])
+    assert repeated.curves["val/reward"] == first.curves["val/reward"]
+    assert repeated.steps == 3
+
+
 def test_a_folder_with_no_run():
     with pytest.raises(FileNotFoundError, match="no folder absent"):
         report("absent")

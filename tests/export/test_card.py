@@ -64,6 +64,14 @@ def test_it_shows_the_rewards_the_settings_and_the_measured_results(model_folder
     assert ReadCard("offline").text == card.text
 
 
+def test_a_reward_that_an_agent_returns_is_listed_too():
+    def play(policy, prompt):
+        return len(policy.generate(prompt).token_ids)
+
+    fit(grpo(agent=play), max_steps=1, callbacks=[HFExport("out")])
+    assert ReadCard("out").tables["Reward"] == {"hashed": {"Weight": "1"}, "play": {"Weight": "not recorded"}}
+
+
 def test_a_users_optimizer_and_scheduler_are_not_shown_as_the_defaults(model_folder):
     module = grpo(model_folder, lr_scheduler=partial(torch.optim.lr_scheduler.ExponentialLR, gamma=0.5))
     fit(module, callbacks=[HFExport("out")]).save_checkpoint("a.ckpt")

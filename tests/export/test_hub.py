@@ -10,6 +10,7 @@ import torch
 from huggingface_hub import constants
 from transformers import AutoModelForCausalLM
 
+from grpo_lightning import Objective
 from grpo_lightning.callbacks import HFExport, hf_export
 from grpo_lightning.cli.export import export
 from tests import hub as stand_in
@@ -134,9 +135,25 @@ def test_a_private_model_never_goes_to_a_public_repository(hub):
     assert hub.repos[REPO].commits == []
 
 
-def test_an_adapter_never_replaces_its_own_base(hub, model_folder):
-    with pytest.raises(ValueError, match="holds the base model of this adapter"):
-        push(grpo(hub.add(REPO, model_folder), peft_config=tiny.lora()))
+@pytest.mark.parametrize("role", ["base of an adapter", "fully trained", "starting adapter", "teacher"])
+def test_a_push_never_replaces_a_model_that_the_run_loads(hub, base, model_folder, role):
+    if role == "starting adapter":
+        fit(grpo(base, peft_config=tiny.lora()), max_steps=1, callbacks=[HFExport("sft")])
+    hub.add(REPO, "sft" if role == "starting adapter" else model_folder)
+
+    def module():
+        if role == "teacher":
+            return grpo(base, teacher=REPO, objective=Objective(distillation_coef=1.0))
+        return grpo(REPO, peft_config=tiny.lora() if role == "base of an adapter" else None)
+
+    fit(module(), max_steps=1, callbacks=[HFExport("kept")]).save_checkpoint("a.ckpt")
+    for attempt in (
+        lambda: push(module()),
+        lambda: export(dirpath=Path("kept"), hub_model_id=REPO),
+        lambda: export(ckpt_path=Path("a.ckpt"), dirpath=Path("again"), hub_model_id=REPO),
+    ):
+        with pytest.raises(ValueError, match="holds a model that this run loads"):
+            attempt()
     assert hub.repos[REPO].commits == []
 
 
@@ -212,6 +229,18 @@ def test_the_command_line_pushes_after_fit_and_from_a_checkpoint(hub, base):
     merged = AutoModelForCausalLM.from_pretrained("my-name/merged")
     assert torch.allclose(logits(merged), logits(pushed_card(hub).run_code()["model"]), atol=2e-4)
     assert hub.repos["my-name/merged"].private
+
+
+def test_repeating_the_command_after_a_failed_push_pushes_the_final_result(hub, base):
+    callbacks = [{"class_path": "HFExport", "init_args": {"hub_model_id": REPO}}]
+    hub.before_commit = fail
+    with pytest.raises(ConnectionError, match="The model is safe"):
+        fit_command(base, callbacks=callbacks)
+    weights = Path("runs/sums/model/adapter_model.safetensors").read_bytes()
+    hub.before_commit = lambda: None
+    fit_command(base, callbacks=callbacks)
+    assert hub.repos[REPO].files["adapter_model.safetensors"] == weights
+    assert list(pushed_card(hub).held_out()) == ["Before training (step 0)", "These weights (step 3)"]
 
 
 def test_pushing_a_folder_needs_a_whole_export(hub, model_folder):
