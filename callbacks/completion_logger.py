@@ -118,8 +118,11 @@ class CompletionLogger(L.Callback):
         pictured, folder = image_columns(rows), ThumbnailFolder(self._file)
         rows = with_each_image(rows, folder.add)
         self._file.parent.mkdir(parents=True, exist_ok=True)
-        with self._file.open("a", encoding="ascii") as file:
-            file.writelines(json_line({**row, "split": split, "step": step}) for row in rows)
+        lines = "".join(json_line({**row, "split": split, "step": step}) for row in rows).encode("ascii")
+        with self._file.open("a+b") as file:
+            file.seek(max(0, file.tell() - len(lines)))
+            if file.read() != lines:  # Running a finished run again repeats its last validation, with the same result.
+                file.write(lines)
 
         key = "completions" if split == "train" else f"{split}/completions"
         for logger in trainer.loggers:

@@ -69,8 +69,8 @@ def _first_whole(trainer: Any, asked: Path, earlier: list[Path]) -> Path:
     return path
 
 
-def _damaged(path: Path, fault: str) -> ValueError:
-    if ".ckpt" not in path.suffixes:  # The file may be whole and valuable, such as the weights of an export.
+def _damaged(path: str | Path, fault: str) -> ValueError:
+    if ".ckpt" not in Path(path).suffixes:  # The file may be whole and valuable, such as the weights of an export.
         return ValueError(f"{path} is not a checkpoint, or it is damaged: {fault}. Look for a file that ends in .ckpt.")
     return ValueError(
         f"{path} is damaged: {fault}. Copy it again from its source, use another checkpoint, or delete it."

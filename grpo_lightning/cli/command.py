@@ -175,20 +175,22 @@ class GRPOCommand(LightningCLI):
         if saved is not None:
             self._record.read(saved)
         if validates and (steps := self._record.steps) is not None and steps not in self._record.held_out:
-            if saved is None:
+            if saved is None and steps != self._record.restored_at:
                 trainer.validate(model, datamodule=datamodule, verbose=False)
             else:
-                self._validate_from(saved, steps, model, datamodule)
+                self._validate_at(steps, saved, model, datamodule)
         self._say(summary(self._record, self._folder, trainer))
 
-    def _validate_from(self, checkpoint: Path, steps: int, model: GRPOModule, datamodule: PromptDataModule) -> None:
-        """Validate a checkpoint. This process logs the metrics, as new child processes would log them at step 0."""
+    def _validate_at(self, steps: int, ckpt_path: Path | None, model: GRPOModule, datamodule: PromptDataModule) -> None:
+        """Validate, and log the metrics at `steps`. A process that has not trained would log them at another step."""
         trainer = self.trainer
         loggers, trainer.loggers = trainer.loggers, []
-        [metrics, *_] = trainer.validate(model, datamodule=datamodule, ckpt_path=checkpoint, verbose=False)
+        [metrics, *_] = trainer.validate(model, datamodule=datamodule, ckpt_path=ckpt_path, verbose=False)
         trainer.loggers = loggers
         self._record.note_validation(steps, metrics)
         for logger in loggers:
+            if isinstance(logger, MetricsFile):  # The same command may have logged this validation before.
+                logger.forget_validation(steps)
             logger.log_metrics(dict(metrics), step=steps)
             logger.finalize("success")
 

@@ -138,4 +138,5 @@ def _plain_number(cell: str, separator: str | None) -> str:
 
 
 def _is_validation(row: dict[str, Any]) -> bool:
-    return bool(row.get("epoch")) and any(value for name, value in row.items() if name and name.startswith("val/"))
+    is_baseline = row["step"] == "0" and not row.get("epoch")
+    return not is_baseline and any(value for name, value in row.items() if name and name.startswith("val/"))

@@ -131,8 +131,12 @@ class _Mistake:
             names, flags = " and ".join(f"`{key}`" for key in keys), " ".join(f"--{key} ..." for key in keys)
             if all("." in key for key in keys):
                 yield f"A value is missing for {names}. Set it in a file that you give to --config, or add `{flags}`."
+        elif found := re.search(r"(\w+)':\s+the following arguments are required: (.*)", self._complaint):
+            yield f"{self._place(self._key)}{found[1]} in `{self._key}` needs a value for `{found[2]}`."
 
     def wrong_import_path(self) -> Iterable[str]:
+        if "Expected a <class 'float'>" in self._complaint:  # Such an option may also be a Tensor, given by its path.
+            return
         before = ["given class_path '", "import path (?:string|format): ", "callable class: .*Got value: "]
         before += ["Given value: "] if re.search("Subtypes: .*Callable", self._complaint) else []
         named = rf"(?:{'|'.join(before)})([\w./~][\w./:~-]*)(?:'|$)"
@@ -151,6 +155,10 @@ class _Mistake:
                 kind = pkgutil.resolve_name(SECTIONS.get(f"model.{group}", found["kind"]))
             signatures = [inspect.signature(base).parameters.values() for base in kind.__mro__[:-1]]
             known = [one.name for parameters in signatures for one in parameters if one.kind < one.VAR_KEYWORD]
+            if not known:  # No class was named, so the parser has assumed the base class.
+                example = f"{{class_path: {name if name[0].isupper() else 'MyClass'}, init_args: {{...}}}}"
+                yield f"{self._place(self._key, name)}Give each class in `{self._key}` as `{example}`."
+                return
             hint = advice(name, known, in_python=False) or f" Its options include {', '.join(known[:12])}."
             yield f"{self._place(self._key, name)}{kind.__name__} in `{self._key}` has no option `{name}`.{hint}"
             return
@@ -172,13 +180,15 @@ class _Mistake:
 
     def refused_value(self) -> Iterable[str]:
         """Of the types that an option may have, the parser's complaint about the first is usually the one to read."""
-        if self._key and (found := re.search(r"Errors:\n\s+- (.*?)\n\s*(?:- |Subclass types)", self._complaint, re.S)):
-            value = re.findall(VALUE, self._complaint)[-1]
+        keys = re.findall(r'Parser key "([^"]+)"', self._complaint)[:2]
+        innermost = self._complaint.rpartition(f'Parser key "{keys[-1]}"')[2] if keys else ""
+        if found := re.search(r"Errors:\n\s+- (.*?)\n\s*(?:- |Subclass types)", innermost, re.DOTALL):
+            value = re.findall(r"Given value: (.*)", innermost)[0]
             if found[1].startswith("Not a valid subclass"):
                 fix = "Give a mapping of its options, such as {name: value}, or of `class_path` and `init_args`."
             else:
-                fix = f"{' '.join(found[1].split()):.300}"
-            yield f"{self._place(self._key)}`{self._key}` cannot be {value:.100}. {fix}"
+                fix = re.sub(r".* a callable class: |\. Got value: .*", "", " ".join(found[1].split()))
+            yield f"{self._place(self._key)}`{'.'.join(keys)}` cannot be {value:.100}. {fix:.300}"
 
     def _children(self, group: str) -> list[str]:
         """The names directly under a group of options, such as `model.sampling`. Other options have none."""

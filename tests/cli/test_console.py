@@ -126,13 +126,40 @@ def check_is_short(text, *parts):
         ("column: question", "column: questoin", ["Did you mean `question`?"]),
         ("rows.csv", "row.csv", ["rows.csv"]),
         ("num_generations: 2", "num_generations: 1", ["at least 2"]),
+        ("learning_rate", "lr", ["Use `learning_rate`"]),
+        ("max_completion_length", "max_new_tokens", ["Use `max_completion_length`"]),
+        ("own_rewards.length", "'own_rewards:length'", ["Write it as `own_rewards.length`"]),
+        ("own_rewards.length", "a-lab/reward-model", ["grpo_lightning.RewardModel"]),
+        ("own_rewards.length", "{weight: 2}", ["line 3", "`fn`"]),
+        ("learning_rate: 1.0e-4", "engine: vllm", ["grpo_lightning.engines.VLLMEngine"]),
+        ("learning_rate: 1.0e-4", "lr_scheduler: cosine", ["`model.lr_scheduler_type: cosine`"]),
+        ("learning_rate: 1.0e-4", "objective:", ["`model.objective` is empty"]),
+        (
+            "learning_rate: 1.0e-4",
+            "optimizer: {class_path: torch.optim.SGD, init_args: {learning_rate: 1}}",
+            ["Use `lr`"],
+        ),
+        (
+            "learning_rate: 1.0e-4",
+            "optimizer: {class_path: torch.optim.SGD, init_args: {lr: fast}}",
+            ["lr", "a number", "fast"],
+        ),
+        ("accelerator: cpu", "callbacks: [{HFExport: {merge: true}}]", ["class_path: HFExport"]),
+        (
+            "accelerator: cpu",
+            "callbacks: {class_path: ModelCheckpoint, init_args: {train_time_interval: 1h}}",
+            ["h:m:s"],
+        ),
+        ("learning_rate: 1.0e-4", "optimizer: {class_path: torch.nn.Linear}", ["subclass of", "Optimizer"]),
     ],
 )
-def test_a_mistake_in_the_config_gets_a_few_lines_with_the_fix(right, wrong, parts):
+@pytest.mark.parametrize("path", ["run.yaml", "configs/run.yaml"])
+def test_a_mistake_in_the_config_gets_a_few_lines_with_the_fix(right, wrong, parts, path):
     config = Path("run.yaml").read_text()
     assert config.count(right) == 1
-    Path("run.yaml").write_text(config.replace(right, wrong))
-    check_is_short(complaint(), *parts)
+    Path(path).parent.mkdir(exist_ok=True)
+    Path(path).write_text(config.replace(right, wrong))
+    check_is_short(complaint(f"fit --config {path}"), *parts)
     assert not Path("runs/run/config.yaml").exists()
 
 

@@ -51,12 +51,13 @@ def test_curves_and_completions_agree_on_the_steps_of_the_validations(interval, 
 @pytest.mark.parametrize("interval", [2, 3])
 def test_repeating_a_finished_run_adds_no_step_to_its_curves(interval):
     run("--model.val_every_n_steps", interval)
-    [first] = read_runs([FOLDER])
+    [first], completions = read_runs([FOLDER]), (FOLDER / "completions.jsonl").read_text()
     for _ in range(2):
         run("--model.val_every_n_steps", interval)
     [repeated] = read_runs([FOLDER])
     assert repeated.curves["val/reward"] == first.curves["val/reward"]
     assert repeated.steps == 3
+    assert (FOLDER / "completions.jsonl").read_text() == completions
 
 
 def test_a_folder_with_no_run():
