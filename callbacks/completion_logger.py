@@ -50,6 +50,7 @@ class CompletionLogger(L.Callback):
         require_integer("num_completions_to_print", num_completions_to_print, minimum=0)
         self.path, self.every_n_steps, self.max_rows = path, every_n_steps, max_rows
         self.num_completions_to_print = num_completions_to_print
+        self._finished_earlier_at: int | None = None
 
     @override
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
@@ -88,6 +89,11 @@ class CompletionLogger(L.Callback):
         self._log_training(trainer)
 
     @override
+    def on_fit_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        """If the run had already finished, a validation that follows repeats the one that followed it then."""
+        self._finished_earlier_at = trainer.global_step if self._first_step is None else None
+
+    @override
     def on_validation_batch_end(self, trainer: L.Trainer, pl_module: Any, outputs: Any, *_: Any, **__: Any) -> None:
         # The rows stay in memory until the validation ends, so their images are shrunk right away.
         for row in with_each_image(_rows_in(outputs) if trainer.is_global_zero else (), thumbnail):
@@ -99,7 +105,9 @@ class CompletionLogger(L.Callback):
         rows, self._val_rows = [row for own in self._val_rows.values() for row in own], {}
         if trainer.sanity_checking and trainer.global_step > 0:
             return  # A second `fit` on the same Trainer starts with a sanity check, which is not a full validation.
-        if not self._is_rewound or (trainer.global_step == self._first_step and self._first_step):
+        repeated = self._first_step or (None if trainer.testing else self._finished_earlier_at)
+        if not self._is_rewound or (trainer.global_step == repeated and repeated):
+            self._finished_earlier_at = None
             self._rewind(trainer.global_step, keeps_validation=False)
         self._log(trainer, "test" if trainer.testing else "val", trainer.global_step, rows)
 
@@ -118,11 +126,8 @@ class CompletionLogger(L.Callback):
         pictured, folder = image_columns(rows), ThumbnailFolder(self._file)
         rows = with_each_image(rows, folder.add)
         self._file.parent.mkdir(parents=True, exist_ok=True)
-        lines = "".join(json_line({**row, "split": split, "step": step}) for row in rows).encode("ascii")
-        with self._file.open("a+b") as file:
-            file.seek(max(0, file.tell() - len(lines)))
-            if file.read() != lines:  # Running a finished run again repeats its last validation, with the same result.
-                file.write(lines)
+        with self._file.open("a", encoding="ascii") as file:
+            file.writelines(json_line({**row, "split": split, "step": step}) for row in rows)
 
         key = "completions" if split == "train" else f"{split}/completions"
         for logger in trainer.loggers:

@@ -109,7 +109,7 @@ class HFExport(L.Callback):
         self._processor = _processor(pl_module, self.model_attr)
         export.folder.check_can_export(model, self._folder, self.merge, self.dtype)
         self._usage, self._optimizer = Usage.of(model, self.merge, self._tokenizer), _optimizer(trainer)
-        self._sources = export.folder.source_models(model, pl_module.hparams_initial)
+        self._sources = export.folder.source_models(model, self._grpo_run(pl_module))
         if trainer.fast_dev_run:
             return
         if self.hub_model_id is not None:
@@ -206,12 +206,14 @@ class HFExport(L.Callback):
         options = self.merge, self.dtype, self._processor, self._sources
         ranks.on_first(lambda: export.folder.write_export(model, self._tokenizer, text, folder, *options))
 
-        run = None
-        if self._is_grpo(pl_module):
-            run = GRPORun(pl_module.hparams_initial, pl_module._run_state._settings(pl_module._run))
-        card = Card.of(trained, self._usage, trainer.global_step, self._optimizer, run)
+        card = Card.of(trained, self._usage, trainer.global_step, self._optimizer, self._grpo_run(pl_module))
         ranks.on_first(lambda: write_card(folder, card.text(self._results)))
         self._latest_export = folder, card
+
+    def _grpo_run(self, pl_module: Any) -> GRPORun | None:
+        if not self._is_grpo(pl_module):
+            return None
+        return GRPORun(pl_module.hparams_initial, pl_module._run_state._settings(pl_module._run))
 
     def _is_grpo(self, pl_module: L.LightningModule) -> bool:
         """Whether the exported model is the policy of a GRPOModule. Callbacks must not import that class."""

@@ -138,7 +138,7 @@ def test_a_schedule_whose_options_change_on_resuming_applies_from_the_first_step
 
 
 def test_a_decay_that_does_not_fit_into_the_run_gets_a_warning():
-    schedule = {"lr_scheduler_type": "warmup_stable_decay", "lr_scheduler_kwargs": {"num_decay_steps": 2}}
+    schedule = {"lr_scheduler_type": "warmup_stable_decay", "lr_scheduler_kwargs": {"num_decay_steps": 2.0}}
     with pytest.warns(UserWarning, match="has 2 steps, which is too few for a warm-up of 1"):
         rates({"max_steps": 2}, warmup_steps=1, **schedule)
 

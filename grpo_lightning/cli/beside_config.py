@@ -36,26 +36,26 @@ IMPORT_PATH = re.compile(r"([A-Za-z_]\w*)(\.\w+)+")
 def importing_beside(arguments: list[str]) -> None:
     """Add the configs' folders to the end of `sys.path`, where their files cannot hide an installed library."""
     named = [(found[1], one.file) for one in _texts(arguments) if (found := IMPORT_PATH.fullmatch(one.node.value))]
-    specs = {(module, config): PathFinder.find_spec(module, [str(config.parent.resolve())]) for module, config in named}
-    beside = {key: Path(spec.origin) for key, spec in specs.items() if spec and spec.origin}
-    for folder in [*(config.parent.resolve() for _, config in reversed(beside)), *_module_folders(arguments)]:
-        if str(folder) not in sys.path:
-            sys.path.append(str(folder))
-    for (module, config), file in beside.items():
+    specs = {(module, config): PathFinder.find_spec(module, _module_folders(config)) for module, config in named}
+    own = {key: Path(spec.origin) for key, spec in specs.items() if spec and spec.origin}
+    for config in [*(config for _, config in reversed(own)), *(file.path for file in config_files(arguments))]:
+        sys.path += [folder for folder in _module_folders(config) if folder not in sys.path]
+    for (module, config), file in own.items():
         origin = getattr(find_spec(module), "origin", None)
         if origin and Path(origin).resolve() != file.resolve():
             warnings.warn(
-                f"{file.relative_to(config.parent.resolve())} is beside {config}, but another module has the same name,"
-                f" and is used instead: {origin}. If that is not what you meant, rename one of the two.",
+                f"{os.path.relpath(file)} belongs to {config}, but another module has the same name, and is used"
+                f" instead: {origin}. If that is not what you meant, rename one of the two.",
                 stacklevel=1,
             )
 
 
-def folders_imported_from(arguments: list[str]) -> list[str]:
+def folders_imported_from(arguments: list[str]) -> list[Path]:
     """The configs' folders from which a module has been imported so far, other than the current folder."""
     specs = [getattr(module, "__spec__", None) for name, module in list(sys.modules.items()) if "." not in name]
     used = {Path(place).parent for spec in specs if isinstance(spec, ModuleSpec) for place in _places(spec)}
-    return sorted(os.path.relpath(folder) for folder in (used & set(_module_folders(arguments))) - {Path.cwd()})
+    of_configs = {Path(folder) for config, _ in config_files(arguments) for folder in _module_folders(config)}
+    return [folder for folder in dict.fromkeys(map(Path, sys.path)) if folder in used & of_configs - {Path.cwd()}]
 
 
 def _places(spec: ModuleSpec) -> list[str]:
@@ -63,12 +63,12 @@ def _places(spec: ModuleSpec) -> list[str]:
     return list(spec.submodule_search_locations or filter(None, [spec.origin]))
 
 
-def _module_folders(arguments: list[str]) -> Iterator[Path]:
-    """Each config's own folder. The config that a run has saved also names the folders that the run imported from."""
-    for config, _ in config_files(arguments):
-        yield config.parent.resolve()
-        with suppress(OSError):  # The parser reports an unreadable config later.
-            yield from (Path(folder).resolve() for folder in noted_code_folders(config.read_text(encoding="utf-8")))
+def _module_folders(config: Path) -> list[str]:
+    """The config's own folder. A config that a run has saved also names the folders that the run imported from."""
+    folders = [config.parent]
+    with suppress(OSError):  # The parser reports an unreadable config later.
+        folders += map(Path, noted_code_folders(config.read_text(encoding="utf-8")))
+    return [str(folder.resolve()) for folder in folders]
 
 
 def with_files_beside(options: Namespace, arguments: list[str]) -> Namespace:

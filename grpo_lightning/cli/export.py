@@ -75,10 +75,10 @@ def export(
     header, processor = read_header(ckpt_path), processor_of(module._models.source)
     saved, usage = schema.read(header), Usage.of(module.model, merge, module.tokenizer)
     options = hub_private_repo, adapter_base(module.model), usage.is_adapter
-    sources = source_models(module.model, header["hyper_parameters"] | moved)
+    run = GRPORun(header["hyper_parameters"] | {"model": module.hparams_initial["model"]}, saved["settings"])
+    sources = source_models(module.model, run)
     repo_id = hub_model_id and hub.prepare_repository(hub_model_id, *options, sources)
 
-    run = GRPORun(header["hyper_parameters"] | {"model": module.hparams_initial["model"]}, saved["settings"])
     card = Card.of(module.model, usage, header["global_step"], _optimizer(saved["optimizer_settings"]), run)
     if (text := saved["text"]) is None:  # Checkpoints of format 1 do not record the template and the stop tokens.
         template = ChatTemplate(module.tokenizer)

@@ -48,12 +48,14 @@ def why_not_importable(path: str, key: str) -> str:
 
 def _not_an_import_path(text: str, key: str) -> str:
     file, colon, name = text.partition(":")
+    if "://" in text:
+        return "Give an address as an argument of a class, as in `{class_path: ..., init_args: {...}}`."
     if colon or file.endswith(".py"):
         example = f"{Path(file).name.removesuffix('.py')}.{name or 'my_function'}"
         return f"Write it as `{example}`, with the module's file beside the config or in the current folder."
     if key.endswith("rewards"):
         model = f"{{class_path: grpo_lightning.RewardModel, init_args: {{model: {text}}}}}"
-        return f"Give a function as `my_module.my_function`, or a reward model as `{model}`."
+        return f"Give a function as `my_module.my_function`, without `-` or `/`. Give a reward model as `{model}`."
     return "Give an import path, such as `my_module.MyClass`."
 
 

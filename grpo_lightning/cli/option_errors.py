@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 import yaml
+from torch.optim import Optimizer
 
 from grpo_lightning._common.arguments import did_you_mean, nearest
 from grpo_lightning._common.unknown_options import SECTIONS, advice
@@ -131,12 +132,15 @@ class _Mistake:
             names, flags = " and ".join(f"`{key}`" for key in keys), " ".join(f"--{key} ..." for key in keys)
             if all("." in key for key in keys):
                 yield f"A value is missing for {names}. Set it in a file that you give to --config, or add `{flags}`."
-        elif found := re.search(r"(\w+)':\s+the following arguments are required: (.*)", self._complaint):
-            yield f"{self._place(self._key)}{found[1]} in `{self._key}` needs a value for `{found[2]}`."
+        elif found := re.search(
+            r"(?:':|callable class:)\s+the following arguments are required: (\w+)", self._complaint
+        ):
+            yield f"{self._place(self._key)}`{self._key}` needs a value for `{found[1]}`."
 
     def wrong_import_path(self) -> Iterable[str]:
-        if "Expected a <class 'float'>" in self._complaint:  # Such an option may also be a Tensor, given by its path.
-            return
+        argument = self._complaint.partition(" Parser key ")[2].partition("Given value")[0]
+        if re.search("<class '(float|dict)'>", argument) and not re.search("Callable|class_path", argument):
+            return  # The mistake is in a class's argument that takes a number or a mapping.
         before = ["given class_path '", "import path (?:string|format): ", "callable class: .*Got value: "]
         before += ["Given value: "] if re.search("Subtypes: .*Callable", self._complaint) else []
         named = rf"(?:{'|'.join(before)})([\w./~][\w./:~-]*)(?:'|$)"
@@ -148,16 +152,23 @@ class _Mistake:
     def unknown_argument_of_a_class(self) -> Iterable[str]:
         """If several classes are allowed, the parser reports an error for each. Only the first is explained."""
         for pattern in UNKNOWN_ARGUMENTS:
-            if not (found := re.search(pattern, self._complaint)):
+            if not (found := re.search(pattern, self._complaint.partition("Given value type")[0])):
                 continue
             kind, name = pkgutil.resolve_name(found["kind"]), found["name"]
+            if not inspect.isclass(kind):
+                is_reward = self._key.endswith("rewards")
+                fix = (
+                    f"Give it arguments as {{fn: {found['kind']}, kwargs: {{...}}}}." if is_reward else "Name a class."
+                )
+                yield f"{self._place(self._key)}`{found['kind']}` is a function, but `class_path` takes a class. {fix}"
+                return
             if group := found.groupdict().get("group"):  # An argument of the class that is itself a dataclass.
                 kind = pkgutil.resolve_name(SECTIONS.get(f"model.{group}", found["kind"]))
             signatures = [inspect.signature(base).parameters.values() for base in kind.__mro__[:-1]]
             known = [one.name for parameters in signatures for one in parameters if one.kind < one.VAR_KEYWORD]
-            if not known:  # No class was named, so the parser has assumed the base class.
+            if not known or kind is Optimizer:  # No class was named, so the parser has assumed the base class.
                 example = f"{{class_path: {name if name[0].isupper() else 'MyClass'}, init_args: {{...}}}}"
-                yield f"{self._place(self._key, name)}Give each class in `{self._key}` as `{example}`."
+                yield f"{self._place(self._key, name)}Name a class in `{self._key}`, as in `{example}`."
                 return
             hint = advice(name, known, in_python=False) or f" Its options include {', '.join(known[:12])}."
             yield f"{self._place(self._key, name)}{kind.__name__} in `{self._key}` has no option `{name}`.{hint}"
@@ -171,7 +182,7 @@ class _Mistake:
         innermost = self._complaint.partition(f'Parser key "{keys[1]}"')[2] if len(keys) > 1 else self._complaint
         innermost = re.split("Given value type|Problem with given class_path|Got value: Namespace", innermost)[0]
         choices = re.findall("'([^']*)'", "".join(re.findall(r"Expected a typing.Literal\[(.*?)\]", innermost)))
-        kinds = [KINDS[kind] for kind in re.findall(r"Expected a <class '(\w+)'>", innermost) if kind in KINDS]
+        kinds = [KINDS[kind] for kind in re.findall(r"Expected (?:a )?<class '(\w+)'>", innermost) if kind in KINDS]
         if (wanted := list(dict.fromkeys([*choices, *kinds]))) not in ([], ["null"]):
             value = re.search(VALUE, self._complaint.partition(f'key "{keys[-1]}"')[2]) or value
             listed = " or ".join(filter(None, [", ".join(wanted[:-1]), wanted[-1]]))

@@ -1,6 +1,7 @@
 """The one folder that holds a run, however often it is resumed."""
 
 import json
+import os
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -14,7 +15,8 @@ from grpo_lightning.checkpoint_io.files import kind_of, newest
 from grpo_lightning.checkpoint_io.resuming import Newest
 
 CONFIG_HEADER = "# The full configuration of the grpo-lightning run in this folder.\n"
-# A comment, because the parser would refuse an unknown key. A list of folders follows it, as JSON.
+# A comment, because the parser would refuse an unknown key. A JSON object follows it, which maps each folder's
+# relative path to its absolute path, in the order in which the folders are searched.
 CODE_NOTE = "# The run imports Python modules from these folders: "
 
 
@@ -125,8 +127,10 @@ class RunFolder:
         saved, current = (_flatten(yaml.safe_load(one)) for one in (self.with_defaults(text) if text else "{}", config))
         changes = sorted(key for key in saved | current if saved.get(key) != current.get(key))
         before, now = noted_code_folders(text), noted_code_folders(config)
-        if before and now and before != now:  # The same import path then means other code.
-            changes.append(f"Python modules from {' and '.join(before)}, not from {' and '.join(now)}")
+        # The same import paths can name other code. The project may also have moved, or the current folder changed.
+        is_same = list(before) == list(now) or [x for x in before.values() if x != str(Path.cwd())] == [*now.values()]
+        if before and not is_same:
+            changes.append(f"it imported Python modules from {' and '.join(before)}, and this command does not")
         return changes
 
 
@@ -145,14 +149,17 @@ def checkpoint_at(path: Path) -> Path:
     raise FileNotFoundError(f"{path} holds no finished checkpoint. Give --ckpt_path a checkpoint or a run's folder.")
 
 
-def code_note(folders: list[str]) -> str:
+def code_note(folders: list[Path]) -> str:
     """The line of a saved config that says where the run's own modules are, if they are not in the current folder."""
-    return f"{CODE_NOTE}{json.dumps(folders)}\n" if folders else ""
+    return f"{CODE_NOTE}{json.dumps({os.path.relpath(folder): str(folder) for folder in folders})}\n" if folders else ""
 
 
-def noted_code_folders(config: str) -> list[str]:
+def noted_code_folders(config: str) -> dict[str, str]:
     found = re.search(rf"^{CODE_NOTE}(.*)", config, re.MULTILINE)
-    return json.loads(found[1]) if found else []
+    try:
+        return dict(json.loads(found[1])) if found else {}
+    except (ValueError, TypeError):
+        raise ValueError(f"Restore or delete the line of the run's config that starts with {CODE_NOTE!r}.") from None
 
 
 def _flatten(config: Any, prefix: str = "") -> dict[str, Any]:

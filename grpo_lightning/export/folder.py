@@ -3,7 +3,7 @@
 import copy
 import shutil
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +15,7 @@ from grpo_lightning._common.models import causal_lm, quantization_of
 from grpo_lightning.distributed import fsdp
 from grpo_lightning.distributed.weights import unsharded_copy
 from grpo_lightning.export.adapter import check_can_undo_split, compared_layers, write_adapter
+from grpo_lightning.export.card import GRPORun
 from grpo_lightning.export.manifest import Manifest
 from grpo_lightning.export.processor import OWN_TEMPLATE_FILE
 from grpo_lightning.export.read_back import ExportError
@@ -40,9 +41,10 @@ def adapter_base(model: Any) -> str | None:
     return str(getattr(model, "name_or_path", None) or "") if isinstance(model, PeftModel) else None
 
 
-def source_models(model: Any, hyperparameters: Mapping[str, Any]) -> list[str]:
+def source_models(model: Any, run: GRPORun | None) -> list[str]:
     """The hub ids or folders of the base model, of an adapter that training started from, and of a teacher."""
-    names = getattr(causal_lm(model), "name_or_path", None), *map(hyperparameters.get, ("model", "teacher"))
+    names = [getattr(causal_lm(model), "name_or_path", None)]
+    names += [run.hyperparameters.get("model"), run.settings.get("teacher")] if run else []
     return [name for name in names if isinstance(name, str) and name]
 
 

@@ -78,7 +78,7 @@ def prepare_repository(
             f"`hub_private_repo` is set, but {repo_id} exists and is public. Make it private in its settings on the"
             " Hub, or choose another `hub_model_id`."
         )
-    if any(is_hub_id(name) and name.lower() == repo_id.lower() for name in source_models):
+    if any(is_hub_id(name) and name.lower() == repo_id.lower() for name in (adapter_base or "", *source_models)):
         raise ValueError(
             f"{repo_id} holds a model that this run loads, and its checkpoints need that model unchanged. A push would"
             " replace it, so choose another `hub_model_id`."

@@ -10,13 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from transformers.optimization import TYPE_TO_SCHEDULER_FUNCTION, GreedyLR
 
-from grpo_lightning._common.arguments import (
-    did_you_mean,
-    require_choice,
-    require_instance,
-    require_integer,
-    require_number,
-)
+from grpo_lightning._common.arguments import did_you_mean, require_choice, require_instance, require_number
 
 
 class Greedy(GreedyLR, ReduceLROnPlateau):  # type: ignore[misc]
@@ -64,7 +58,9 @@ class NamedSchedule:
                 )
         for name, value in (self.kwargs or {}).items():
             if name.endswith("_steps") and value is not None:
-                require_integer(name, value, minimum=0, reason="It is a number of steps, not a share of the run.")
+                require_number(name, value, minimum=0)
+                if value % 1:
+                    raise ValueError(f"`{name}` must be a whole number of steps, not a share of the run like {value}.")
         needs = [[name] for name, parameter in parameters.items() if parameter.default is parameter.empty]
         needs += [["min_lr", "min_lr_rate"]] if "min_lr_rate" in parameters else []
         # The defaults of "greedy" keep the rate between 0.001 and 1, which would ruin a language model.

@@ -70,10 +70,10 @@ def test_other_text_stays_text_even_if_a_file_has_that_name():
 def test_the_current_folder_wins_with_a_warning():
     Path("rows.csv").write_text("prompt\n7a\n")
     Path("far_rewards.py").write_text(REWARDS)
-    with pytest.warns(UserWarning, match="beside") as caught:
+    with pytest.warns(UserWarning, match="beside|belongs to") as caught:
         seen = train({"train": "rows.csv"})
     assert (seen["prompts"][0], Path(seen["from"]).parent) == ("7a", Path.cwd())
-    assert {"rows.csv", "far_rewards.py"} <= {str(one.message).split()[0] for one in caught}
+    assert {"rows.csv", "project/far_rewards.py"} <= {str(one.message).split()[0] for one in caught}
 
 
 def test_a_path_on_the_command_line_is_relative_to_the_current_folder_alone():
@@ -105,7 +105,7 @@ def test_a_copy_of_a_config_with_its_own_rewards_does_not_continue_the_original_
     shutil.move("project/base", "base")
     train({"train": ["12"]})
     shutil.copytree("project", "copy")
-    with pytest.raises(FileExistsError, match="Python modules from project, not from copy"):
+    with pytest.raises(FileExistsError, match="imported Python modules from project, and this command does not"):
         command("fit", "--config", "copy/run.yaml")
 
 
@@ -114,15 +114,49 @@ def test_the_saved_config_finds_the_modules_of_its_run(capsys):
     Path("seen.json").unlink()
     command("fit", "--config", "runs/run/config.yaml", "--trainer.default_root_dir", "again")
     assert Path(json.loads(Path("seen.json").read_text())["from"]).parent.name == "project"
-    assert Path("again/config.yaml").read_text().splitlines()[1].endswith('["project"]')
+    assert (
+        Path("again/config.yaml")
+        .read_text()
+        .splitlines()[1]
+        .endswith(json.dumps({"project": str(Path.cwd() / "project")}))
+    )
     command("fit", "--config", "runs/run/config.yaml")
     assert "Continuing from" in capsys.readouterr().out
+
+
+def test_a_module_in_the_current_folder_does_not_silently_replace_that_of_a_run():
+    train({"train": "rows.csv"})
+    Path("far_rewards.py").write_text(REWARDS)
+    with pytest.warns(UserWarning, match="belongs to runs/run"), pytest.raises(FileExistsError, match="Python modules"):
+        command("fit", "--config", "runs/run/config.yaml")
+
+
+@pytest.mark.parametrize("folder", ["project", "project/parts"])
+def test_a_run_with_absolute_paths_continues_from_another_folder(folder, capsys, monkeypatch):
+    options = ["--model.model", str(Path("project/base").resolve()), "--trainer.default_root_dir", f"{Path.cwd()}/out"]
+    train({"train": ["12"]}, *options)
+    config = Path("project/run.yaml").resolve()
+    monkeypatch.chdir(folder)
+    command("fit", "--config", str(config), *options)
+    assert "Continuing from" in capsys.readouterr().out
+
+
+def test_the_saved_config_keeps_the_order_in_which_folders_are_searched():
+    Path("second").mkdir()
+    for path in ("second/far_rewards.py", "project/only_here.py"):
+        Path(path).write_text(REWARDS)
+    Path("second/more.yaml").write_text("model: {rewards: [{fn: only_here.seen, name: other}, far_rewards.seen]}")
+    with pytest.warns(UserWarning, match="belongs to"):
+        train({"train": "rows.csv"}, "--config", "second/more.yaml")
+    command("fit", "--config", "runs/run/config.yaml", "--trainer.default_root_dir", "again")
+    assert Path(sys.modules["far_rewards"].__file__).parent.name == "second"
+    del sys.modules["only_here"]
 
 
 def test_a_package_that_is_hidden_by_an_installed_one_gets_a_warning():
     Path("project/json").mkdir()
     Path("project/json/__init__.py").write_text(REWARDS)
-    with pytest.warns(UserWarning, match="json/__init__.py is beside"), pytest.raises(SystemExit):
+    with pytest.warns(UserWarning, match="json/__init__.py belongs to"), pytest.raises(SystemExit):
         train({"train": "rows.csv"}, reward="json.seen")
 
 

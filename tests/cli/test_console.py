@@ -145,6 +145,12 @@ def check_is_short(text, *parts):
             ["lr", "a number", "fast"],
         ),
         ("accelerator: cpu", "callbacks: [{HFExport: {merge: true}}]", ["class_path: HFExport"]),
+        ("own_rewards.length", "{class_path: own_rewards.length, init_args: {a: 1}}", ["{fn: own_rewards.length"]),
+        ("own_rewards.length", "{fn: own_rewards.length, kwargs: 3}", ["`model.rewards.kwargs` must be a mapping"]),
+        ("learning_rate: 1.0e-4", "optimizer: {lr: 1}", ["class_path"]),
+        ("learning_rate: 1.0e-4", "optimizer: {class_path: torch.optim.Adam, init_args: {betas: [a, b]}}", ["betas"]),
+        ("learning_rate: 1.0e-4", "lr_scheduler: {class_path: torch.optim.lr_scheduler.StepLR}", ["for `step_size`"]),
+        ("learning_rate: 1.0e-4", "engine: http://127.0.0.1:9", ["an address as an argument"]),
         (
             "accelerator: cpu",
             "callbacks: {class_path: ModelCheckpoint, init_args: {train_time_interval: 1h}}",

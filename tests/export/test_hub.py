@@ -3,6 +3,7 @@
 import os
 import shlex
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,8 @@ from transformers import AutoModelForCausalLM
 from grpo_lightning import Objective
 from grpo_lightning.callbacks import HFExport, hf_export
 from grpo_lightning.cli.export import export
+from grpo_lightning.export.manifest import Manifest
+from grpo_lightning.teachers import Teacher
 from tests import hub as stand_in
 from tests import tiny
 from tests.callbacks.test_hf_export import export_command, logits
@@ -135,15 +138,17 @@ def test_a_private_model_never_goes_to_a_public_repository(hub):
     assert hub.repos[REPO].commits == []
 
 
-@pytest.mark.parametrize("role", ["base of an adapter", "fully trained", "starting adapter", "teacher"])
+@pytest.mark.parametrize("role", ["base of an adapter", "fully trained", "starting adapter", "teacher", "Teacher"])
 def test_a_push_never_replaces_a_model_that_the_run_loads(hub, base, model_folder, role):
     if role == "starting adapter":
         fit(grpo(base, peft_config=tiny.lora()), max_steps=1, callbacks=[HFExport("sft")])
     hub.add(REPO, "sft" if role == "starting adapter" else model_folder)
 
     def module():
-        if role == "teacher":
-            return grpo(base, teacher=REPO, objective=Objective(distillation_coef=1.0))
+        if role.lower() == "teacher":
+            return grpo(
+                base, teacher=Teacher(REPO) if role == "Teacher" else REPO, objective=Objective(distillation_coef=1.0)
+            )
         return grpo(REPO, peft_config=tiny.lora() if role == "base of an adapter" else None)
 
     fit(module(), max_steps=1, callbacks=[HFExport("kept")]).save_checkpoint("a.ckpt")
@@ -155,6 +160,14 @@ def test_a_push_never_replaces_a_model_that_the_run_loads(hub, base, model_folde
         with pytest.raises(ValueError, match="holds a model that this run loads"):
             attempt()
     assert hub.repos[REPO].commits == []
+
+
+def test_an_export_that_lists_no_source_models_still_protects_its_base(hub, model_folder):
+    base = hub.add(REPO, model_folder)
+    fit(grpo(base, peft_config=tiny.lora()), max_steps=1, callbacks=[HFExport("out")])
+    replace(Manifest.read(Path("out")), source_models=[]).write(Path("out"))
+    with pytest.raises(ValueError, match="holds a model that this run loads"):
+        export(dirpath=Path("out"), hub_model_id=base)
 
 
 def test_an_adapter_on_a_local_base_gets_a_warning(hub, model_folder):
