@@ -36,10 +36,11 @@ IMPORT_PATH = re.compile(r"([A-Za-z_]\w*)(\.\w+)+")
 def importing_beside(arguments: list[str]) -> None:
     """Add the configs' folders to the end of `sys.path`, where their files cannot hide an installed library."""
     named = [(found[1], one.file) for one in _texts(arguments) if (found := IMPORT_PATH.fullmatch(one.node.value))]
-    specs = {(module, config): PathFinder.find_spec(module, _module_folders(config)) for module, config in named}
+    folders = {config: _module_folders(config) for config, _ in config_files(arguments)}
+    specs = {(module, config): PathFinder.find_spec(module, folders[config]) for module, config in named}
     own = {key: Path(spec.origin) for key, spec in specs.items() if spec and spec.origin}
-    for config in [*(config for _, config in reversed(own)), *(file.path for file in config_files(arguments))]:
-        sys.path += [folder for folder in _module_folders(config) if folder not in sys.path]
+    for config in [*(config for _, config in reversed(own)), *folders]:
+        sys.path += [folder for folder in folders[config] if folder not in sys.path]
     for (module, config), file in own.items():
         origin = getattr(find_spec(module), "origin", None)
         if origin and Path(origin).resolve() != file.resolve():

@@ -27,7 +27,7 @@ from grpo_lightning.cli.folder_lock import locked
 from grpo_lightning.cli.metrics_file import MetricsFile
 from grpo_lightning.cli.predictions import PredictionFile
 from grpo_lightning.cli.report import report
-from grpo_lightning.cli.run_folder import RunFolder, code_note
+from grpo_lightning.cli.run_folder import RunFolder, code_note, holds_a_model
 from grpo_lightning.cli.run_record import RunRecord
 from grpo_lightning.cli.serve import serve
 from grpo_lightning.cli.summary import summary, weights_in_use
@@ -79,7 +79,7 @@ class GRPOCommand(LightningCLI):
             model.seed = model.seed or int(options.seed_everything)
         if str(options.ckpt_path).endswith(".safetensors") and Path(options.ckpt_path).is_file():
             options.ckpt_path = str(Path(options.ckpt_path).parent)
-        self._is_export = bool(options.ckpt_path) and any(Path(options.ckpt_path).glob("*.safetensors"))
+        self._is_export = bool(options.ckpt_path) and holds_a_model(Path(options.ckpt_path))
         if self._is_export and self.subcommand == "fit":
             self.parser.error(
                 f"{options.ckpt_path} is an exported model, not a checkpoint. To start a new run from it, give it to"

@@ -71,6 +71,8 @@ class _Mistake:
         self._complaint, self._options, self._words = complaint, options, words_of(arguments)
         self._files = config_files(arguments)
         self._entries = [entry for file in self._files for entry in entries(file)]
+        # The option, followed by the argument of its class if the complaint is about one.
+        self._keys = re.findall(r'Parser key "([^"]+)"', complaint)
         self._key = "".join(re.findall(r'^Parser key "([^"]+)"', complaint))
 
     def wrong_command(self) -> Iterable[str]:
@@ -175,8 +177,7 @@ class _Mistake:
             return
 
     def wrong_type(self) -> Iterable[str]:
-        keys = re.findall(r'Parser key "([^"]+)"', self._complaint)
-        value = re.search(VALUE, self._complaint)
+        keys, value = self._keys, re.search(VALUE, self._complaint)
         if not keys or not value or ("class_path '" in self._complaint and len(keys) == 1):
             return
         innermost = self._complaint.partition(f'Parser key "{keys[1]}"')[2] if len(keys) > 1 else self._complaint
@@ -191,7 +192,7 @@ class _Mistake:
 
     def refused_value(self) -> Iterable[str]:
         """Of the types that an option may have, the parser's complaint about the first is usually the one to read."""
-        keys = re.findall(r'Parser key "([^"]+)"', self._complaint)[:2]
+        keys = self._keys[:2]
         innermost = self._complaint.rpartition(f'Parser key "{keys[-1]}"')[2] if keys else ""
         if found := re.search(r"Errors:\n\s+- (.*?)\n\s*(?:- |Subclass types)", innermost, re.DOTALL):
             value = re.findall(r"Given value: (.*)", innermost)[0]

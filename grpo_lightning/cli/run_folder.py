@@ -106,7 +106,7 @@ class RunFolder:
     def starting_point(self, config: str, ckpt_path: str | None) -> Path | None:
         """The checkpoint that `fit` starts from. New settings need a `ckpt_path` from this run's folder."""
         given, newest = self.find_checkpoint(ckpt_path), self.newest_checkpoint()
-        if ckpt_path == "last" or (newest is None and not any(self.model.glob("*.safetensors"))):
+        if ckpt_path == "last" or (newest is None and not holds_a_model(self.model)):
             return given
         changed = [key for key in self._changes(config) if given or key != "ckpt_path"]
         if not changed:
@@ -127,11 +127,13 @@ class RunFolder:
         saved, current = (_flatten(yaml.safe_load(one)) for one in (self.with_defaults(text) if text else "{}", config))
         changes = sorted(key for key in saved | current if saved.get(key) != current.get(key))
         before, now = noted_code_folders(text), noted_code_folders(config)
-        # The same import paths can name other code. The project may also have moved, or the current folder changed.
-        is_same = list(before) == list(now) or [x for x in before.values() if x != str(Path.cwd())] == [*now.values()]
-        if before and not is_same:
+        if before and not _are_same_folders(before, now):  # The same import paths then name other code.
             changes.append(f"it imported Python modules from {' and '.join(before)}, and this command does not")
         return changes
+
+
+def holds_a_model(folder: Path) -> bool:
+    return any(folder.glob("*.safetensors"))
 
 
 def checkpoint_at(path: Path) -> Path:
@@ -141,7 +143,7 @@ def checkpoint_at(path: Path) -> Path:
     if found := newest([RunFolder(path).checkpoints, path]):
         return found
     for model in (path, RunFolder(path).model):
-        if any(model.glob("*.safetensors")):
+        if holds_a_model(model):
             raise FileNotFoundError(
                 f"{path} holds no checkpoint, only an exported model. To use that model, give {model} to --ckpt_path"
                 " of `validate`, `test` or `predict`, or to --model.model of `fit`."
@@ -160,6 +162,12 @@ def noted_code_folders(config: str) -> dict[str, str]:
         return dict(json.loads(found[1])) if found else {}
     except (ValueError, TypeError):
         raise ValueError(f"Restore or delete the line of the run's config that starts with {CODE_NOTE!r}.") from None
+
+
+def _are_same_folders(before: dict[str, str], now: dict[str, str]) -> bool:
+    """The relative paths agree if the whole project has moved, and the absolute ones if the current folder changed."""
+    elsewhere = [folder for folder in before.values() if folder != str(Path.cwd())]  # No note lists the current folder.
+    return list(before) == list(now) or elsewhere == list(now.values())
 
 
 def _flatten(config: Any, prefix: str = "") -> dict[str, Any]:

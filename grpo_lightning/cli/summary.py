@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from grpo_lightning.callbacks import HFExport
-from grpo_lightning.cli.run_folder import RunFolder
+from grpo_lightning.cli.run_folder import RunFolder, holds_a_model
 from grpo_lightning.cli.run_record import RunRecord
 
 
@@ -19,7 +19,7 @@ def weights_in_use(checkpoint: Path | None, model: object, is_export: bool, fold
     text = f"Using the weights that the run starts from{'' if model is None else f' ({model})'}, before any training."
     if newest := folder.newest_checkpoint():
         return f"{text}\nThe run's checkpoint {newest} is ignored. To use it, add `--ckpt_path last`."
-    if any(folder.model.glob("*.safetensors")):
+    if holds_a_model(folder.model):
         fix = f"--ckpt_path {shlex.quote(str(folder.model))}"
         return f"{text}\nThe run's trained model in {folder.model} is ignored. To use it, add `{fix}`."
     return text

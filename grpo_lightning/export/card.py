@@ -26,10 +26,11 @@ SCHEDULE_OPTIONS = ("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_ratio", 
 RUN_OPTIONS = ("prompts_per_step", "num_prompts", "seed", "curriculum", "agent", "tools")
 MAIN_OBJECTIVE_OPTIONS = ("loss_type", "beta", "epsilon", "scale_rewards", "num_iterations")
 SAMPLING_GROUPS = ("sampling", "val_sampling")
+REWARD_MEAN = "rewards/(.+)/mean"
 # The metrics of a GRPO run that the card shows, without "val/", and the label of each.
 LABELS = {
     "reward": "Total reward",
-    "rewards/(.+)/mean": "Reward {}",
+    REWARD_MEAN: "Reward {}",
     "distillation/kl": "KL divergence from the teacher",
     "([^/]+)/reward": "Total reward on the set {}",
 }
@@ -162,7 +163,7 @@ class Card:
         """The rewards that an agent or a subclass computes are not among the settings, but they were logged."""
         weights = {name: f"{weight:g}" for name, weight in dict(self._run_settings.get("rewards") or {}).items()}
         for figures in results.training.values() if self.run else ():
-            for found in filter(None, (re.fullmatch("rewards/(.+)/mean", name, re.DOTALL) for name in figures)):
+            for found in filter(None, (re.fullmatch(REWARD_MEAN, name, re.DOTALL) for name in figures)):
                 weights.setdefault(found[1], "not recorded")
         rows = [(_cell(name), weight) for name, weight in weights.items()]
         return "## Rewards\n\n" + _table(["Reward", "Weight"], rows) if rows else ""

@@ -3,7 +3,6 @@
 import copy
 import shutil
 import warnings
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -94,8 +93,8 @@ def write_export(
     folder: Path,
     merge: bool,
     dtype: torch.dtype | None,
-    processor: Any = None,
-    sources: Sequence[str] = (),
+    processor: Any,
+    sources: list[str],
 ) -> None:
     """Write everything but the model card. This changes `model` in place, so pass a copy if training goes on.
 
@@ -121,7 +120,7 @@ def write_export(
         # An adapter is written for the class with the vision tower, even if it was trained without that tower.
         takes_images = is_adapter or hasattr(getattr(base, "config", None), "vision_config")
         write_text_files(base, generation, tokenizer, processor if takes_images else None, text, draft)
-        Manifest(_move_in(draft, folder, is_adapter), base_name, list(sources)).write(folder)
+        Manifest(_move_in(draft, folder, is_adapter), base_name, sources).write(folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 

@@ -14,7 +14,8 @@ class Manifest:
     Attributes:
         files: The files that the export wrote, relative to its folder. README.md is not among them.
         adapter_base: The hub id or folder of the base model, if an adapter was trained. It is set after a merge too.
-        source_models: The hub ids or folders of all models that the run loaded. A push must not replace one of them.
+        source_models: The hub ids or folders of the base model, the starting adapter and the teacher, which a push must
+            not replace.
         card: The text of the generated model card. README.md differs from it if the user has edited that file.
     """
 
